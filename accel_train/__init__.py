@@ -1,0 +1,77 @@
+"""A small, exact training toolkit on HuggingFace Accelerate."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from accel_train.checkpoint.state import load_checkpoint, save_checkpoint
+    from accel_train.checkpoint.weights import load_weights
+    from accel_train.config import TrainConfig
+    from accel_train.errors import InputError, RunError
+    from accel_train.metrics import Mean
+    from accel_train.occupancy import evaluate_occupancy, occupancy_scores
+    from accel_train.parameters import ema_update, freeze, parameter_groups
+    from accel_train.previews import Mesh
+    from accel_train.runs import Run, load, plot_runs
+    from accel_train.schedules import Constant, Cosine, Linear, OneCycle, Schedule, apply_schedules
+    from accel_train.task import Supervised, Task
+    from accel_train.trainer import Trainer
+
+__all__ = [
+    "Constant",
+    "Cosine",
+    "InputError",
+    "Linear",
+    "Mean",
+    "Mesh",
+    "OneCycle",
+    "Run",
+    "RunError",
+    "Schedule",
+    "Supervised",
+    "Task",
+    "TrainConfig",
+    "Trainer",
+    "apply_schedules",
+    "ema_update",
+    "evaluate_occupancy",
+    "freeze",
+    "load",
+    "load_checkpoint",
+    "load_weights",
+    "occupancy_scores",
+    "parameter_groups",
+    "plot_runs",
+    "save_checkpoint",
+]
+
+# Names are imported on first use, so that `accel-train --help` does not wait for torch.
+_HOMES = {
+    "checkpoint.state": ["load_checkpoint", "save_checkpoint"],
+    "checkpoint.weights": ["load_weights"],
+    "config": ["TrainConfig"],
+    "errors": ["InputError", "RunError"],
+    "metrics": ["Mean"],
+    "occupancy": ["evaluate_occupancy", "occupancy_scores"],
+    "parameters": ["ema_update", "freeze", "parameter_groups"],
+    "previews": ["Mesh"],
+    "runs": ["Run", "load", "plot_runs"],
+    "schedules": ["Constant", "Cosine", "Linear", "OneCycle", "Schedule", "apply_schedules"],
+    "task": ["Supervised", "Task"],
+    "trainer": ["Trainer"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"accel_train.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'accel_train' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

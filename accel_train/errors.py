@@ -1,0 +1,40 @@
+"""The errors that the command line prints as one line, and helpers for wording them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A setting, file or Task that cannot be used. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run that had to stop, for example on a full disk. Its checkpoints are intact."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists the first few."""
+    choices = list(dict.fromkeys(known))
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    more = ", ..." if len(choices) > 40 else ""
+    return f"Known: {', '.join(choices[:40]) or 'none'}{more}."
+
+
+def abridged(names: Iterable[object], limit: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    words = [str(name) for name in names]
+    return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this needs {error.name}, which is not installed. "
+            f'In the accel_train checkout, run: pip install ".[{extra}]"'
+        ) from error

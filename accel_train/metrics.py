@@ -1,0 +1,119 @@
+"""Means that stay exact however their samples are split over micro-batches and processes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel_train.errors import InputError
+
+
+class Part(NamedTuple):
+    """One quotient of a `Mean`. Without a count, `total` is already a mean over the micro-batch's samples."""
+
+    total: Tensor
+    count: Tensor | float | None  # type: ignore[assignment]
+
+
+class Mean:
+    """`total / count`, left undivided so that the division can use the count of the whole batch.
+
+    Both are scalars, and `count` may be zero. Means can be scaled, and added to each other and to plain scalars.
+    To optimize a sum whose terms do not share one count object, the Task must define `counts`.
+    """
+
+    def __init__(self, total: Tensor | float, count: Tensor | float) -> None:
+        count = _scalar(count, "a Mean's count") if isinstance(count, Tensor) else count
+        self.parts: tuple[Part, ...] = (Part(_scalar(total, "a Mean's total"), count),)
+
+    @classmethod
+    def _of(cls, parts: tuple[Part, ...]) -> Mean:
+        mean = object.__new__(cls)
+        mean.parts = parts
+        return mean
+
+    @property
+    def value(self) -> Tensor:
+        """The mean over this micro-batch alone. A term with a count of zero adds zero."""
+        terms = [total if count is None else total * reciprocal(count) for total, count in self.parts]
+        return sum(terms[1:], terms[0])
+
+    def __add__(self, other: Mean | Tensor | float) -> Mean:
+        if isinstance(other, int | float) and other == 0:  # where sum() starts
+            return self
+        parts = list(self.parts)
+        for new in as_mean(other, "a term added to a Mean").parts:
+            for index, old in enumerate(parts):
+                # Only identity counts as equal: counts that happen to agree now may differ in the next micro-batch.
+                if old.count is new.count and not isinstance(new.count, int | float):
+                    parts[index] = Part(old.total + new.total, old.count)
+                    break
+            else:
+                parts.append(new)
+        return Mean._of(tuple(parts))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Tensor | float) -> Mean:
+        if isinstance(factor, Mean):
+            raise InputError("Means cannot be multiplied: the product would depend on how the batch is split")
+        return Mean._of(tuple(Part(_scalar(total * factor, "a scaled Mean"), count) for total, count in self.parts))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Tensor | float) -> Mean:
+        return self * (1 / divisor)
+
+    def __neg__(self) -> Mean:
+        return self * -1
+
+    def __sub__(self, other: Mean | Tensor | float) -> Mean:
+        return self + -other
+
+    def __rsub__(self, other: Tensor | float) -> Mean:
+        return -self + other
+
+    def __repr__(self) -> str:
+        return " + ".join(f"Mean({total}, {count})" for total, count in self.parts)
+
+
+def reciprocal(count: Tensor | float) -> Tensor | float:
+    """1 / count, and 0 for an empty count."""
+    if isinstance(count, Tensor):
+        return torch.where(count == 0, 0.0, 1 / count)
+    return 1 / count if count else 0.0
+
+
+def _scalar(value: Any, name: str) -> Tensor:
+    if isinstance(value, int | float):
+        return torch.tensor(float(value))
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+        raise InputError(f"{name} must be a scalar, but {got}. Reduce it with .mean(), or use Mean(total, count).")
+    return value.reshape(()) if value.ndim else value
+
+
+def as_mean(value: Any, name: str) -> Mean:
+    """A Mean as it is, and a plain scalar as a mean over the micro-batch's samples."""
+    return value if isinstance(value, Mean) else Mean._of((Part(_scalar(value, name), None),))
+
+
+class Sums:
+    """Running totals and counts by name, in float64 on the host. `state` is plain JSON."""
+
+    def __init__(self, state: dict[str, list[list[float]]] | None = None) -> None:
+        self.state = state or {}
+
+    def add(self, name: str, part: int, total: float, count: float) -> None:
+        parts = self.state.setdefault(name, [])
+        parts.extend([0.0, 0.0] for _ in range(part + 1 - len(parts)))
+        parts[part][0] += total
+        parts[part][1] += count
+
+    def means(self, empty: float = math.nan) -> dict[str, float]:
+        """Each name's mean, or `empty` where nothing was counted."""
+        quotients = {name: [total / count for total, count in parts if count] for name, parts in self.state.items()}
+        return {name: sum(terms) if terms else empty for name, terms in quotients.items()}

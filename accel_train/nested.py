@@ -1,0 +1,43 @@
+"""Walking batches: any nesting of mappings, tuples, lists and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same structure, with `function` applied to everything that is not a container."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        items = {key: map_leaves(function, item) for key, item in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return items
+        mapping = copy.copy(value)
+        for key, item in items.items():
+            mapping[key] = item
+        return mapping
+    if isinstance(value, tuple | list):
+        parts = [map_leaves(function, item) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_leaves(function, getattr(value, field.name)))
+        return record
+    return function(value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same structure, with `function` applied to its tensors."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """Everything that is not a container, in order."""
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found

@@ -1,0 +1,191 @@
+"""Schedules: values as pure functions of the step, so that a checkpoint needs no scheduler state."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from accel_train.errors import InputError, require, suggest
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+BETAS = ("beta1", "beta2")
+
+
+class Schedule:
+    """Maps `(step, total_steps)` to a float. `step` counts finished updates, so the first update is step 0."""
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        raise NotImplementedError
+
+    def in_steps(self, steps_per_epoch: float) -> Self:
+        """This schedule with lengths in epochs turned into steps. The Trainer calls it for you."""
+        return self
+
+    def plot(self, total_steps: int, ax: Any = None) -> Any:
+        """Draw the schedule, and return the matplotlib axes."""
+        ax = ax or require("matplotlib.pyplot", "notebook").subplots()[1]
+        steps = sorted({round(i * (total_steps - 1) / 1000) for i in range(1001)})
+        ax.plot(steps, [self(step, total_steps) for step in steps], label=type(self).__name__)
+        ax.set_xlabel("step")
+        return ax
+
+
+ScheduleLike = float | Schedule | Callable[[int, int], float]
+
+
+def _blend(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True)
+class _WarmedUp(Schedule):
+    """The length of a warm-up, in one of three units."""
+
+    _: KW_ONLY
+    warmup_steps: float | None = None
+    warmup_epochs: float | None = None
+    warmup_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        for key, value in given.items():
+            if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+                raise InputError(f"{type(self).__name__}'s {key} must be a finite number, not {value!r}")
+        lengths = {key: given[key] for key in ("warmup_steps", "warmup_epochs", "warmup_fraction") if key in given}
+        if len(lengths) > 1:
+            raise InputError(f"give the warm-up once, not as {' and '.join(lengths)}")
+        if any(value < 0 for value in lengths.values()) or (self.warmup_fraction or 0) > 1:
+            raise InputError(f"a warm-up cannot be negative, nor its fraction above 1: got {lengths}")
+        if given.get("stretch", 1) <= 0:
+            raise InputError(f"stretch must be positive, not {given['stretch']}")
+
+    def in_steps(self, steps_per_epoch: float) -> Self:
+        if self.warmup_epochs is None:
+            return self
+        return dataclasses.replace(self, warmup_epochs=None, warmup_steps=self.warmup_epochs * steps_per_epoch)
+
+    def _warmup(self, total_steps: int, default_fraction: float = 0.0) -> float:
+        if self.warmup_epochs is not None:
+            raise InputError("warmup_epochs needs the length of an epoch: use schedule.in_steps(steps_per_epoch)")
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return (default_fraction if self.warmup_fraction is None else self.warmup_fraction) * total_steps
+
+
+@dataclass(frozen=True)
+class Constant(_WarmedUp):
+    """`value` throughout, after an optional linear warm-up from `warmup_start`."""
+
+    value: float
+    _: KW_ONLY
+    warmup_start: float = 0.0
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        step, warmup = min(step, total_steps), self._warmup(total_steps)
+        return self.warmup_start + (self.value - self.warmup_start) * step / warmup if step < warmup else self.value
+
+
+@dataclass(frozen=True)
+class _Ramp(_WarmedUp):
+    start: float
+    end: float = 0.0
+    _: KW_ONLY
+    warmup_start: float = 0.0
+    offset: int = 0
+    stretch: float = 1.0
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        step, warmup = min(step + self.offset, total_steps), self._warmup(total_steps)
+        if step < warmup:
+            return self.warmup_start + (self.start - self.warmup_start) * step / warmup
+        return self._after_warmup(step - warmup, warmup, self.stretch * total_steps)
+
+    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Linear(_Ramp):
+    """A linear warm-up from `warmup_start` to `start`, then a straight line that reaches `end` at `total_steps`.
+
+    `offset` is added to the step, and `stretch` multiplies the length: with 1.25 the run ends 80% of the way along.
+    """
+
+    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
+        return self.start + (self.end - self.start) * min(1.0, elapsed / max(length - warmup, 1e-9))
+
+
+@dataclass(frozen=True)
+class Cosine(_Ramp):
+    """A linear warm-up from `warmup_start` to `start`, then half a cosine that reaches `end` at `total_steps`.
+
+    `offset` is added to the step (I-JEPA counts from 1). `stretch` multiplies the length, which is then rounded down
+    (I-JEPA's `ipe_scale`). `end` may lie above `start`.
+    """
+
+    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
+        return _blend(self.start, self.end, min(1.0, elapsed / max(math.floor(length) - warmup, 1e-9)))
+
+
+@dataclass(frozen=True)
+class OneCycle(_WarmedUp):
+    """Half a cosine from `start` to `peak`, and another to `end` at the last step (Smith and Topin, 2017).
+
+    The defaults are those of torch's OneCycleLR: 30% warm-up, from peak/25, to peak/250000.
+    Its β₁ is `OneCycle(0.85, start=0.95, end=0.95)`.
+    """
+
+    peak: float
+    _: KW_ONLY
+    start: float | None = None
+    end: float | None = None
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        last = total_steps - 1
+        step, turn = min(step, last), self._warmup(total_steps, 0.3) - 1
+        if step <= turn:
+            start = self.peak / 25 if self.start is None else self.start
+            return _blend(start, self.peak, step / turn if turn else 1.0)
+        return _blend(self.peak, self.peak / 250_000 if self.end is None else self.end, (step - turn) / (last - turn))
+
+
+def value_at(schedule: ScheduleLike, step: int, total_steps: int) -> float:
+    """The value of a schedule, a function or a plain number."""
+    return float(schedule(step, total_steps) if callable(schedule) else schedule)
+
+
+def is_optimizer_field(optimizer: Optimizer, name: str) -> bool:
+    """Whether a schedule of this name has a place in the optimizer's groups."""
+    return ("betas" if name in BETAS else name) in optimizer.param_groups[0]
+
+
+def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedules: ScheduleLike) -> dict[str, float]:
+    """Set optimizer fields (`lr`, `weight_decay`, `beta1`, `momentum`, ...) for the coming update, and return them.
+
+    Each group multiplies `lr` by its `lr_scale` and `weight_decay` by its `weight_decay_scale`. A group that has no
+    such scale and starts without decay stays at 0.
+    """
+    values = {name: value_at(schedule, step, total_steps) for name, schedule in schedules.items()}
+    for name in values:
+        if not is_optimizer_field(optimizer, name):
+            fields = [*(key for key in optimizer.param_groups[0] if key != "params"), *BETAS]
+            raise InputError(f"the optimizer has no field {name!r} to schedule. {suggest(name, fields)}")
+    for group in optimizer.param_groups:
+        for name, value in values.items():
+            if name in BETAS:
+                group["betas"] = (value, group["betas"][1]) if name == "beta1" else (group["betas"][0], value)
+                continue
+            if name == "lr":
+                value *= group.get("lr_scale", 1.0)
+            elif name == "weight_decay":
+                value *= group.setdefault("weight_decay_scale", float(group[name] != 0))
+            if hasattr(group[name], "fill_"):  # a CUDA graph keeps reading this very tensor
+                group[name].fill_(value)
+            else:
+                group[name] = value
+    return values

@@ -1,0 +1,284 @@
+"""Objects as plain values and back: `{class_path, init_args}`, checked against the constructor's annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import os
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+from accel_train.errors import InputError, suggest
+from accel_train.schedules import Schedule
+
+# Where a class_path without a dot is looked up.
+_SHORT_NAMES = {Schedule: "accel_train.schedules", Optimizer: "torch.optim"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+
+
+def class_path(cls: Any) -> str:
+    """The shortest dotted name of a class, which for ours is the public one."""
+    parts = cls.__module__.split(".")
+    for end in range(1, len(parts)):
+        package = ".".join(parts[:end])
+        if getattr(sys.modules.get(package), cls.__qualname__, None) is cls:
+            return f"{package}.{cls.__qualname__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe(value: Any) -> Any:
+    """`value` as JSON. What could not be rebuilt from JSON becomes `{"object": its name}`."""
+    if isinstance(value, enum.Enum):
+        return describe(value.value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+        return {"class_path": class_path(type(value)), "init_args": fields} if isinstance(value, Schedule) else fields
+    if isinstance(value, nn.Module) and isinstance(getattr(value, "init_args", None), dict):
+        return {"class_path": class_path(type(value)), "init_args": value.init_args}
+    if isinstance(value, functools.partial):
+        return {"object": f"{describe(value.func)['object']}{describe([value.args, value.keywords])}"}
+    if isinstance(value, nn.Module):
+        settings = ", ".join(f"{type(part).__name__}({part.extra_repr()})" for part in list(value.modules())[:8])
+        return {"object": settings}
+    return {"object": getattr(value, "__name__", type(value).__name__)}
+
+
+def is_spec(value: Any) -> bool:
+    return isinstance(value, Mapping) and "class_path" in value
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether `describe` met something in `value` that it could only name."""
+    if isinstance(value, Mapping):
+        return set(value) == {"object"} or any(map(is_opaque, value.values()))
+    return isinstance(value, list) and any(map(is_opaque, value))
+
+
+def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool = True) -> Any:
+    """The class at a dotted path, looked for in the current folder too.
+
+    A path that comes from a checkpoint is not `trusted`: it can only name a Task, dataset, schedule or optimizer.
+    """
+    if not isinstance(path, str) or not all(part.isidentifier() for part in path.split(".")):
+        raise InputError(f"{key}.class_path must be a dotted name such as my_project.MyClass, not {path!r}")
+    module_name, _, name = path.rpartition(".")
+    module_name = module_name or _SHORT_NAMES.get(base or object, "accel_train")
+    refusal = InputError(f"{key}: a checkpoint may only name a Task, dataset, schedule or optimizer, not {path}")
+    if not trusted and (module_name.split(".")[0] in sys.stdlib_module_names or module_name.endswith(".__main__")):
+        raise refusal
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, SyntaxError) as error:
+        raise InputError(
+            f"{key}: cannot import {path} ({error}). Run from the folder that holds it, or install it."
+        ) from error
+    cls = getattr(module, name, None)
+    if cls is None:
+        known = (word for word in dir(module) if word[0].isupper())
+        raise InputError(f"{key}: cannot import {path}, as {module_name} has no {name}. {suggest(name, known)}")
+    if not trusted:
+        allowed = (importlib.import_module("accel_train").Task, Dataset, Schedule, Optimizer)
+        if not (isinstance(cls, type) and issubclass(cls, allowed)):
+            raise refusal
+    if base and not (isinstance(cls, type) and issubclass(cls, base)):
+        raise InputError(f"{key}: {path} must be a subclass of {base.__name__}")
+    return cls
+
+
+def split_spec(spec: Any, key: str) -> tuple[Any, dict[str, Any]]:
+    """The class path and arguments of a spec. A bare class path stands for one without arguments."""
+    if isinstance(spec, str):
+        return spec, {}
+    if not is_spec(spec):
+        raise InputError(f"{key} must look like {{class_path: my_project.MyClass, init_args: {{...}}}}, not {spec!r}")
+    for name in spec.keys() - {"class_path", "init_args"}:
+        raise InputError(f"unknown key {key}.{name}. {suggest(str(name), ['class_path', 'init_args'])}")
+    arguments = spec.get("init_args") or {}
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"{key}.init_args must be a mapping of names to values, not {arguments!r}")
+    return spec["class_path"], dict(arguments)
+
+
+def build(spec: Any, key: str, base: type | None = None, *, trusted: bool = True) -> Any:
+    """The object that a spec describes. `key` names the spec in errors."""
+    return build_resolved(spec, key, base, trusted=trusted)[0]
+
+
+def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bool = True) -> tuple[Any, dict]:
+    """The object, and its spec with defaults filled in and paths absolute."""
+    path, given = split_spec(spec, key)
+    cls = import_class(path, key, base, trusted=trusted)
+    arguments = check_arguments(cls, given, key, trusted=trusted)
+    try:
+        built = cls(**arguments)
+    except (ValueError, OSError) as error:
+        raise InputError(f"{key}: {error}") from error
+    defaults = {name: p.default for name, p in _parameters(cls)[0].items() if p.default is not p.empty}
+    resolved = {name: value for name, value in describe(defaults).items() if not is_opaque(value)}
+    for name, value in arguments.items():
+        plain = describe(value)
+        resolved[name] = value if isinstance(value, Path) else given[name] if is_opaque(plain) else plain
+    return built, {"class_path": path, "init_args": resolved}
+
+
+def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+    """A callable's named parameters with their annotations evaluated, and whether it takes other names too."""
+    function = target.__init__ if isinstance(target, type) else target
+    if function is nn.Module.__init__ or function is object.__init__:
+        return {}, False
+    parameters = list(inspect.signature(function).parameters.values())[isinstance(target, type) :]
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    named = {}
+    for parameter in parameters:
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
+            try:
+                hint = typing.get_type_hints(holder, scope)["value"]
+            except NameError:  # imported for type checkers only, so there is nothing to check against
+                hint = Any
+            named[parameter.name] = parameter.replace(annotation=hint)
+    return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def check_arguments(
+    target: Any, given: Mapping[str, Any], key: str, *, trusted: bool = True, supplied: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`given` converted to the types that `target` asks for. `supplied` names arguments that the caller adds."""
+    parameters, takes_any = _parameters(target)
+    parameters = {name: parameter for name, parameter in parameters.items() if name not in supplied}
+    prefix = f"{key}." if key else ""
+    for name in given:
+        if name not in parameters and (name in supplied or not takes_any):
+            raise InputError(f"unknown key {prefix}{name}. {suggest(str(name), parameters)}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise InputError(f"{prefix}{name} is required. Set it in the config, or pass --{prefix}{name} VALUE.")
+    hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
+    return {name: convert(value, hints.get(name, Any), f"{prefix}{name}", trusted) for name, value in given.items()}
+
+
+class _Mismatch(Exception):
+    """A value is not of the kind that one alternative of a union asks for."""
+
+
+def convert(value: Any, hint: Any, key: str, trusted: bool = True) -> Any:
+    """`value` as the annotated type: 1e5 as an int, "~/data" as an absolute Path, a spec as its object."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if is_union else (hint,)
+    if Path in options and isinstance(value, str | os.PathLike):
+        options = (Path,)
+    if type(value) in options and type(value) in (bool, int, float, types.NoneType):
+        return value
+    for option in sorted(options, key=lambda option: option is str):  # nearly anything passes for text
+        try:
+            return _convert_to(value, option, key, trusted)
+        except _Mismatch:
+            continue
+    wanted = " or ".join(dict.fromkeys(_wanted(option) for option in options if option is not types.NoneType))
+    raise InputError(f"{key} must be {wanted}, not {value!r}")
+
+
+def _wanted(hint: Any) -> str:
+    origin = typing.get_origin(hint) or hint
+    if origin is Literal:
+        return " or ".join(map(str, typing.get_args(hint)))
+    if origin in (Schedule, Callable):
+        return "{class_path: ..., init_args: ...}"
+    if origin in (dict, Mapping) or dataclasses.is_dataclass(origin):
+        return "a mapping"
+    if origin is tuple and typing.get_args(hint) and ... not in typing.get_args(hint):
+        return f"a list of {len(typing.get_args(hint))} values"
+    return "a list" if origin in (list, tuple, Sequence) else _WORDS.get(origin, f"a {getattr(origin, '__name__', '')}")
+
+
+def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
+    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in _WORDS or origin is types.NoneType:
+        return _convert_scalar(value, origin)
+    if origin is Literal:
+        if value in inner:
+            return value
+    elif origin in (list, tuple, Sequence):
+        if isinstance(value, str) and inner and inner[-1] is not str and origin is tuple:
+            value = [value] if inner[-1] is ... else value
+        elif isinstance(value, str) and origin is not tuple:
+            value = [value]
+        if isinstance(value, list | tuple):
+            fixed = origin is tuple and inner and inner[-1] is not ...
+            hints = inner if fixed else [inner[0] if inner else Any] * len(value)
+            if len(hints) == len(value):
+                items = [convert(item, hints[i], f"{key}[{i}]", trusted) for i, item in enumerate(value)]
+                return tuple(items) if origin is tuple else items
+    elif origin in (dict, Mapping, MutableMapping):
+        if isinstance(value, Mapping):
+            if not inner or inner[1] is Any:
+                return dict(value)
+            return {
+                convert(name, inner[0], key): convert(item, inner[1], f"{key}.{name}", trusted)
+                for name, item in value.items()
+            }
+    elif is_spec(value):
+        base = origin if isinstance(origin, type) and origin not in (Any, Callable, Dataset) else None
+        return build(value, key, base, trusted=trusted)
+    elif origin is Callable:
+        if isinstance(value, str) and "." in value:
+            return import_class(value, key, trusted=trusted)
+        if callable(value):
+            return value
+    elif dataclasses.is_dataclass(origin) and isinstance(origin, type) and isinstance(value, Mapping):
+        return origin(**check_arguments(origin, value, key, trusted=trusted))
+    elif isinstance(origin, type) and issubclass(origin, enum.Enum):
+        for member in origin:
+            if value in (member, member.value, member.name):
+                return member
+    elif origin is Any or not isinstance(origin, type):
+        return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
+    elif isinstance(value, origin):
+        return value
+    raise _Mismatch
+
+
+def _convert_scalar(value: Any, kind: type) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if kind is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if kind is str and (isinstance(value, str | os.PathLike) or is_number):
+        return os.path.expanduser(value) if str(value).startswith("~/") else getattr(value, "text", str(value))
+    if kind is Path and (isinstance(value, str | os.PathLike) or is_number) and value != "":
+        return Path(os.path.abspath(os.path.expanduser(getattr(value, "text", str(value)))))
+    if kind in (int, float) and (is_number or isinstance(value, str)):
+        try:
+            number = float(value) if isinstance(value, str) else value
+        except ValueError:
+            raise _Mismatch from None
+        if kind is float or float(number).is_integer():
+            return kind(number)
+    raise _Mismatch

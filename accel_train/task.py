@@ -1,0 +1,128 @@
+"""The Task: one module that owns every network of a system, and says how it is trained and scored."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from accel_train.errors import InputError
+from accel_train.metrics import Mean, as_mean
+from accel_train.nested import map_tensors
+from accel_train.specs import describe
+
+
+class Scheduled(dict[str, Tensor]):
+    """The current value of each of the config's `schedules`, as float32 scalars on the device."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise InputError(f"the Task reads scheduled[{name!r}], but the config's `schedules` has no {name!r}. Add it.")
+
+
+class Task(nn.Module):
+    """Subclass this, and define `predict` and `loss`. All else is optional.
+
+    These methods are used where a subclass has them:
+
+    - `counts(batch)`: the count of each Mean that the loss adds up, from the labels alone. A dict is matched with
+      the loss terms of the same names, and otherwise counts go in the order of addition.
+    - `summarize(rows)`: a dict of numbers from all the rows of `evaluate`, which arrive in dataset order, on the CPU.
+    - `after_update()`: work on the device after each optimizer update, such as an EMA.
+    - `preview(batch)`: a dict of pictures and `Mesh`es, for the first evaluation batch.
+    - `no_weight_decay()`: names of parameters to exempt. Any submodule may have one.
+    - `layer_patterns()`: for layer decay, one list of name patterns per layer, from input to output.
+    - `adapt_weights(weights)`: a state dict on its way in through `load_weights`, changed to fit.
+    - `infer(inputs, out, ...)`: what `accel-train infer` calls, with a list of paths and a folder. Further
+      arguments become options. It returns the files that it wrote.
+    - `get_extra_state()` and `set_extra_state(state)`: as in any module; plain values and tensors are saved.
+
+    Attributes:
+        freeze_presets: names for lists of patterns, which `freeze` accepts in place of a pattern.
+        scheduled: the config's `schedules` at this step, as device scalars.
+        sample_indices: in `evaluate` and `preview`, the dataset indices of the batch's samples.
+        init_args: the constructor's arguments as plain values, from which `load` rebuilds the Task.
+            A constructor may replace entries, for instance a path by the sizes that it read there.
+    """
+
+    freeze_presets: Mapping[str, Sequence[str]] = {}
+    sample_indices: Sequence[int] = ()
+    scheduled: dict[str, Tensor]
+    init_args: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls)
+        vars(task).update(scheduled=Scheduled(), init_args=_by_name(cls, args, kwargs))
+        return task
+
+    def predict(self, batch: Any) -> Any:
+        """Run the networks. Called under autocast."""
+        raise InputError(f"{type(self).__name__} must define predict(batch)")
+
+    def loss(self, outputs: Any, batch: Any) -> Tensor | Mean | Mapping[str, Tensor | Mean]:
+        """A scalar, a Mean, or a dict of them: "loss" is optimized and every key is logged.
+
+        Called with autocast off and `outputs` in float32. A plain scalar is a mean over the micro-batch's samples.
+        """
+        raise InputError(f"{type(self).__name__} must define loss(outputs, batch)")
+
+    def evaluate(self, batch: Any) -> Mapping[str, Tensor | Mean]:
+        """Tensors with one row per sample, or Means. Called under autocast, in eval mode and without gradients.
+
+        This default returns the loss terms.
+        """
+        return loss_terms(self, batch)
+
+    def forward(self, batch: Any) -> Any:
+        """The same as `predict`. The Trainer does not call it, so a subclass may give it any signature."""
+        return self.predict(batch)
+
+
+def _by_name(cls: type[Task], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments with the defaults filled in. A call that does not fit is left for `__init__` to refuse."""
+    named: dict[str, Any] = {}
+    for position, parameter in enumerate(list(inspect.signature(cls.__init__).parameters.values())[1:]):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            if args[position:]:
+                named[parameter.name] = {"object": f"*{describe(args[position:])}"}
+            args = ()
+        elif position < len(args):
+            named[parameter.name] = args[position]
+        elif parameter.default is not parameter.empty:
+            named[parameter.name] = parameter.default
+    return describe(named | kwargs)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
+    """`predict` under the caller's autocast, then `loss` in float32, with every term as a Mean."""
+    outputs = map_tensors(_widen, task.predict(batch))
+    device = next(task.parameters(), torch.empty(0)).device.type
+    with torch.autocast(device, enabled=False):
+        result = task.loss(outputs, batch)
+    terms = result if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in terms:
+        raise InputError(f'loss() returned the keys {list(terms)}. Name the one to optimize "loss".')
+    return {name: as_mean(term, f"the loss term {name!r}") for name, term in terms.items()}
+
+
+class Supervised(Task):
+    """The Task for `(input, target)` pairs: it minimizes `loss_fn(model(input), target)`."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.loss_fn = loss_fn
+
+    def predict(self, batch: Any) -> Any:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError("Supervised needs samples that are (input, target) pairs. For others, subclass Task.")
+        return self.model(batch[0])
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        return self.loss_fn(outputs, batch[1])

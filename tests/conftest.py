@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["MPLBACKEND"] = "agg"
+
+import torch
+
+torch.set_num_threads(1)
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("ACCEL_TRAIN_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the notebooks, installs and long examples")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: run with --slow")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with real meshes and reference outputs."""
+    if not DATA.is_dir():
+        pytest.skip(f"no test data at {DATA}: set ACCEL_TRAIN_TEST_DATA")
+    return DATA
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Every test works in a folder of its own, and caches nothing in the user's home."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCEL_TRAIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
