@@ -1,0 +1,113 @@
+"""Frames, flow and events in the layout of FlyingChairs2."""
+
+import random
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from accel_train.errors import InputError
+from accel_train.recipes.flow import files, samples
+from accel_train.recipes.flow.events import READERS, read_events, simulate, voxelize
+from accel_train.recipes.folders import files_under
+from accel_train.recipes.images import SUFFIXES, jitter_colors, read_image
+
+_PARTS = {"img_0": SUFFIXES, "img_1": SUFFIXES, "flow_01": files.READERS, "flow_10": files.READERS, "event": READERS}
+_NAME = re.compile(rf"(.+)-({'|'.join(_PARTS)})")
+
+
+class FlyingChairs2(Dataset[samples.Sample]):
+    """`<split>/<id>-img_0.png`, `-img_1.png`, `-flow_01.flo` and, for bidirectional training, `-flow_10.flo`.
+
+    Images may have any usual format, and flow may be .pfm or KITTI .png too.
+
+    Args:
+        events: `files` reads `events_<split>/<id>-event.hdf5`; `simulate` makes them from the frames and the flow;
+            `auto` simulates only if there is no such file at all; `none` is for RAFT.
+        threshold: for simulated events, the change of log brightness that makes one.
+        crop: [height, width] of a window, which lies at random with `augment` and otherwise in the middle.
+        augment: for training: flips (half the time sideways, a tenth upside down) and colour jitter.
+        color_jitter: the strength of that jitter.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        split: str = "train",
+        events: Literal["auto", "files", "simulate", "none"] = "auto",
+        threshold: float = 0.2,
+        crop: tuple[int, int] | None = None,
+        augment: bool = False,
+        color_jitter: float = 0.3,
+    ) -> None:
+        if not threshold >= 0.01 or color_jitter < 0 or (crop and min(crop) < 1):
+            raise InputError(
+                f"threshold starts at 0.01, color_jitter at 0 and crop at 1: got {threshold}, {color_jitter}, {crop}"
+            )
+        folder, event_folder = Path(root) / split, Path(root) / f"events_{split}"
+        found: dict[str, dict[str, Path]] = defaultdict(dict)
+        for place in (folder, event_folder) if event_folder.is_dir() else (folder,):
+            for path in files_under(place):
+                name = _NAME.fullmatch(path.relative_to(place).with_suffix("").as_posix())
+                if name and path.suffix.lower() in _PARTS[name[2]]:
+                    found[name[1]].setdefault(name[2], path)  # a .flo comes before a picture of it
+        self.items = [(name, parts) for name, parts in found.items() if parts.keys() != {"event"}]
+        if not self.items:
+            raise InputError(f"{folder} has no samples. Name their files <id>-img_0.png, -img_1.png and -flow_01.flo.")
+        present = {part for parts in found.values() for part in parts}
+        if events == "auto":
+            events = "files" if "event" in present else "simulate"
+            if events == "simulate":
+                warnings.warn(
+                    f"there are no events in {event_folder}, so they are simulated from the flow", stacklevel=2
+                )
+        self.directions = ["flow_01", "flow_10"] if "flow_10" in present else ["flow_01"]
+        for sample, parts in self.items:
+            for part in ("img_0", "img_1", *self.directions, *(["event"] if events == "files" else [])):
+                if part not in parts:
+                    where = event_folder if part == "event" else folder
+                    raise InputError(
+                        f"{where / sample}-{part}.* is missing. Add it, or remove that sample's other files."
+                    )
+        self.events, self.threshold = events, threshold
+        self.crop, self.augment, self.color_jitter = crop, augment, color_jitter
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def sample_name(self, index: int) -> str:
+        return self.items[index][0]
+
+    def __getitem__(self, index: int) -> samples.Sample:
+        parts = self.items[index][1]
+        frames = [np.asarray(read_image(parts[name]), np.float32) for name in ("img_0", "img_1")]
+        flows = [files.read_flow(parts[name]) for name in self.directions]
+        height, width = frames[0].shape[:2]
+        for name, array in zip(("img_1", *self.directions), (frames[1], *(valid for _, valid in flows)), strict=True):
+            if array.shape[:2] != (height, width):
+                raise InputError(
+                    f"{parts[name]} must be {width}×{height} like its image, not {array.shape[1]}×{array.shape[0]}"
+                )
+        if self.crop and (self.crop[0] > height or self.crop[1] > width):
+            raise InputError(
+                f"{parts['img_0']} is too small for the crop {list(self.crop)}. Set at most [{height}, {width}]."
+            )
+
+        images, voxels = np.stack(frames), None
+        if self.events == "files":
+            voxels = voxelize(read_events(parts["event"], height, width), height, width)
+        elif self.events == "simulate":
+            voxels = voxelize(simulate(images, flows[0][0], self.threshold), height, width)
+        if self.augment and self.color_jitter:
+            images = jitter_colors(images, self.color_jitter)
+        sample = samples.make_sample(images, flows, voxels)
+        if self.crop:
+            sample = samples.crop(sample, self.crop, self.augment)
+        for component, probability in enumerate((0.5, 0.1)):
+            if self.augment and random.random() < probability:
+                sample = samples.mirror(sample, component)
+        return sample

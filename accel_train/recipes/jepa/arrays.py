@@ -1,0 +1,94 @@
+"""Images and labels that come as arrays: IDX files, such as MNIST's, and NPZ archives."""
+
+import gzip
+import math
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from accel_train.errors import InputError
+
+MAX_BYTES = 64 * 2**30
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_DAMAGE = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, MemoryError)
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """An IDX array, gzipped or not."""
+    try:
+        with path.open("rb") as file:
+            zipped = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if zipped else path.open("rb") as file:
+            zero, code, rank = struct.unpack(">HBB", file.read(4))
+            if zero or code not in _IDX_TYPES:
+                raise ValueError("it has no IDX header")
+            shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code])
+            size = math.prod(shape) * dtype.itemsize
+            if size > min(MAX_BYTES, path.stat().st_size * (1032 if zipped else 1)):  # gzip's greatest ratio
+                raise ValueError(f"its header claims {size:,} bytes, more than it holds or than 64 GiB")
+            data = file.read(size + 1)
+        if len(data) != size:
+            raise ValueError(f"its header claims {size:,} bytes, which is not what follows")
+    except _DAMAGE as error:
+        raise InputError(
+            f"cannot read {path}: {error}. Give a whole IDX or NPZ file, or a folder of images."
+        ) from error
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _read_idx_pair(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1").replace("idx4", "idx1"))
+    return read_idx(path), read_idx(labels) if labels != path and labels.exists() else None
+
+
+def _read_npz(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray | None]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
+                raise ValueError("it unpacks to more than 64 GiB")
+            names = list(archive)
+            key = key or next(
+                (name for name in ("images", "x", "X") if name in names), names[0] if len(names) == 1 else None
+            )
+            if key in names:
+                partners = (key.replace("images", "labels"), "y" + key[1:], "labels", "y")
+                return archive[key], next((archive[name] for name in partners if name != key and name in names), None)
+    except _DAMAGE as error:
+        raise InputError(f"cannot read {path}: {error}. Save it again with numpy.savez.") from error
+    raise InputError(f"{path} holds the arrays {names}. Set the dataset's `key` to the one with the images.")
+
+
+def read_arrays(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 images [N, H, W] or [N, H, W, 3 | 4], and their int64 labels [N], which are -1 where there are none."""
+    images, labels = _read_npz(path, key) if path.suffix.lower() == ".npz" else _read_idx_pair(path)
+    images = _as_images(images, path)
+    if labels is None:
+        return images, np.full(len(images), -1)
+    if labels.size != len(images):
+        raise InputError(f"{path} has {len(images)} images but labels of shape {labels.shape}. Give one for each.")
+    labels = labels.ravel()
+    return images, labels.astype(np.int64) if labels.dtype.kind in "iu" else np.unique(labels, return_inverse=True)[1]
+
+
+def _as_images(array: np.ndarray, path: Path) -> np.ndarray:
+    if array.ndim == 4 and array.shape[3] not in (1, 3, 4):
+        array = array.transpose(0, 2, 3, 1)
+    if (
+        array.ndim < 3
+        or array.shape[3:] not in ((), (1,), (3,), (4,))
+        or not array.size
+        or array.dtype.kind not in "buif"
+    ):
+        raise InputError(
+            f"{path} must hold numbers as [N, H, W], [N, H, W, C] or [N, C, H, W], with 1, 3 or 4 channels"
+        )
+    if array.dtype != np.uint8:
+        low, high = array.min(), array.max()
+        white = 65535 if array.dtype.name == "uint16" and high > 255 else 1 if high <= 1 else 255
+        if not 0 <= low <= high <= white:
+            raise InputError(f"{path} has pixels from {low} to {high}. Scale them to 0 to 1, or to 0 to 255.")
+        array = (array * np.float32(255 / white)).round().astype(np.uint8)
+    return array[..., 0] if array.shape[3:] == (1,) else array

@@ -1,0 +1,98 @@
+"""Generated pairs with exact geometry: rooms with balls and boxes, drawn by casting one ray per pixel."""
+
+import math
+
+import numpy as np
+
+from accel_train.recipes.generated import Generated
+from accel_train.recipes.pointmap import views
+from accel_train.recipes.pointmap.views import View
+
+# Vectors lie along the first axis here: rays are [3, N]. The world's y axis points down, and the floor is y = 0.
+Hit = tuple[np.ndarray, np.ndarray]
+
+
+class Rooms(Generated):
+    """Two views of a chequered room with a few objects, from cameras that are up to 25° apart around it.
+
+    `size` is [height, width]. The share `portrait` of the pairs is taken with those sides swapped.
+    """
+
+    def __init__(
+        self, count: int = 100_000, size: tuple[int, int] = (32, 48), portrait: float = 0.0, seed: int = 0
+    ) -> None:
+        super().__init__(count, seed)
+        views.check_size(size)
+        self.size, self.portrait = size, portrait
+
+    def __getitem__(self, index: int) -> tuple[View, View]:
+        rng = self.generator(index)
+        height, width = self.size[::-1] if rng.random() < self.portrait else self.size
+        focal = max(self.size) * rng.uniform(0.8, 1.0)
+        intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+        heading = rng.uniform(0, 2 * math.pi)
+        poses = np.stack([_camera(rng, heading), _camera(rng, heading + math.radians(rng.uniform(-25, 25)))])
+
+        # A ray's z is 1 in its camera, so the distance along it is the depth.
+        rays = np.linalg.inv(intrinsics) @ views.pixel_grid(height, width).reshape(-1, 3).T
+        directions = np.hstack(list(poses[:, :3, :3] @ rays)).astype(np.float32)
+        origins = poses[:, :3, 3].T.repeat(height * width, 1).astype(np.float32)
+        depth, colors = _render(rng, origins, directions)
+        depth, pixels = depth.reshape(2, height, width), colors.T.reshape(2, height, width, 3)
+        first, second = (views.make_view(pixels[i], depth[i], intrinsics, poses[i], self.size) for i in range(2))
+        return first, second
+
+
+def _camera(rng: np.random.Generator, heading: float) -> np.ndarray:
+    """A pose that looks from the side `heading` at about the middle of the room."""
+    position = np.array([math.cos(heading), 0, math.sin(heading)]) * rng.uniform(2.6, 3.2) - [0, rng.uniform(1, 1.8), 0]
+    forward = rng.uniform(-0.3, 0.3, 3) - [0, 0.6, 0] - position
+    down = np.array([0, 1, 0]) + rng.uniform(-0.1, 0.1, 3)
+    z = forward / np.linalg.norm(forward)
+    y = down - (down @ z) * z
+    y /= np.linalg.norm(y)
+    pose = np.eye(4)
+    pose[:3] = np.stack([np.cross(y, z), y, z, position], 1)
+    return pose
+
+
+def _box(origins: np.ndarray, directions: np.ndarray, centre: np.ndarray, half: np.ndarray, inside: bool) -> Hit:
+    """The distance at which each ray meets an upright box (infinite for a miss), and the normal there."""
+    inverse = 1 / np.where(directions == 0, 1e-12, directions)
+    middle, reach = (centre - origins) * inverse, half * abs(inverse)
+    enter, leave = (middle - reach).max(0), (middle + reach).min(0)
+    faces = middle + reach == leave if inside else middle - reach == enter
+    return leave if inside else np.where((enter > 0) & (enter < leave), enter, np.inf), -np.sign(directions) * faces
+
+
+def _ball(origins: np.ndarray, directions: np.ndarray, centre: np.ndarray, radius: float) -> Hit:
+    offsets = origins - centre
+    a, b, c = (directions**2).sum(0), (offsets * directions).sum(0), (offsets**2).sum(0) - radius**2
+    discriminant = b * b - a * c
+    distance = (-b - np.sqrt(abs(discriminant))) / a
+    return np.where((discriminant > 0) & (distance > 0), distance, np.inf), (offsets + distance * directions) / radius
+
+
+def _render(rng: np.random.Generator, origins: np.ndarray, directions: np.ndarray) -> Hit:
+    """The depth [N] and colour [3, N] that each ray sees in a random room."""
+
+    def vector(low: list[float], high: list[float]) -> np.ndarray:
+        return rng.uniform(low, high).astype(np.float32)[:, None]
+
+    half = vector([3.3, 1.5, 3.3], [4.5, 2, 4.5])
+    depth, normals = _box(origins, directions, half * np.float32([[0], [-1], [0]]), half, inside=True)
+    albedo = rng.uniform(0.3, 1, (3, 3)).astype(np.float32) @ abs(normals)
+    for _ in range(rng.integers(2, 5)):
+        half, centre = vector([0.3] * 3, [0.7] * 3), vector([-1.2, 0, -1.2], [1.2, 0, 1.2])
+        centre[1] = -half[1]
+        if rng.random() < 0.5:
+            distance, normal = _box(origins, directions, centre, half, inside=False)
+        else:
+            distance, normal = _ball(origins, directions, centre, half[1, 0])
+        nearer = distance < depth
+        depth, normals = np.where(nearer, distance, depth), np.where(nearer, normal, normals)
+        albedo = np.where(nearer, vector([0.1] * 3, [1] * 3), albedo)
+    points = origins + depth * directions
+    checks = np.tanh(4 * np.sin(points * rng.uniform(2, 4) + vector([0] * 3, [6] * 3))).prod(0)
+    light = (normals * vector([-0.5, -0.8, -0.5], [0.5, -0.5, 0.5])).sum(0)
+    return depth, (255 * albedo * (0.85 + 0.15 * checks) * (0.65 + 0.35 * light)).clip(0, 255)

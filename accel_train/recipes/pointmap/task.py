@@ -1,0 +1,268 @@
+"""The DUSt3R Task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accel_train.errors import InputError
+from accel_train.metrics import Mean
+from accel_train.previews import write_png
+from accel_train.recipes.folders import spare_inputs
+from accel_train.recipes.images import find_images, read_image
+from accel_train.recipes.pointmap import geometry, views
+from accel_train.recipes.pointmap.clouds import depth_colors, write_ply
+from accel_train.recipes.pointmap.views import View
+from accel_train.recipes.sheets import sheet
+from accel_train.recipes.transformer import Block, DecoderBlock, PatchEmbed, Rotary, grid_positions, layer_norm
+from accel_train.task import Task
+
+Outputs = tuple[dict[str, Tensor], dict[str, Tensor]]
+_LABELS = ("pts3d", "valid_mask", "camera_pose")
+
+
+def _transposed(view: View) -> Tensor:
+    """bool [B]: which images are stored transposed, as portraits in a landscape batch are."""
+    images = view["img"]
+    if "true_shape" not in view:
+        return images.new_zeros(len(images), dtype=torch.bool)
+    return view["true_shape"][:, 0] != images.shape[2]
+
+
+def _transpose_patches(maps: Tensor, transposed: Tensor, size: int) -> Tensor:
+    """Transpose the inside of each patch of `maps` [B, C, H, W], for the samples that are marked.
+
+    With its tokens' rows and columns swapped too, a transposed image is then seen upright, as attention ignores order.
+    """
+    patches = maps.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    return torch.where(transposed.view(-1, 1, 1, 1, 1, 1), patches.transpose(3, 5), patches).reshape(maps.shape)
+
+
+class LinearHead(nn.Module):
+    """Tokens to points [B, H, W, 3] and confidences [B, H, W], always in float32."""
+
+    def __init__(self, width: int, patch_size: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.proj = nn.Linear(width, 4 * patch_size**2)
+
+    def forward(self, tokens: Tensor, rows: int, transposed: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(tokens.device.type, enabled=False):
+            maps = F.pixel_shuffle(self.proj(tokens.float()).mT.unflatten(2, (rows, -1)), self.patch_size)
+            maps = _transpose_patches(maps, transposed, self.patch_size).permute(0, 2, 3, 1)
+            vectors = maps[..., :3].contiguous()
+            length = vectors.norm(dim=-1, keepdim=True)
+            return vectors * (length.expm1() / length.clamp(min=1e-8)), 1 + maps[..., 3].exp()
+
+
+class DUSt3R(Task):
+    """A shared encoder and two decoders that attend to each other, giving both views' points in camera 1's frame.
+
+    A batch is two views: dicts with `img` [B, 3, H, W] from -1 to 1, `pts3d` [B, H, W, 3] in the world's frame,
+    `valid_mask`, `camera_pose` and, for evaluation, `camera_intrinsics`. `true_shape` marks transposed portraits.
+
+    Args:
+        encoder: width, depth and heads.
+        decoder: width, depth and heads.
+        swap: also train on each pair in the other order. The encoder still runs once.
+        confidence_weight: the weight of -ln(confidence) in the loss.
+        image_size: [height, width] to which `infer` scales images.
+    """
+
+    freeze_presets: Mapping[str, Sequence[str]] = {
+        "none": [],
+        "mask": ["mask_token"],
+        "encoder": ["mask_token", "patch_embed", "enc_blocks"],
+    }
+
+    def __init__(
+        self,
+        patch_size: int = 16,
+        encoder: tuple[int, int, int] = (1024, 24, 16),
+        decoder: tuple[int, int, int] = (768, 12, 12),
+        swap: bool = False,
+        confidence_weight: float = 0.2,
+        image_size: tuple[int, int] = (224, 224),
+    ) -> None:
+        super().__init__()
+        for name, sizes in (("encoder", encoder), ("decoder", decoder)):
+            if min(*sizes, patch_size) < 1 or sizes[0] % (4 * sizes[2]):
+                raise InputError(
+                    f"{name} must be [width, depth, heads], with a width that 4 × heads divides, and patch_size "
+                    f"positive: got {list(sizes)} and {patch_size}"
+                )
+        self.swap, self.confidence_weight, self.image_size = swap, confidence_weight, image_size
+        self.encoder_head_width, self.decoder_head_width = encoder[0] // encoder[2], decoder[0] // decoder[2]
+
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, decoder[0]))  # unused, but in every checkpoint
+        self.patch_embed = PatchEmbed(patch_size, encoder[0])
+        self.enc_blocks = nn.ModuleList(Block(encoder[0], encoder[2]) for _ in range(encoder[1]))
+        self.enc_norm = layer_norm(encoder[0])
+        self.decoder_embed = nn.Linear(encoder[0], decoder[0])
+        self.dec_blocks = nn.ModuleList(DecoderBlock(decoder[0], decoder[2]) for _ in range(decoder[1]))
+        self.dec_norm = layer_norm(decoder[0])
+        self.dec_blocks2 = nn.ModuleList(DecoderBlock(decoder[0], decoder[2]) for _ in range(decoder[1]))
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight.flatten(1))
+                nn.init.zeros_(layer.bias)
+        self.downstream_head1 = LinearHead(decoder[0], patch_size)
+        self.downstream_head2 = LinearHead(decoder[0], patch_size)
+
+    def _encode(self, view: View) -> tuple[Tensor, Tensor, Tensor]:
+        """The decoder's input tokens, their positions in the upright image, and which images are transposed."""
+        images, transposed = view["img"], _transposed(view)
+        positions = grid_positions(*self.patch_embed.grid(images), images.device)
+        positions = torch.where(transposed[:, None, None], positions.flip(1), positions)
+        rotary = Rotary(positions, self.encoder_head_width)
+        x = self.patch_embed(_transpose_patches(images, transposed, self.patch_embed.patch_size))
+        for block in self.enc_blocks:
+            x = block(x, rotary)
+        return self.decoder_embed(self.enc_norm(x)), positions, transposed
+
+    def _with_swapped(
+        self, first: Sequence[Tensor], second: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        if not (self.swap and self.training):
+            return first, second
+        pairs = list(zip(first, second, strict=True))
+        return [torch.cat([a, b]) for a, b in pairs], [torch.cat([b, a]) for a, b in pairs]
+
+    def _views(self, batch: Any, *keys: str) -> tuple[View, View]:
+        if not isinstance(batch, Sequence) or len(batch) != 2 or not all(key in view for view in batch for key in keys):
+            raise InputError(f"DUSt3R needs samples that are pairs of dicts, each with {', '.join(keys)}")
+        if self.swap and self.training and batch[0][keys[0]].shape != batch[1][keys[0]].shape:
+            raise InputError(
+                "swap needs both views of a pair to be stored at one size. Crop them alike, or turn it off."
+            )
+        return batch[0], batch[1]
+
+    def predict(self, batch: Any) -> Outputs:
+        """`{pts3d, conf}` and `{pts3d_in_other_view, conf}`. In training with `swap`, the swapped pairs follow."""
+        pair = self._views(batch, "img")
+        (x, at_x, transposed_x), (y, at_y, transposed_y) = self._with_swapped(*map(self._encode, pair))
+        rotary_x, rotary_y = Rotary(at_x, self.decoder_head_width), Rotary(at_y, self.decoder_head_width)
+        for first, second in zip(self.dec_blocks, self.dec_blocks2, strict=True):
+            x, y = first(x, y, rotary_x, rotary_y), second(y, x, rotary_y, rotary_x)
+        rows_x, rows_y = (self.patch_embed.grid(view["img"])[0] for view in pair)
+        points_x, confidence_x = self.downstream_head1(self.dec_norm(x), rows_x, transposed_x)
+        points_y, confidence_y = self.downstream_head2(self.dec_norm(y), rows_y, transposed_y)
+        return {"pts3d": points_x, "conf": confidence_x}, {"pts3d_in_other_view": points_y, "conf": confidence_y}
+
+    def _truth(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Both views' points [B, N, 3] in camera 1's frame, and which are valid."""
+        first, second = self._with_swapped(*([view[key] for key in _LABELS] for view in self._views(batch, *_LABELS)))
+        valid = _join(first[1], second[1]).bool()
+        return geometry.in_camera(_join(first[0], second[0]).float(), valid, first[2].float()), valid
+
+    def counts(self, batch: Any) -> list[Tensor]:
+        first, second = self._with_swapped(*([view["valid_mask"]] for view in self._views(batch, "valid_mask")))
+        return [first[0].count_nonzero(), second[0].count_nonzero()]
+
+    def loss(self, outputs: Outputs, batch: Any) -> dict[str, Mean]:
+        """`loss`, and the `distance` between normalized points that it weights. Each is a sum over the two views."""
+        truth, valid = self._truth(batch)
+        distance = (geometry.normalized(_points(outputs), valid) - geometry.normalized(truth, valid)).norm(dim=-1)
+        confidence = _join(outputs[0]["conf"], outputs[1]["conf"])
+        loss = confidence * distance - self.confidence_weight * confidence.log()
+        return {"loss": _sum_of_views(loss, valid, outputs), "distance": _sum_of_views(distance, valid, outputs)}
+
+    def evaluate(self, batch: Any) -> dict[str, Mean]:
+        outputs, (truth, valid) = self.predict(batch), self._truth(batch)
+        pair = self._views(batch, "img", "camera_intrinsics")
+        plane = _join(*(geometry.flat_plane(view["camera_intrinsics"], *view["img"].shape[2:]) for view in pair))
+        return self.loss(outputs, batch) | {
+            name: _sum_of_views(geometry.invariant_error(points, truth, valid), valid, outputs)
+            for name, points in (("point_error", _points(outputs)), ("point_error_baseline", plane))
+        }
+
+    def layer_patterns(self) -> list[list[str]]:
+        encoder = [[f"enc_blocks.{i}"] for i in range(len(self.enc_blocks))]
+        decoder = [[f"dec_blocks.{i}", f"dec_blocks2.{i}"] for i in range(len(self.dec_blocks))]
+        encoder[-1] += ["enc_norm", "decoder_embed"]
+        decoder[-1] += ["dec_norm"]
+        return [["mask_token", "patch_embed"], *encoder, *decoder, ["downstream_head1", "downstream_head2"]]
+
+    def adapt_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """CroCo has one decoder, from which both of ours start."""
+        if any(name.startswith("dec_blocks2.") for name in weights):
+            return dict(weights)
+        first = {name: value for name, value in weights.items() if name.startswith("dec_blocks.")}
+        return dict(weights) | {name.replace("dec_blocks.", "dec_blocks2."): value for name, value in first.items()}
+
+    def preview(self, batch: Any) -> dict[str, Tensor]:
+        """One row per pair. For each view: the image, and the predicted and true depth in camera 1's frame."""
+        outputs, (truth, valid) = self.predict(batch), self._truth(batch)
+        depths = [geometry.normalized(points, valid)[..., 2] for points in (_points(outputs), truth)]
+        rows: list[list[Tensor]] = [[] for _ in truth[:6]]
+        for view, part in zip(batch, _halves(outputs), strict=True):
+            for i, row in enumerate(rows):
+                image = view["img"][i].float() / 2 + 0.5
+                pictures = [image, *(depth_colors(depth[i, part], valid[i, part]).view_as(image) for depth in depths)]
+                row += [picture.mT if _transposed(view)[i] else picture for picture in pictures]
+        return {"depth": sheet(rows)}
+
+    def infer(
+        self, inputs: list[Path], out: Path, size: tuple[int, int] | None = None, min_confidence: float = 0.0
+    ) -> list[Path]:
+        """Write a coloured PLY of two images' points, in the first camera's frame and at an unknown scale.
+
+        Args:
+            size: [height, width] to which both are cropped and scaled. Default: the Task's image_size.
+            min_confidence: leave out points with less. Confidences start at 1.
+        """
+        paths, size = find_images(inputs), size or self.image_size
+        if len(paths) != 2:
+            raise InputError(f"a point cloud is made from exactly two images, but {len(paths)} were given")
+        views.check_size(size)
+        written = [out / f"{paths[0].stem}-{paths[1].stem}.{suffix}" for suffix in ("ply", "png")]
+        spare_inputs(written, paths)
+        pixels = []
+        for image in map(read_image, paths):
+            centred = np.array([[1, 0, (image.width - 1) / 2], [0, 1, (image.height - 1) / 2], [0, 0, 1]])
+            pixels.append(views.crop(image, centred, size)[0])
+        pair = [{"img": views.as_input(image)[None].to(self.mask_token.device)} for image in pixels]
+        outputs = self.predict(pair)
+        points, confidence = _points(outputs), _join(outputs[0]["conf"], outputs[1]["conf"])
+        kept = confidence >= min_confidence
+        if not kept.any():
+            raise InputError(
+                f"no point has a confidence of {min_confidence}. Set min_confidence below {confidence.max():.3g}."
+            )
+        colors = np.concatenate([image.reshape(-1, 3) for image in pixels])
+        write_ply(written[0], points[kept].cpu().numpy(), colors[kept[0].cpu().numpy()])
+        depth = depth_colors(geometry.normalized(points, kept)[0, :, 2], kept[0])
+        images = [view["img"][0] / 2 + 0.5 for view in pair]
+        write_png(
+            written[1],
+            sheet(
+                [[image, depth[:, part].view_as(image)] for image, part in zip(images, _halves(outputs), strict=True)]
+            ),
+        )
+        return written
+
+
+def _join(first: Tensor, second: Tensor) -> Tensor:
+    """Two views' maps [B, H, W, ...] as one list of pixels [B, N, ...]."""
+    return torch.cat([first.flatten(1, 2), second.flatten(1, 2)], 1)
+
+
+def _points(outputs: Outputs) -> Tensor:
+    return _join(outputs[0]["pts3d"], outputs[1]["pts3d_in_other_view"])
+
+
+def _halves(outputs: Outputs) -> tuple[slice, slice]:
+    """Where each view lies in a joined list of pixels."""
+    border = outputs[0]["conf"][0].numel()
+    return slice(border), slice(border, None)
+
+
+def _sum_of_views(values: Tensor, valid: Tensor, outputs: Outputs) -> Mean:
+    first, second = (
+        Mean(torch.where(valid, values, 0)[:, part].sum(), valid[:, part].sum()) for part in _halves(outputs)
+    )
+    return first + second
