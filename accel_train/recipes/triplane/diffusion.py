@@ -1,0 +1,305 @@
+"""Shape completion by diffusion over a frozen VAE's triplanes: LASA's DisCo (Liu et al., 2024)."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import accel_train as at
+from accel_train.errors import InputError, abridged, suggest
+from accel_train.recipes.sheets import sheet
+from accel_train.recipes.triplane import edm
+from accel_train.recipes.triplane.denoiser import Condition, Denoiser
+from accel_train.recipes.triplane.formats import check_points, read_geometry
+from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
+from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
+from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
+from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
+from accel_train.recipes.triplane.samples import category_id, shape_seed
+from accel_train.recipes.triplane.surfaces import check_resolution, surface_scores
+from accel_train.recipes.triplane.vae import (
+    PREVIEW_SHAPES,
+    Batch,
+    TriplaneVAE,
+    check_settings,
+    draw,
+    fingerprint,
+    load_vae,
+    truth_pictures,
+)
+from accel_train.sampling import derive_seed
+
+MAX_SAMPLES = 64
+_LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level
+
+
+class TriplaneDiffusion(at.Task):
+    """Samples the triplane of a whole shape, given a partial scan and, optionally, posed images and a category.
+
+    The defaults are the published size, without images.
+
+    Args:
+        vae: the run of a TriplaneVAE. It is copied in and frozen; checkpoints hold its sizes in place of the path.
+        widths: of the U-Net's levels.
+        scan_encoder: "points" is the published PointNet; "voxels" is far cheaper.
+        partial_points: the most points of a scan that are looked at.
+        categories: the names of the categories to condition on.
+        image_width: values in each image token; 0 for no images.
+        image_size: the side, in pixels, of the images that projections point into.
+        noise_mean: of ln σ in training.
+        noise_std: of ln σ in training.
+        condition_dropout: how often a training sample loses all its conditions. Guidance needs some.
+        image_dropout: how often it loses its images alone.
+        ema_momentum: if set, samples come from a moving average of the weights.
+        sampling_steps: of Heun's method.
+        guidance: 1 for none; more leans further towards the conditions.
+        sampling_seed: picks another sample of every shape in evaluation.
+        surface_metrics: also evaluate Chamfer distance and F-score.
+        mesh_resolution: grid points along each axis for marching cubes. Default: the VAE's.
+    """
+
+    def __init__(
+        self,
+        vae: Path | dict[str, Any],
+        widths: Sequence[int] = (64, 128, 256, 512, 1024),
+        scan_encoder: Literal["points", "voxels"] = "points",
+        partial_points: int = 2048,
+        categories: Sequence[str] = (),
+        image_width: int = 0,
+        image_size: int = 224,
+        noise_mean: float = -1.2,
+        noise_std: float = 1.2,
+        condition_dropout: float = 0.0,
+        image_dropout: float = 0.0,
+        ema_momentum: float | None = None,
+        sampling_steps: int = 18,
+        guidance: float = 1.0,
+        sampling_seed: int = 0,
+        surface_metrics: bool = False,
+        mesh_resolution: int | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = {"each of widths": min(widths, default=0), "partial_points": partial_points, "image_size": image_size}
+        chances = {"condition_dropout": condition_dropout, "image_dropout": image_dropout}
+        check_settings(sizes | {"noise_std": noise_std}, chances | {"ema_momentum": ema_momentum or 0})
+        self.partial_points, self.categories, self.image_width = partial_points, list(categories), image_width
+        self.noise_mean, self.noise_std, self.ema_momentum = noise_mean, noise_std, ema_momentum
+        self.condition_dropout, self.image_dropout = condition_dropout, image_dropout
+        self.sampling_steps, self.guidance, self.sampling_seed = sampling_steps, guidance, sampling_seed
+        self.surface_metrics, self.mesh_resolution = surface_metrics, mesh_resolution
+        self._check_sampling(sampling_steps, guidance, mesh_resolution)
+
+        self._vae_is_blank = isinstance(vae, dict)  # until a checkpoint fills it
+        if isinstance(vae, dict):
+            if vae.keys() != {"init_args", "fingerprint"}:
+                raise InputError("vae must be the path of a TriplaneVAE's run")
+            self.vae = TriplaneVAE(**vae["init_args"]).requires_grad_(False)
+            self.register_load_state_dict_post_hook(_note_loaded)
+        else:
+            self.vae = load_vae(Path(vae).expanduser())
+            self.init_args["vae"] = {"init_args": self.vae.init_args, "fingerprint": fingerprint(self.vae)}
+        self._batch_checked = False
+
+        size = self.vae.diffusion_resolution
+        if size % 2 ** (len(widths) - 1):
+            raise InputError(f"latents of {size} cells cannot be halved {len(widths) - 1} times. Give fewer widths.")
+        self.latent_shape = (self.vae.channels, 3 * size, size)
+        encoder = (
+            PointEncoder(32, size, 2 * widths[0])
+            if scan_encoder == "points"
+            else VoxelEncoder(32, size, 2 * widths[0], self.vae.resolution)
+        )
+        self.denoiser = Denoiser(self.vae.channels, size, widths, encoder, 32, len(categories), image_width, image_size)
+        self.ema = None if ema_momentum is None else copy.deepcopy(self.denoiser).requires_grad_(False)
+        ids = torch.tensor([category_id(name) for name in categories], dtype=torch.int64)
+        self.register_buffer("category_ids", ids, persistent=False)
+
+    def _check_sampling(self, steps: int, guidance: float, resolution: int | None) -> None:
+        if not 1 <= steps <= 10_000 or not np.isfinite(guidance):
+            raise InputError(f"sampling needs 1 to 10,000 steps and a finite guidance, not {steps} and {guidance}")
+        if guidance != 1 and not self.condition_dropout:
+            raise InputError("guidance needs a model that was trained with condition_dropout above 0. Leave it at 1.")
+        if resolution is not None:
+            check_resolution("the mesh resolution", resolution)
+
+    def _check_batch(self, batch: Batch) -> None:
+        """Whether the data and this Task fit each other. It reads from the device, so training does it only once."""
+        if self._vae_is_blank:
+            raise InputError("the VAE has sizes but no weights. Set task.vae to the folder of its run.")
+        if "par_points" not in batch:
+            raise InputError(
+                f"the samples have no partial scan. Set the dataset's partial_points to {self.partial_points}."
+            )
+        if self.image_width and ("image" not in batch or batch["image"].shape[-1] != self.image_width):
+            raise InputError(
+                f"the samples have no image features of width {self.image_width}. "
+                "Set the dataset's views, or the Task's image_width."
+            )
+        if self.categories and not torch.isin(batch["category_id"], self.get_buffer("category_ids")).all():
+            raise InputError(
+                f"the data has a category other than {abridged(self.categories)}. Add it to the Task's categories."
+            )
+        if "vae_id" in batch and (batch["vae_id"] != int(self.init_args["vae"]["fingerprint"], 16)).any():
+            raise InputError("the cached latents are another VAE's. Give the dataset's latents_from the Task's vae.")
+        self._batch_checked = True
+
+    def _condition(self, network: Denoiser, batch: Batch) -> Condition:
+        category = views = None
+        if network.category is not None:
+            category = network.category((batch["category_id"][:, None] == self.get_buffer("category_ids")).float())
+        if self.image_width and "image" in batch:
+            views = network.views(batch["image"], batch["proj_mat"], batch["valid_frames"])
+        return Condition(network.scan_encoder(batch["par_points"][:, : self.partial_points]), category, views)
+
+    @torch.no_grad()
+    def _posterior(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if "triplane_mean" in batch:
+            return batch["triplane_mean"], batch["triplane_logvar"]
+        return self.vae.encode(batch["surface"], self.vae.diffusion_resolution)
+
+    def predict(self, batch: Batch) -> dict[str, Tensor]:
+        if not self._batch_checked:
+            self._check_batch(batch)
+        clean = draw(*self._posterior(batch))
+        sigma = (self.noise_mean + self.noise_std * torch.randn(len(clean), device=clean.device)).exp()
+        chance, image_chance = torch.rand(2, len(clean), device=clean.device)
+        condition = self._condition(self.denoiser, batch)
+        condition = condition.only(chance >= self.condition_dropout, image_chance >= self.image_dropout)
+        noisy = clean + edm.per_sample(sigma, clean) * torch.randn_like(clean)
+        return {"denoised": _denoise(self.denoiser, noisy, sigma, condition), "clean": clean, "sigma": sigma}
+
+    def loss(self, outputs: dict[str, Tensor], batch: Batch) -> Tensor:
+        return edm.losses(outputs["denoised"], outputs["clean"], outputs["sigma"]).mean()
+
+    def after_update(self) -> None:
+        if self.ema is not None and self.ema_momentum is not None:
+            at.ema_update(self.ema, self.denoiser, self.ema_momentum, buffers=False)
+
+    @torch.no_grad()
+    def sample(
+        self, batch: Batch, noise: Tensor | None = None, *, steps: int | None = None, guidance: float | None = None
+    ) -> Tensor:
+        """Triplanes [B, *latent_shape] for `self.vae.decode`, from the batch's `par_points` and other conditions."""
+        network, scans = self.ema or self.denoiser, batch["par_points"]
+        weight = self.guidance if guidance is None else guidance
+        condition = self._condition(network, batch)
+        blank = condition.only(scans.new_zeros(len(scans), dtype=torch.bool))
+
+        def guided(noisy: Tensor, sigma: Tensor) -> Tensor:
+            denoised = _denoise(network, noisy, sigma, condition)
+            return denoised if weight == 1 else _denoise(network, noisy, sigma, blank).lerp(denoised, weight)
+
+        if noise is None:
+            noise = torch.randn(len(scans), *self.latent_shape)
+        return edm.heun(guided, noise.to(scans.device), steps or self.sampling_steps)
+
+    def _noise(self, batch: Batch, purpose: object) -> Tensor:
+        """Noise that depends on each shape alone, and not on its batch, its position or the device."""
+        seeds = (derive_seed(self.sampling_seed, purpose, shape_seed(row.cpu().numpy())) for row in batch["labels"])
+        noise = [torch.randn(self.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        return torch.stack(noise).to(batch["par_points"].device)
+
+    def _held_out_loss(self, batch: Batch) -> Tensor:
+        network = self.ema or self.denoiser
+        clean, condition = draw(*self._posterior(batch), self._noise(batch, "latent")), self._condition(network, batch)
+        quantiles = torch.special.ndtri((torch.arange(_LOSS_LEVELS) + 0.5) / _LOSS_LEVELS)
+        rows = []
+        for number, level in enumerate((self.noise_mean + self.noise_std * quantiles).exp().tolist()):
+            sigma = clean.new_full((len(clean),), level)
+            denoised = _denoise(network, clean + level * self._noise(batch, number), sigma, condition)
+            rows.append(edm.losses(denoised, clean, sigma))
+        return torch.stack(rows).mean(0)
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        """Scores of one sample of each shape. `iou_vae` is the VAE's own IoU given the whole surface: the ceiling."""
+        self._check_batch(batch)
+        triplanes = self.sample(batch, self._noise(batch, "sample"))
+        rows = self.vae.scores(triplanes, batch)
+        rows["iou_vae"] = self.vae.scores(self.vae.encode(batch["surface"])[0], batch)["iou"]
+        rows["loss"] = self._held_out_loss(batch)
+        if self.surface_metrics:
+            scores = [
+                surface_scores(
+                    self.vae.mesh(triplane, self.mesh_resolution), truth.cpu().numpy(), np.random.default_rng(0)
+                )
+                for triplane, truth in zip(triplanes, batch.get("truth", batch["surface"]), strict=True)
+            ]
+            rows["chamfer"], rows["f_score"] = torch.tensor(scores, device=triplanes.device).unbind(1)
+        return rows
+
+    def preview(self, batch: Batch) -> dict[str, Any]:
+        batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}
+        meshes = [self.vae.mesh(one, self.mesh_resolution) for one in self.sample(batch, self._noise(batch, "sample"))]
+        scans = [render(points.cpu().numpy(), SCAN) for points in batch["par_points"]]
+        rows = [scans, [render(mesh, PREDICTION) for mesh in meshes], truth_pictures(batch)]
+        return {"completions": sheet(rows), "completion": meshes[0]}
+
+    @torch.no_grad()
+    def infer(
+        self,
+        inputs: Sequence[Path],
+        out: Path,
+        samples: int = 1,
+        normalized: bool = False,
+        category: str | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        resolution: int | None = None,
+    ) -> list[Path]:
+        """Complete partial point clouds (PLY, XYZ or NPY) into OBJ meshes, each with a PNG.
+
+        Args:
+            samples: How many completions to draw for each input.
+            normalized: The points are already placed so that the whole shape would span [-1, 1].
+                Otherwise the scan's own bounding box is taken for the shape's.
+            category: The shapes' category, for a model that was trained with categories.
+            steps: Sampling steps. Default: the run's.
+            guidance: 1 for none; more leans further towards the scan. Default: the run's.
+            resolution: Grid points along each axis for marching cubes. Default: the run's.
+        """
+        self._check_sampling(
+            self.sampling_steps if steps is None else steps, 1 if guidance is None else guidance, resolution
+        )
+        if not 1 <= samples <= MAX_SAMPLES:
+            raise InputError(f"samples must be between 1 and {MAX_SAMPLES}, not {samples}")
+        if category is None and self.categories:
+            raise InputError(f"this model needs --category, one of: {', '.join(self.categories)}")
+        if category is not None and category not in self.categories:
+            raise InputError(f"this model has no category {category!r}. {suggest(category, self.categories)}")
+        device = self.denoiser.position.device
+        noise = torch.randn(samples, *self.latent_shape)  # shared, so that no input's result depends on the others
+        jobs = plan_outputs(inputs, out, samples)
+        for source, outputs in jobs:
+            scan, frame = _read_scan(source, self.partial_points, normalized)
+            batch = {
+                "par_points": torch.from_numpy(scan[None]).float(),
+                "category_id": torch.tensor([category_id(category or "")]),
+            }
+            batch = {key: value.to(device) for key, value in batch.items()}
+            triplanes = (self.sample(batch, one[None], steps=steps, guidance=guidance)[0] for one in noise)
+            meshes = [self.vae.mesh(triplane, resolution or self.mesh_resolution) for triplane in triplanes]
+            write_outputs(outputs, scan, SCAN, meshes, frame)
+        return [path for _, outputs in jobs for path in outputs]
+
+
+def _denoise(network: Denoiser, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
+    return edm.denoise(lambda scaled, level: network(scaled, level, condition), noisy, sigma)
+
+
+def _note_loaded(task: TriplaneDiffusion, keys: Any) -> None:
+    task._vae_is_blank &= any(key.startswith("vae.") for key in keys.missing_keys)
+
+
+def _read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tuple[np.ndarray, float]]:
+    """`count` points of a cloud, or of an open mesh, in the model's frame; and that frame."""
+    given, rng = read_geometry(path), np.random.default_rng(0)
+    points = check_points(given.vertices, path)
+    if normalized and np.abs(points).max() > 1.5 * BOUND:
+        raise InputError(f"{path} reaches {np.abs(points).max():.3g}, far outside [-1, 1]. Leave out --normalized.")
+    loc, scale = (np.zeros(3), 1.0) if normalized else frame_of(points, path)
+    given = given._replace(vertices=(points - loc) / scale)
+    return sample_surface(given, count, rng) if len(given.faces) else pick(given.vertices, count, rng), (loc, scale)

@@ -1,0 +1,160 @@
+"""Reading meshes and point clouds as they are, with no repair.
+
+Text formats are parsed here because trimesh fails on ordinary files: polygons in OFF, a BOM, UTF-16, comments.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accel_train.errors import InputError, require
+from accel_train.previews import Mesh
+from accel_train.recipes.triplane.files import decode_text, read_array, reading
+from accel_train.recipes.triplane.ply import parse_ply
+from accel_train.recipes.triplane.polygons import triangulate
+
+Parsed = tuple[np.ndarray, Any]  # vertices [V, 3] in float64, and polygons
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, str]]:
+    """Numbered lines, without comments and empty ones."""
+    text = re.sub(r"\\[ \t]*\n(?=[ \t]*[-+.\d])", " ", decode_text(data)).replace("\u2212", "-")
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.partition("#")[0].strip():
+            yield number, line
+
+
+def _point(words: list[str], number: int) -> list[float]:
+    try:
+        x, y, z = (float(word.replace(",", ".")) for word in words[:3])
+    except ValueError:
+        raise ValueError(f"line {number} should give three coordinates, not {' '.join(words)[:60]!r}") from None
+    return [x, y, z]
+
+
+def _parse_obj(data: bytes) -> Parsed:
+    vertices, polygons = [], []
+    for number, line in _lines(data):
+        kind, *words = line.split()
+        if kind in ("v", "V"):
+            vertices.append(_point(words, number))
+        elif kind in ("f", "F"):
+            try:
+                indices = [int(word.partition("/")[0]) for word in words]
+            except ValueError:
+                raise ValueError(f"line {number} should list a face's vertices, not {line[:60]!r}") from None
+            polygons.append([index + len(vertices) if index < 0 else index - 1 for index in indices])
+    return np.array(vertices).reshape(-1, 3), polygons
+
+
+def _parse_off(data: bytes) -> Parsed:
+    lines = _lines(data)
+    # ModelNet writes the counts on the first line, straight after "OFF".
+    header = re.sub(r"(?i)^[a-z]*OFF", "", next(lines, (0, ""))[1]).split() or next(lines, (0, ""))[1].split()
+    if len(header) < 2 or not (header[0].isdigit() and header[1].isdigit()):
+        raise ValueError("it does not start with OFF and the numbers of vertices and faces")
+    vertex_count, face_count = int(header[0]), int(header[1])
+    vertices: list[list[float]] = []
+    polygons: list[list[int]] = []
+    for number, line in lines:
+        words = line.split()
+        if len(vertices) < vertex_count:
+            vertices.append(_point(words, number))
+        elif len(polygons) < face_count:
+            if not words[0].isdigit() or len(words) <= int(words[0]):
+                raise ValueError(f"line {number} should give a count and that many vertices, not {line[:60]!r}")
+            polygons.append([int(word) for word in words[1 : int(words[0]) + 1]])
+    if len(vertices) < vertex_count or len(polygons) < face_count:
+        raise ValueError(f"it ends before its {vertex_count} vertices and {face_count} faces. Copy or export it again.")
+    return np.array(vertices).reshape(-1, 3), polygons
+
+
+def _parse_stl(data: bytes) -> Parsed:
+    # Binary files may start with "solid" too. Read from text, this count would ask for gigabytes.
+    count = int.from_bytes(data[80:84], "little")
+    if count and 84 + 50 * count <= len(data) and not re.search(rb"f\0a\0c\0e\0t", data[:4096]):
+        facets = np.frombuffer(data, [("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")], count, 84)
+        vertices = facets["corners"].reshape(-1, 3).astype(np.float64)
+    else:
+        rows = [(number, line.lower().split()) for number, line in _lines(data)]
+        vertices = np.array([_point(words[1:], number) for number, words in rows if words[0] == "vertex"])
+        ended = any(words[0] in ("endsolid", "end") for _, words in rows[-3:])
+        if not len(vertices) or len(vertices) % 3 or not (ended or rows[-1][1] == ["endfacet"]):
+            raise ValueError("it is truncated, or not an STL file. Copy or export it again.")
+    return vertices, np.arange(len(vertices)).reshape(-1, 3)
+
+
+def _parse_glb(data: bytes) -> Parsed:
+    trimesh = require("trimesh", "triplane")
+    if b"KHR_draco_mesh_compression" in data or b"_meshopt_compression" in data:
+        raise ValueError("its geometry is compressed. Export it without Draco or meshopt.")
+    try:
+        mesh = trimesh.load(io.BytesIO(data), file_type="glb", force="mesh", process=False, skip_materials=True)
+    except Exception as error:  # trimesh raises whatever a damaged file leads it to
+        raise ValueError(f"it is truncated, or not a GLB file ({error!r})") from error
+    return np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
+
+
+def _parse_xyz(data: bytes) -> Parsed:
+    """A table with a point in each row. A header that names x, y and z picks the columns; else the first three."""
+    points: list[list[float]] = []
+    columns = [0, 1, 2]
+    for number, line in _lines(data):
+        line = line.replace('"', "").replace("'", "")
+        # A comma is a decimal mark only where something else separates the columns.
+        decimal = ";" in line or re.fullmatch(r"[^\s,.]+(,\d\S*)?(\s+[^\s,]+(,\d\S*)?){2,}", line)
+        cells = re.split(r"\s*[;|]\s*|\s+" if decimal else r"\s*[,|]\s*|\s+", line)
+        names = [cell.strip("/").lower() for cell in cells if cell.strip("/") and cell[0] not in "(["]
+        if {"x", "y", "z"} <= set(names):
+            unnamed = int(cells[0] == "")  # pandas writes its index under an empty name
+            columns = [names.index(axis) + unnamed for axis in "xyz"]
+        elif names and not line.startswith(("//", "%")):
+            numbers = sum(bool(re.match(r"[-+]?(\.?\d|nan$|inf$)", name)) for name in names)
+            if points or numbers >= 3:  # anything else above the first point is a title or a count
+                points.append(_point([cells[column] for column in columns if column < len(cells)], number))
+    return np.array(points).reshape(-1, 3), []
+
+
+_MESH_PARSERS = {".obj": _parse_obj, ".off": _parse_off, ".ply": parse_ply, ".stl": _parse_stl, ".glb": _parse_glb}
+_POINT_PARSERS = {".ply": parse_ply} | dict.fromkeys((".xyz", ".txt", ".csv", ".pts"), _parse_xyz)
+MESH_FORMATS = "OBJ, OFF, PLY, STL or GLB"
+
+
+def is_mesh(path: Path) -> bool:
+    return path.suffix.lower() in _MESH_PARSERS
+
+
+def is_geometry(path: Path) -> bool:
+    return is_mesh(path) or path.suffix.lower() in (".xyz", ".npy")
+
+
+def read_geometry(path: Path) -> Mesh:
+    """A mesh or a point cloud, which has no faces, in float64 and in the file's own coordinates."""
+    suffix = path.suffix.lower()
+    polygons: Any
+    with reading(path):
+        if suffix == ".npy":
+            vertices, polygons = read_array(path).astype(np.float64), []
+            if vertices.ndim != 2 or vertices.shape[1] < 3 or vertices.shape[0] == 3 < vertices.shape[1]:
+                raise ValueError(f"it should hold a row of x, y, z for each point, not shape {list(vertices.shape)}")
+        elif parse := (_MESH_PARSERS | _POINT_PARSERS).get(suffix):
+            vertices, polygons = parse(path.read_bytes())
+        else:
+            raise ValueError(f"the format is unknown. Give a mesh ({MESH_FORMATS}) or points (PLY, XYZ or NPY).")
+        if not len(vertices):
+            raise ValueError("it holds no points")
+        return Mesh(vertices[:, :3], triangulate(vertices, polygons))
+
+
+def check_points(points: np.ndarray, path: Path, name: str = "points") -> np.ndarray:
+    """`points` if they are finite and [N, 3]."""
+    if points.ndim != 2 or points.shape[1] != 3 or not len(points):
+        raise InputError(f"{path}: {name} must have shape [N, 3] with N > 0, not {list(points.shape)}")
+    if not np.isfinite(points).all():
+        rows = np.flatnonzero(~np.isfinite(points).all(1))
+        raise InputError(f"{path}: {len(rows)} of the {name} are not finite, the first in row {rows[0]}. Remove them.")
+    return points

@@ -1,0 +1,177 @@
+"""Meshes to occupancy files: `accel-train label`, and the cache behind a dataset of meshes."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from accel_train.console import warn
+from accel_train.errors import InputError
+from accel_train.previews import Mesh
+from accel_train.recipes.folders import files_under
+from accel_train.recipes.triplane.files import cache_folder, reading, writing
+from accel_train.recipes.triplane.formats import MESH_FORMATS, is_mesh, read_geometry
+from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
+from accel_train.recipes.triplane.repair import repair, winding_numbers
+
+MIN_FILL = 0.001
+MIN_CONFIDENCE = 0.9
+MAX_POINTS = 10_000_000
+_CACHE_VERSION = 1  # raise it when the labels of a given mesh change
+
+Report = dict[str, Any]
+
+
+def prepare_mesh(path: Path, given: Mesh) -> tuple[Mesh, np.ndarray, float, dict[str, int]]:
+    """A file's mesh repaired and scaled to span [-1, 1]; its `loc` and `scale`; and counts of the repairs."""
+    if not len(given.faces):
+        raise InputError(f"{path} has points but no faces, so it has no inside")
+    faces = given.faces[np.isfinite(given.vertices).all(1)[given.faces].all(1)]
+    if not len(faces):
+        raise InputError(f"{path} has no face with finite corners")
+    used, corners = np.unique(faces, return_inverse=True)  # stray vertices must not widen the box
+    loc, scale = frame_of(given.vertices[used], path)
+    mesh, done = repair(Mesh((given.vertices[used] - loc) / scale, corners.reshape(-1, 3)))
+    if not len(mesh.faces):
+        raise InputError(f"{path} has no face with an area")
+    return mesh, loc, scale, {"non_finite_faces": len(given.faces) - len(faces), **done}
+
+
+def _label(source: Path, target: Path, points: int, seed: int) -> Report:
+    """Write one occupancy file, unless the mesh has to be left out, and say what happened."""
+    try:
+        mesh, loc, scale, done = prepare_mesh(source, read_geometry(source))
+    except InputError as error:
+        return {"status": "unreadable", "reason": str(error)}
+    rng = np.random.default_rng(seed)
+    volume = rng.uniform(-BOUND, BOUND, (points, 3)).astype(np.float32)
+    winding = np.abs(winding_numbers(mesh, volume))
+    inside = winding > 0.5
+    report: Report = {
+        "faces": len(mesh.faces),
+        "watertight": done["open_edges"] == 0,
+        "open_edges": done.pop("open_edges"),
+        "repairs": {name: count for name, count in done.items() if count},
+        "fill": float(inside.mean()),
+        "confidence": round(float((winding >= 0.75).sum() / max((winding > 0.25).sum(), 1)), 4),
+    }
+    if inside.mean() < MIN_FILL:
+        reason = f"{source} is too thin: it fills {inside.mean():.3%} of its cube, and the least is {MIN_FILL:.1%}"
+        return {"status": "too_thin", "reason": reason, **report}
+
+    surface = sample_surface(mesh, points, rng)
+    near = near_queries(sample_surface(mesh, points, rng), rng)
+    near_label = np.abs(winding_numbers(mesh, near)) > 0.5
+    with writing(target) as file:
+        queries = {"vol_points": volume, "vol_label": inside, "near_points": near, "near_label": near_label}
+        np.savez(file, **queries, surface_points=surface, loc=loc, scale=scale)
+    if report["confidence"] < MIN_CONFIDENCE:
+        reason = f"{source} is doubtful: it is so open that only {report['confidence']:.1%} of its inside is sure"
+        return {"status": "doubtful", "reason": reason, **report}
+    return {"status": "ok", **report}
+
+
+def _in_parallel(job: Callable[..., Report], sources: Sequence[Path], targets: Sequence[Path], workers: int) -> list:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(workers or cores, len(sources))
+    progress = partial(tqdm, desc="labelling", total=len(sources), unit="mesh", disable=not sources)
+    interval = 0.1 if sys.stderr.isatty() else 10
+    if workers <= 1:
+        return list(progress(map(job, sources, targets), mininterval=interval))
+    with ProcessPoolExecutor(workers) as pool:
+        return list(progress(pool.map(job, sources, targets), mininterval=interval))
+
+
+def _warn(reports: Sequence[Report]) -> None:
+    for report in reports:
+        if report["status"] != "ok":
+            warn(report["reason"] if _written(report) else f"left out: {report['reason']}")
+
+
+def _written(report: Report) -> bool:
+    return report["status"] in ("ok", "doubtful")
+
+
+def _distinct_stems(paths: Sequence[Path]) -> list[Path]:
+    """Each path without its extension, unless another would then have the same name, whatever the case."""
+    stems = [path.with_suffix("") for path in paths]
+    while True:
+        owners: dict[str, list[int]] = {}
+        for index, stem in enumerate(stems):
+            owners.setdefault(str(stem).casefold(), []).append(index)
+        clashes = [i for group in owners.values() if len(group) > 1 for i in group if stems[i] != paths[i]]
+        if not clashes:
+            return stems
+        for index in clashes:
+            stems[index] = paths[index]
+
+
+def _check_count(name: str, points: int) -> None:
+    if not 1000 <= points <= MAX_POINTS:
+        raise InputError(f"{name} must be between 1,000 and {MAX_POINTS:,}, not {points}")
+
+
+def label_folder(meshes: Path, out: Path, *, points: int = 100_000, workers: int = 0, seed: int = 0) -> str:
+    """Turn a folder of OBJ, OFF, PLY, STL and GLB meshes into occupancy files, and describe each in report.json.
+
+    Args:
+        meshes: The folder of meshes. Subfolders are mirrored.
+        out: The folder for the .npz files and report.json.
+        points: How many volume, near-surface and surface points to store for each mesh.
+        workers: How many processes to use; 0 is one for each core.
+        seed: Decides where the points fall.
+    """
+    _check_count("points", points)
+    if workers < 0 or seed < 0:
+        raise InputError(f"workers and seed must be 0 or more, not {workers} and {seed}")
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a folder for the labels.")
+    single = meshes.is_file()
+    sources = [path for path in ([meshes] if single else files_under(meshes)) if is_mesh(path)]
+    if not sources:
+        raise InputError(f"found no {MESH_FORMATS} file in {meshes}")
+    names = [source.relative_to(meshes.parent if single else meshes) for source in sources]
+    outputs = [f"{stem.as_posix()}.npz" for stem in _distinct_stems(names)]
+    reports = _in_parallel(partial(_label, points=points, seed=seed), sources, [out / o for o in outputs], workers)
+    _warn(reports)
+
+    entries = [
+        {"mesh": name.as_posix(), "output": output if _written(report) else None, **report}
+        for name, output, report in zip(names, outputs, reports, strict=True)
+    ]
+    written, doubtful = sum(map(_written, reports)), sum(report["status"] == "doubtful" for report in reports)
+    totals = {"written": written, "doubtful": doubtful, "left_out": len(sources) - written}
+    with writing(out / "report.json") as file:
+        text = json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False)
+        file.write(text.encode(errors="backslashreplace"))
+    if not written:
+        raise InputError(f"no mesh in {meshes} could be labelled. The reasons are in {out / 'report.json'}.")
+    return (
+        f"Labelled {written} of {len(sources)} meshes ({doubtful} doubtful, {totals['left_out']} left out). "
+        f"Details: {out / 'report.json'}"
+    )
+
+
+def cached_labels(sources: Sequence[Path], points: int) -> list[Path | None]:
+    """Each mesh's occupancy file in the cache, made now if its content is new. None for a mesh that is left out."""
+    _check_count("label_points", points)
+    targets = []
+    for source in sources:
+        try:
+            with reading(source), source.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        except InputError:  # labelling meets the same fault, and reports it
+            digest = "unreadable"
+        targets.append(cache_folder("labels") / f"{digest}-{points}-v{_CACHE_VERSION}.npz")
+    new = [i for i, target in enumerate(targets) if not target.exists()]
+    job = partial(_label, points=points, seed=0)
+    _warn(_in_parallel(job, [sources[i] for i in new], [targets[i] for i in new], workers=0))
+    return [target if target.exists() else None for target in targets]

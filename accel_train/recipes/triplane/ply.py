@@ -1,0 +1,104 @@
+"""PLY files, text or binary. trimesh cannot read binary ones that mix triangles and quads, as Blender's do."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from accel_train.recipes.triplane.files import decode_text
+
+_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
+_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_TRUNCATED = "it ends before all that its header announces. Copy or export it again."
+
+
+@dataclass
+class _Element:
+    name: str
+    rows: int
+    columns: list[tuple[str, np.dtype, np.dtype | None]] = field(default_factory=list)  # name, type, a list's length
+
+
+def parse_ply(data: bytes) -> tuple[np.ndarray, Any]:
+    """Vertices [V, 3] in float64, and polygons, of which a point cloud has none."""
+    if b"\0" in data[:4]:
+        data = decode_text(data).encode()
+    end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n|\r|$)", data)
+    if not end:
+        raise ValueError("it has no PLY header")
+    order, elements = _header(decode_text(data[: end.start()]))
+    body = data[end.end() :]
+    if order == "=":  # once parsed, text is a binary body in which every value is a float64
+        body = np.array(re.sub(r"(#|comment\b).*", "", decode_text(body)).split(), np.float64).tobytes()
+    tables, offset = {}, 0
+    for element in elements:
+        tables[element.name], offset = _table(element, body, offset)
+    vertex, face = tables.get("vertex", {}), tables.get("face", {})
+    if not {"x", "y", "z"} <= vertex.keys():
+        raise ValueError("it has no vertices with x, y and z")
+    vertices = np.stack([vertex[axis] for axis in "xyz"], 1).astype(np.float64)
+    return vertices, face.get("vertex_indices", face.get("vertex_index", []))
+
+
+def _header(text: str) -> tuple[str, list[_Element]]:
+    order = "="
+    elements: list[_Element] = []
+
+    def dtype(name: str) -> np.dtype:
+        return np.dtype("f8" if order == "=" else order + np.dtype(_TYPES.get(name, name)).str[1:])
+
+    for line in text.lower().splitlines():
+        try:
+            match line.split("#")[0].split():
+                case ["format", name, *_]:
+                    order = _ORDERS[name]
+                case ["element", name, rows]:
+                    elements.append(_Element(name, int(rows)))
+                case ["property", "list", length, kind, name]:
+                    elements[-1].columns.append((name, dtype(kind), dtype(length)))
+                case ["property", kind, name]:
+                    elements[-1].columns.append((name, dtype(kind), None))
+        except (LookupError, TypeError) as error:
+            raise ValueError(f"its header has a line that makes no sense: {line!r}") from error
+    return order, elements
+
+
+def _row(element: _Element, body: bytes, offset: int) -> Iterator[tuple[str, np.ndarray, int]]:
+    """Each property of the row at `offset`, and the offset after it. A list's length comes as `<name> length`."""
+    for name, kind, length in element.columns:
+        shape: tuple[int, ...] = ()
+        if length is not None:
+            if offset + length.itemsize > len(body):
+                raise ValueError(_TRUNCATED)
+            size = np.ndarray((), length, body, offset)
+            shape, offset = (int(size),), offset + length.itemsize
+            yield f"{name} length", size, offset
+        end = offset + kind.itemsize * (shape[0] if shape else 1)
+        if not offset <= end <= len(body):
+            raise ValueError(_TRUNCATED)
+        yield name, np.ndarray(shape, kind, body, offset), end
+        offset = end
+
+
+def _table(element: _Element, body: bytes, offset: int) -> tuple[dict[str, Any], int]:
+    """An element's columns by name, and the offset after it."""
+    if element.rows <= 0 or not element.columns:
+        return {name: [] for name, _, _ in element.columns}, offset
+    first = np.dtype([(name, value.dtype, value.shape) for name, value, _ in _row(element, body, offset)])
+    names = first.names or ()
+    lengths = [name for name in names if name.endswith(" length")]
+    end = offset + first.itemsize * element.rows
+    if end <= len(body):
+        rows = np.frombuffer(body, first, element.rows, offset)
+        if all((rows[name] == rows[name][0]).all() for name in lengths):  # every row is laid out like the first
+            return {name: rows[name] for name in names}, end
+    if not lengths:
+        raise ValueError(_TRUNCATED)
+    columns: dict[str, Any] = {name: [] for name in names}
+    for _ in range(element.rows):
+        for name, value, end in _row(element, body, offset):
+            columns[name].append(value)
+            offset = end
+    return columns, offset

@@ -1,0 +1,235 @@
+"""The triplane autoencoder of LASA (Liu et al., 2024): surface points in, an occupancy field out."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import accel_train as at
+from accel_train.errors import InputError
+from accel_train.occupancy import score_queries
+from accel_train.previews import Mesh
+from accel_train.recipes.sheets import sheet
+from accel_train.recipes.triplane.formats import check_points, read_geometry
+from accel_train.recipes.triplane.geometry import frame_of, pick, sample_surface
+from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
+from accel_train.recipes.triplane.label import prepare_mesh
+from accel_train.recipes.triplane.networks import Decoder, PointEncoder, VoxelEncoder
+from accel_train.recipes.triplane.planes import UNet, resize, stack
+from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
+from accel_train.recipes.triplane.surfaces import check_resolution, extract_mesh
+
+Batch = Mapping[str, Any]
+PREVIEW_SHAPES = 6
+
+
+def check_settings(positive: Mapping[str, float], fractions: Mapping[str, float]) -> None:
+    for name, value in positive.items():
+        if not 0 < value < np.inf:
+            raise InputError(f"{name} must be positive, not {value}")
+    for name, value in fractions.items():
+        if not 0 <= value <= 1:
+            raise InputError(f"{name} must be between 0 and 1, not {value}")
+
+
+def draw(mean: Tensor, logvar: Tensor, noise: Tensor | None = None) -> Tensor:
+    """A latent from the posterior."""
+    return mean + (logvar / 2).exp() * (torch.randn(mean.shape, device=mean.device) if noise is None else noise)
+
+
+class TriplaneVAE(at.Task):
+    """Encodes a shape's surface as a triplane [B, channels, 3R, R], and decodes occupancy at any point.
+
+    The defaults are the published model.
+
+    Args:
+        channels: of the latent.
+        resolution: R, the cells along a plane's side.
+        encoder: "points" is the published PointNet; "voxels" is far cheaper.
+        width: of the MLPs, and half that of the voxel encoder.
+        blocks: residual blocks in each MLP.
+        frequencies: octaves in the Fourier features of a point.
+        unet_width: of the encoder's U-Net; the decoder's is twice as wide.
+        unet_depth: levels of both U-Nets; 0 leaves them out.
+        depth_basis: read a plane's channels as a cosine series along its depth. It learns much faster.
+        surface_points: the most points that the encoder looks at.
+        near_weight: of the loss on queries near the surface, against 1 for those in the volume.
+        kl_weight: of the KL term, which is a mean over the latent's values.
+        halve_probability: how often a training latent is resized to R/2 and back, where diffusion works.
+        mesh_resolution: grid points along each axis for marching cubes.
+    """
+
+    def __init__(
+        self,
+        channels: int = 32,
+        resolution: int = 128,
+        encoder: Literal["points", "voxels"] = "points",
+        width: int = 128,
+        blocks: int = 5,
+        frequencies: int = 8,
+        unet_width: int = 32,
+        unet_depth: int = 4,
+        depth_basis: bool = False,
+        surface_points: int = 20_000,
+        near_weight: float = 0.1,
+        kl_weight: float = 0.025,
+        halve_probability: float = 0.5,
+        mesh_resolution: int = 257,
+    ) -> None:
+        super().__init__()
+        sizes = {"channels": channels, "resolution": resolution, "width": width, "blocks": blocks}
+        sizes |= {"frequencies": frequencies, "unet_width": unet_width, "surface_points": surface_points}
+        check_settings(sizes, {"halve_probability": halve_probability})
+        check_resolution("mesh_resolution", mesh_resolution)
+        if min(unet_depth, near_weight, kl_weight) < 0:
+            raise InputError("unet_depth, near_weight and kl_weight must be 0 or more")
+        if resolution % (multiple := 2 ** max(1, unet_depth - 1)):
+            raise InputError(f"resolution must be a multiple of {multiple} at this unet_depth, not {resolution}")
+        self.channels, self.resolution, self.surface_points = channels, resolution, surface_points
+        self.near_weight, self.kl_weight, self.halve_probability = near_weight, kl_weight, halve_probability
+        self.mesh_resolution = mesh_resolution
+        self.diffusion_resolution = resolution // 2 if halve_probability else resolution
+
+        self.encoder = nn.Sequential(
+            PointEncoder(channels, resolution, width, blocks, frequencies)
+            if encoder == "points"
+            else VoxelEncoder(channels, resolution, 2 * width, resolution)
+        )
+        if unet_depth:
+            self.encoder.append(UNet(channels, 2 * channels, unet_width, unet_depth))
+        self.posterior = nn.Conv2d(2 * channels if unet_depth else channels, 2 * channels, 1)
+        assert self.posterior.bias is not None
+        nn.init.constant_(self.posterior.bias[channels:], -6.0)  # at a variance of 1, noise drowns the first steps
+        unet = UNet(channels, channels, 2 * unet_width, unet_depth) if unet_depth else None
+        self.decoder = Decoder(channels, width, blocks, frequencies, unet, depth_basis)
+
+    def encode(self, surface: Tensor, resolution: int | None = None) -> tuple[Tensor, Tensor]:
+        """The posterior's mean and log-variance in float32, from surface points [B, N, 3] in random order.
+
+        At a lower `resolution`, they are those of the resized latent.
+        """
+        mean, logvar = stack(self.posterior(self.encoder(surface[:, : self.surface_points]))).float().chunk(2, 1)
+        logvar = logvar.clamp(-30, 20)
+        if resolution is None or resolution == self.resolution:
+            return mean, logvar
+        return resize(mean, resolution), (resize(logvar.exp(), resolution) * (resolution / self.resolution) ** 2).log()
+
+    def decode(self, triplanes: Tensor, points: Tensor) -> Tensor:
+        """Logits [B, Q] at points [B, Q, 3]. Smaller triplanes are upsampled first."""
+        return self.decoder.logits(self._features(triplanes), points)
+
+    def _features(self, triplanes: Tensor) -> Tensor:
+        return self.decoder.features(resize(triplanes, self.resolution))
+
+    @torch.no_grad()
+    def mesh(self, triplane: Tensor, resolution: int | None = None) -> Mesh:
+        """The surface of one triplane [C, 3R, R], in the frame where shapes span [-1, 1]."""
+        features = self._features(triplane[None])
+        resolution = resolution or self.mesh_resolution
+        return extract_mesh(lambda points: self.decoder.logits(features, points[None]), resolution, features.device)
+
+    def scores(self, triplanes: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Each shape's `iou` and `accuracy` on the batch's queries, and `iou_baseline`, that of a full cube."""
+        shapes = zip(self._features(triplanes).split(3), batch["points"], batch["labels"], strict=True)
+        rows = [
+            score_queries(self.decoder.logits, planes, points[None], labels[None]) for planes, points, labels in shapes
+        ]
+        scores = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
+        return scores | {"iou_baseline": torch.stack([labels.float().mean() for labels in batch["labels"]])}
+
+    def predict(self, batch: Batch) -> dict[str, Tensor]:
+        mean, logvar = self.encode(batch["surface"])
+        latent = draw(mean, logvar)
+        if self.halve_probability:
+            halved = torch.rand(len(latent), 1, 1, 1, device=latent.device) < self.halve_probability
+            latent = torch.where(halved, resize(resize(latent, self.resolution // 2), self.resolution), latent)
+        if not isinstance(batch["points"], Tensor):
+            raise InputError("train_data must have `training: true`, so that every sample has as many queries")
+        logits = self.decode(latent, torch.cat([batch["points"], batch["near_points"]], 1))
+        return {"logits": logits, "mean": mean, "logvar": logvar}
+
+    def loss(self, outputs: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        return {key: rows.mean() for key, rows in self._loss_rows(outputs, batch["labels"], batch).items()}
+
+    def _loss_rows(self, outputs: dict[str, Tensor], labels: Tensor, batch: Batch) -> dict[str, Tensor]:
+        targets = torch.cat([labels, batch["near_labels"]], 1).float()
+        errors = F.binary_cross_entropy_with_logits(outputs["logits"], targets, reduction="none")
+        volume, near = errors[:, : labels.shape[1]].mean(1), errors[:, labels.shape[1] :].mean(1)
+        kl = (outputs["mean"] ** 2 + outputs["logvar"].exp() - 1 - outputs["logvar"]).flatten(1).mean(1) / 2
+        return {
+            "loss": volume + self.near_weight * near + self.kl_weight * kl,
+            "volume": volume,
+            "near": near,
+            "kl": kl,
+        }
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        """Scores of the posterior's mean. The loss takes as many volume queries as there are near ones."""
+        mean, logvar = self.encode(batch["surface"])
+        few = torch.arange(batch["near_points"].shape[1], device=mean.device)
+        points, labels = (torch.stack([rows[few % len(rows)] for rows in batch[key]]) for key in ("points", "labels"))
+        logits = self.decode(mean, torch.cat([points, batch["near_points"]], 1)).float()
+        loss = self._loss_rows({"logits": logits, "mean": mean, "logvar": logvar}, labels, batch)["loss"]
+        return self.scores(mean, batch) | {"loss": loss}
+
+    def preview(self, batch: Batch) -> dict[str, Any]:
+        meshes = [self.mesh(mean) for mean in self.encode(batch["surface"][:PREVIEW_SHAPES])[0]]
+        rows = [truth_pictures(batch), [render(mesh, PREDICTION) for mesh in meshes]]
+        return {"reconstructions": sheet(rows), "reconstruction": meshes[0]}
+
+    @torch.no_grad()
+    def infer(self, inputs: Sequence[Path], out: Path, resolution: int | None = None) -> list[Path]:
+        """Reconstruct meshes, or point clouds of whole surfaces, as OBJ files, each with a PNG beside the truth.
+
+        Args:
+            resolution: Grid points along each axis for marching cubes. Default: the run's mesh_resolution.
+        """
+        if resolution is not None:
+            check_resolution("resolution", resolution)
+        jobs = plan_outputs(inputs, out)
+        for source, outputs in jobs:
+            rng = np.random.default_rng(0)
+            given = read_geometry(source)
+            truth: Mesh | np.ndarray
+            if len(given.faces):
+                truth, loc, scale, _ = prepare_mesh(source, given)
+                surface = sample_surface(truth, self.surface_points, rng)
+            else:
+                loc, scale = frame_of(check_points(given.vertices, source), source)
+                truth = surface = (pick(given.vertices, self.surface_points, rng) - loc) / scale
+            mean, _ = self.encode(torch.from_numpy(surface[None]).float().to(self.posterior.weight.device))
+            write_outputs(outputs, truth, TRUTH, [self.mesh(mean[0], resolution)], (loc, scale))
+        return [path for _, outputs in jobs for path in outputs]
+
+
+def truth_pictures(batch: Batch) -> list[Tensor]:
+    return [render(points.cpu().numpy(), TRUTH) for points in batch.get("truth", batch["surface"])[:PREVIEW_SHAPES]]
+
+
+def load_vae(run: Path) -> TriplaneVAE:
+    """The frozen VAE of an earlier run, on the CPU."""
+    if not run.exists():
+        config = run.name if run.name in ("triplane-vae", "triplane-vae-meshes") else "triplane-vae-tiny"
+        data = "" if config.endswith("tiny") else " --train_data.root TRAIN --val_data.root VAL"
+        raise InputError(
+            f"there is no VAE run at {run}. First run `accel-train train {config}{data}`, "
+            "or name your own with --task.vae RUN."
+        )
+    with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not shift anyone else's
+        vae = at.load(run)
+    if not isinstance(vae, TriplaneVAE):
+        raise InputError(f"{run} holds a {type(vae).__name__}. Give the run of a TriplaneVAE.")
+    return vae.cpu().eval().requires_grad_(False)
+
+
+def fingerprint(vae: TriplaneVAE) -> str:
+    """A hash of the weights."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(vae.state_dict().items()):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:15]
