@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config import TrainConfig
     from accel_train.errors import InputError, RunError
+    from accel_train.freezing import ema_update, freeze
     from accel_train.metrics import Mean
     from accel_train.occupancy import evaluate_occupancy, occupancy_scores
-    from accel_train.parameters import ema_update, freeze, parameter_groups
+    from accel_train.parameters import parameter_groups
     from accel_train.previews import Mesh
     from accel_train.runs import Run, load, plot_runs
     from accel_train.schedules import Constant, Cosine, Linear, OneCycle, Schedule, apply_schedules
@@ -53,9 +54,10 @@ _HOMES = {
     "checkpoint.weights": ["load_weights"],
     "config": ["TrainConfig"],
     "errors": ["InputError", "RunError"],
+    "freezing": ["ema_update", "freeze"],
     "metrics": ["Mean"],
     "occupancy": ["evaluate_occupancy", "occupancy_scores"],
-    "parameters": ["ema_update", "freeze", "parameter_groups"],
+    "parameters": ["parameter_groups"],
     "previews": ["Mesh"],
     "runs": ["Run", "load", "plot_runs"],
     "schedules": ["Constant", "Cosine", "Linear", "OneCycle", "Schedule", "apply_schedules"],
