@@ -1,0 +1,1 @@
+"""Checkpoints: the format, the run folder, background writing, and weights from elsewhere."""

@@ -1,0 +1,168 @@
+"""A run's folder: whose it is, who may write to it, and which checkpoints it keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import gc
+import itertools
+import os
+import shutil
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from accel_train.checkpoint.format import MANIFEST, Damaged, fsync, read_manifest, step_of, verify
+from accel_train.console import warn
+from accel_train.errors import InputError, RunError
+
+_LOCK = ".accel_train.lock"
+_CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
+_held: set[int] = set()
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.checkpoint_dir = self.path / "checkpoints"
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first, whole or not."""
+        found = {step_of(path): path for path in self.checkpoint_dir.glob("step-*") if path.is_dir()}
+        return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+    def set_aside(self) -> list[Path]:
+        return sorted(self.checkpoint_dir.glob("damaged-*"))
+
+    def is_run(self) -> bool:
+        return (self.path / _LOCK).exists() or any((p / MANIFEST).exists() for p in self.checkpoints().values())
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Become the folder's only writer. If the block fails before there is a run, what was created goes again."""
+        was_run = self.is_run()
+        holds_files = self.path.is_dir() and any(entry.name not in _CLUTTER for entry in self.path.iterdir())
+        if not was_run and (holds_files or self.path.is_file()):
+            raise InputError(f"{self.path} exists and is not a run of accel_train. Choose another run_dir.")
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path} ({error.strerror}). Choose another run_dir.") from error
+        _close_locks_in_forks()
+        _held.add(descriptor)
+        try:
+            self._lock(descriptor)
+            try:
+                yield
+            except Exception:
+                if not was_run and not self.config_file.exists() and not self.checkpoints():
+                    self._remove_traces(created)
+                raise
+        finally:
+            if descriptor in _held:
+                _held.remove(descriptor)
+                os.close(descriptor)
+
+    def _lock(self, descriptor: int, retry: bool = True) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not retry:
+                raise InputError(
+                    f"{self.path} is locked: another run is already using it. Stop that one (killing a launcher can "
+                    "leave its workers running), or choose another run_dir."
+                ) from None
+            gc.collect()  # in a notebook, the holder may be a loop that was abandoned
+            self._lock(descriptor, retry=False)
+        except OSError as error:
+            warn(f"{self.path} cannot be locked ({error.strerror}), so take care not to start this run twice")
+
+    def _remove_traces(self, created: list[Path]) -> None:
+        (self.path / _LOCK).unlink(missing_ok=True)
+        for folder in (self.checkpoint_dir, *created):
+            if folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
+
+    def newest_whole(self) -> tuple[Path | None, list[Path]]:
+        """The newest whole checkpoint, and the damaged ones after it. None only if the run never saved."""
+        damaged = []
+        for path in reversed(self.checkpoints().values()):
+            try:
+                verify(path)
+            except Damaged as error:
+                warn(str(error))
+                damaged.append(path)
+            else:
+                return path, damaged
+        if damaged or self.set_aside():
+            raise Damaged(
+                f"every checkpoint in {self.checkpoint_dir} is damaged. Restore one from a backup, "
+                "or choose another run_dir to start again."
+            )
+        return None, []
+
+    def tidy(self, damaged: list[Path]) -> None:
+        """Set damaged checkpoints aside, and clear away what a kill left half written or half deleted."""
+        for path in damaged:
+            names = (path.with_name(f"damaged-{path.name}" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+            os.rename(path, aside := next(name for name in names if not name.exists()))
+            warn(f"set {path.name} aside as {aside}")
+        for path in [*self.checkpoint_dir.glob(".writing-step-*"), *self.checkpoint_dir.glob(".deleting-step-*")]:
+            shutil.rmtree(path)
+
+    def prune(self, keep: int | None, keep_every: int | None = None, spare: Container[int | None] = ()) -> None:
+        """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
+        for step, path in list(self.checkpoints().items())[:-keep] if keep else ():
+            if step in spare or (keep_every and step % keep_every == 0):
+                continue
+            doomed = path.with_name(f".deleting-{path.name}")
+            try:
+                os.rename(path, doomed)  # first, so that nothing half deleted ever looks like a checkpoint
+                fsync(self.checkpoint_dir)
+                shutil.rmtree(doomed)
+            except OSError as error:
+                warn(f"could not delete the old checkpoint {path}: {error}")
+
+    def write_text(self, path: Path, text: str) -> None:
+        """Replace a small file in one step."""
+        staging = path.with_name(f".writing-{path.name}")
+        try:
+            staging.write_text(text, encoding="utf-8")
+            fsync(staging)
+            os.replace(staging, path)
+        except OSError as error:
+            raise RunError(f"could not write {path}: {error}. Free some space or mend the folder.") from error
+
+
+@functools.cache
+def _close_locks_in_forks() -> None:
+    """A forked loader worker can outlive a killed run, and must not keep its lock."""
+
+    def close() -> None:
+        while _held:
+            os.close(_held.pop())
+
+    os.register_at_fork(after_in_child=close)
+
+
+def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
+    """A verified checkpoint: the one at `path`, or the newest whole or best one of the run there. Changes nothing."""
+    folder = RunFolder(path)
+    if (folder.path / MANIFEST).exists() or (step_of(folder.path) is not None and folder.path.is_dir()):
+        verify(folder.path)
+        return folder.path
+    if not folder.path.exists():
+        raise InputError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
+    newest, _ = folder.newest_whole()
+    if newest is None:
+        raise InputError(f"{path} holds no checkpoint. Give the folder of a run that has saved, or of a checkpoint.")
+    if not best:
+        return newest
+    step = (read_manifest(newest).get("best") or {}).get("step")
+    if step not in folder.checkpoints():
+        raise InputError(f"{path} has no best checkpoint. A run keeps one if best_metric is set.")
+    return find_checkpoint(folder.checkpoints()[step])

@@ -1,0 +1,140 @@
+"""Loading some or all of a module's weights, with an account of what happened to each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel_train.checkpoint.sources import read_weights, strip_wrappers
+from accel_train.checkpoint.state import copy_into, differs_in_shape
+from accel_train.console import Rows, Tabular
+from accel_train.errors import InputError, abridged, suggest
+from accel_train.freezing import freeze_names
+from accel_train.names import Patterns, as_list, matches, plain_namer, plain_state, select, unwrap
+
+
+@dataclass(repr=False)
+class LoadReport(Tabular):
+    """The module's names: `loaded`, `missing` from the file, `unexpected` in it, and `mismatched` in shape."""
+
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+    def _table(self) -> tuple[list[str], Rows]:
+        return ["", "tensors", "names"], [[kind, len(names), abridged(names)] for kind, names in vars(self).items()]
+
+
+def load_weights(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    into: str = "",
+    prefix: str = "",
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    strict: bool = True,
+    freeze: bool = False,
+    copy: bool = True,
+) -> LoadReport:
+    """Copy weights into a module. If this fails, nothing has changed; it always fails when nothing matches.
+
+    Args:
+        module: any module, wrapped or not. Its `adapt_weights(weights)`, if it has one, sees the weights first.
+        path: a run, a checkpoint, a safetensors file, a sharded one's folder or index, a `.pth`, or a Hub name.
+        into: the submodule that receives the weights.
+        prefix: take only what lies under this name in the file, and drop that part of the names.
+        include: patterns of the only names to load, after renaming and relative to `into`.
+        exclude: patterns of names to leave out. What is not included, or excluded, does not count as missing.
+        rename: {old: new} for the start of names, in whole segments. The first rule that applies is used.
+        strict: fail if anything is missing, unexpected or of another shape.
+        freeze: freeze exactly what was loaded.
+        copy: if false, only match the names, which with `freeze` freezes them as they are.
+    """
+    target = _submodule(module, into)
+    current = plain_state(target)
+    lead = f"{prefix.rstrip('.')}." if prefix else ""
+    weights = strip_wrappers(read_weights(path), {lead + name for name in current})
+    if prefix:
+        chosen = select(weights, prefix, f"prefix for {path}")
+        weights = strip_wrappers({n.removeprefix(lead): weights[n] for n in weights if n in chosen}, current)
+    weights = _renamed(weights, rename or {})
+    if hasattr(target, "adapt_weights"):
+        weights = target.adapt_weights(weights)  # type: ignore[operator]
+    names = list(current | weights)
+    wanted = select(names, include, "include") if as_list(include) else set(names)
+    wanted -= select(names, exclude, "exclude")
+    shared = [name for name in current if name in weights and name in wanted]
+    mismatched = [name for name in shared if differs_in_shape(name, weights[name], current[name])]
+    loaded = [name for name in shared if name not in mismatched]
+    filled = {_identity(current[name]) for name in loaded}  # a tied tensor may be stored under one of its names
+    absent = [name for name in current if name in wanted and name not in weights]
+    missing = [name for name in absent if _identity(current[name]) not in filled and not _is_optional(name)]
+    unexpected = [name for name in weights if name in wanted and name not in current]
+
+    if not loaded:
+        raise InputError(
+            f"nothing in {path} matches the module. The file has {abridged(weights, 3)}; the module has "
+            f"{abridged(current, 3)}. Check the sizes, or line the names up with into, prefix or rename."
+        )
+    shapes = [f"{n} ({list(weights[n].shape)} in the file, {list(current[n].shape)} here)" for n in mismatched]
+    problems = {"missing": missing, "unexpected": unexpected, "of another shape": shapes}
+    if strict and any(problems.values()):
+        found = "; ".join(f"{kind}: {abridged(names)}" for kind, names in problems.items() if names)
+        raise InputError(f"{path} does not fit the module ({found}). Exclude those names, or set strict to false.")
+    if copy:
+        _check_ties(loaded, weights, current, path)
+        copy_into(target, {name: weights[name] for name in loaded})
+    if freeze:
+        freeze_names(target, set(loaded), update_statistics=False)
+    lead = f"{into}." if into else ""
+    return LoadReport(*([lead + name for name in names] for names in (loaded, missing, unexpected, mismatched)))
+
+
+def _submodule(module: nn.Module, name: str) -> nn.Module:
+    plain = plain_namer(module)
+    parts = {plain(path): part for path, part in module.named_modules(remove_duplicate=False)}
+    if name not in parts:
+        raise InputError(f"into: the module has no submodule {name!r}. {suggest(name, filter(None, parts))}")
+    return unwrap(parts[name])
+
+
+def _renamed(weights: dict[str, Any], rules: Mapping[str, str]) -> dict[str, Any]:
+    rules = {old.rstrip("."): new.rstrip(".") for old, new in rules.items()}
+    renamed, used = {}, set()
+    for name, value in weights.items():
+        old = next((old for old in rules if not old or name == old or name.startswith(f"{old}.")), None)
+        if old is not None:
+            used.add(old)
+            name = ".".join(filter(None, [rules[old], name.removeprefix(old).lstrip(".")]))
+        if name in renamed:
+            raise InputError(f"rename: two tensors would both be called {name!r}. Rename the other one too.")
+        renamed[name] = value
+    for old in rules.keys() - used:
+        raise InputError(f"rename: no name starts with {old!r}. {suggest(old, (n.split('.')[0] for n in weights))}")
+    return renamed
+
+
+def _identity(value: Any) -> object:
+    plain = type(value) is Tensor and value.numel()
+    return (value.data_ptr(), value.shape) if plain else id(value)
+
+
+def _is_optional(name: str) -> bool:
+    """State that files of weights alone do not carry."""
+    return matches(name, "*num_batches_tracked") or name.endswith("_extra_state")
+
+
+def _check_ties(names: list[str], weights: dict[str, Any], current: dict[str, Any], path: object) -> None:
+    first: dict[object, str] = {}
+    for name in names:
+        other = first.setdefault(_identity(current[name]), name)
+        if other != name and isinstance(weights[name], Tensor) and not torch.equal(weights[name], weights[other]):
+            raise InputError(f"{other} and {name} are tied in the module, but differ in {path}. Exclude one of them.")

@@ -1,0 +1,90 @@
+"""Saving without stopping: copy the state into reused host buffers, then check, write and hash it on a thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.format import MODEL, OPTIMIZER, Contents
+from accel_train.errors import RunError, abridged
+from accel_train.names import is_sharded
+
+
+class Writer:
+    """Holds one copy of the state at most: a save waits for the one before it."""
+
+    def __init__(self, folder: RunFolder, is_main: bool) -> None:
+        self.folder, self.is_main = folder, is_main
+        self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    @torch.no_grad()
+    def snapshot(self, contents: Contents) -> Contents:
+        """A copy that training cannot change. With a sharded model, every process must call this."""
+        self.wait()
+        earlier, self._buffers = self._buffers, {}
+        copies: dict[str, dict[str, Tensor]] = {file: {} for file in contents.tensors}
+        devices = set()
+        for file, tensors in contents.tensors.items():
+            for name, tensor in tensors.items():
+                if is_sharded(tensor):
+                    tensor = tensor.full_tensor()  # type: ignore[attr-defined]
+                if not self.is_main:
+                    continue
+                buffer = earlier.pop((file, name), None)
+                if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                copies[file][name] = self._buffers[file, name] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                devices.add(tensor.device)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return Contents(contents.manifest, copies)
+
+    def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
+        """Write a snapshot, and call `then` only once it is safe on the disk."""
+        step = snapshot.manifest["step"]
+        weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest["parameters"]}
+        if broken := [name for name, t in (weights | snapshot.tensors[OPTIMIZER]).items() if not _is_finite(t)]:
+            raise RunError(
+                f"step {step} was not saved, because {abridged(broken)} hold non-finite values. "
+                "Earlier checkpoints are intact. Try a lower learning rate."
+            )
+        if self.folder.metrics_file.exists():
+            format.fsync(self.folder.metrics_file)  # a checkpoint must not get ahead of its log
+        format.write(self.folder.checkpoint_dir / format.folder_name(step), snapshot)
+        then()
+
+    def write_in_background(self, snapshot: Contents, then: Callable[[], None]) -> None:
+        def work() -> None:
+            try:
+                self.write(snapshot, then)
+            except BaseException as error:  # raised again by `check`
+                self._error = error
+
+        self._thread = threading.Thread(target=work, name="checkpoint writer")
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the background write's error, if it has failed."""
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        self.check()
+
+
+def _is_finite(tensor: Tensor | None) -> bool:
+    if tensor is None or not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
+        return True
+    return all(extreme.isfinite() for extreme in tensor.aminmax())  # one pass, and no temporary of its size
