@@ -18,6 +18,22 @@ from accel_train.specs import describe
 class Scheduled(dict[str, Tensor]):
     """The current value of each of the config's `schedules`, as float32 scalars on the device."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: set[str] = set()  # so that a misspelt schedule does not go unnoticed
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._note(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._note(name)
+        return super().get(name, default)
+
+    def _note(self, name: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.read.add(name)
+
     def __missing__(self, name: str) -> Tensor:
         raise InputError(f"the Task reads scheduled[{name!r}], but the config's `schedules` has no {name!r}. Add it.")
 
@@ -49,7 +65,7 @@ class Task(nn.Module):
 
     freeze_presets: Mapping[str, Sequence[str]] = {}
     sample_indices: Sequence[int] = ()
-    scheduled: dict[str, Tensor]
+    scheduled: Scheduled
     init_args: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

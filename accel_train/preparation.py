@@ -1,0 +1,224 @@
+"""From a Task to the model that trains: starting weights, memory options, the micro-batch size, and the wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import DistributedDataParallelKwargs
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from accel_train.checkpoint.weights import load_weights
+from accel_train.config import TrainConfig, WeightSource
+from accel_train.console import say
+from accel_train.errors import InputError
+from accel_train.freezing import freeze, freeze_names
+from accel_train.loading import Loader
+from accel_train.names import matches, select
+from accel_train.objective import Objective
+from accel_train.parameters import blocks
+from accel_train.processes import Processes
+from accel_train.rehearsal import discarded
+from accel_train.rollback import BufferGuard
+from accel_train.sampling import Plan
+from accel_train.task import Task, loss_terms
+
+
+def load_starting_weights(task: Task, config: TrainConfig, verbose: bool) -> list[str]:
+    """Apply the config's `load_weights`, and return the names that it asks to freeze."""
+    sources = config.load_weights if isinstance(config.load_weights, list) else [config.load_weights]
+    to_freeze = []
+    for entry in filter(None, sources):
+        source = entry if isinstance(entry, WeightSource) else WeightSource(entry)
+        report = load_weights(task, **vars(source) | {"freeze": False})
+        to_freeze += report.loaded if source.freeze else []
+        if verbose:
+            say(f"{'loaded' if source.copy else 'matched'} weights from {source.path}:\n{report}")
+    return to_freeze
+
+
+def apply_freezing(task: Task, config: TrainConfig, loaded: list[str]) -> None:
+    freeze(task, config.freeze, update_statistics=config.update_frozen_statistics)
+    freeze_names(task, set(loaded), config.update_frozen_statistics)
+
+
+def place(task: Task, config: TrainConfig, processes: Processes) -> None:
+    """Put the Task on its device, with the config's memory options."""
+    if lazy := [name for name, parameter in task.named_parameters() if nn.parameter.is_lazy(parameter)]:
+        raise InputError(f"{lazy[0]} is lazy and has no size yet. Call the Task on one batch before training.")
+    if not processes.is_sharded:  # FSDP moves one shard at a time
+        task.to(processes.device)
+    elif config.channels_last:
+        raise InputError("FSDP cannot shard channels-last weights. Turn channels_last off.")
+    for parameter in task.parameters() if config.channels_last else ():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    _checkpoint_activations(task, config.activation_checkpointing)
+
+
+def _checkpoint_activations(task: Task, wanted: bool | list[str]) -> None:
+    modules = {name: module for name, module in task.named_modules() if name}
+    for module in modules.values():  # from an earlier Trainer
+        if getattr(vars(module).get("forward"), "func", None) is _recomputed:
+            del module.forward
+    patterns = blocks(task) if wanted is True else wanted or []
+    if wanted and not patterns:
+        raise InputError("activation_checkpointing found no list of blocks in the Task. Name modules by pattern.")
+    chosen = select(modules, patterns, "activation_checkpointing")
+    done: list[str] = []
+    for name, module in modules.items():
+        is_called = type(module).forward is not nn.Module.forward
+        if name in chosen and is_called and not any(matches(name, outer) for outer in done):
+            module.forward = functools.partial(_recomputed, module)
+            done.append(name)
+
+
+def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    forward = functools.partial(type(module).forward, module)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    contexts = (contextlib.nullcontext(), _keeping_buffers(module))
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+
+
+@contextlib.contextmanager
+def _keeping_buffers(module: nn.Module) -> Iterator[None]:
+    """The second forward pass must not update BatchNorm's statistics a second time."""
+    buffers = [buffer.data for buffer in BufferGuard(module).buffers()]  # autograd must not see them change
+    before = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(buffers, before, strict=True):
+            buffer.copy_(value)
+
+
+def find_micro_batch_size(task: Task, dataset: Any, config: TrainConfig, processes: Processes) -> int:
+    """The largest size, up to this process's share of the batch, whose forward and backward pass fit everywhere."""
+    if processes.is_sharded:
+        raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
+    device = processes.device
+    # Room for Adam's two moments, DDP's buckets, and a tenth of the card against fragmentation.
+    copies = 2 + (processes.count > 1)
+    spare = copies * sum(p.nbytes for p in task.parameters() if p.requires_grad)
+    spare = spare + torch.cuda.mem_get_info(device)[1] // 10 if device.type == "cuda" else 0
+
+    def fits(size: int) -> bool:
+        draws = Plan(config.seed, len(dataset), size, size, 0, 1, False).draws(0, 2)  # the second meets gradients
+        try:
+            with discarded(task, device), Loader(dataset, draws, device, 0, config.channels_last) as loader:
+                _ballast = torch.empty(spare, dtype=torch.uint8, device=device)
+                for batch in loader:
+                    with processes.accelerator.autocast():
+                        loss = loss_terms(task, batch.data)["loss"].value
+                    if loss.requires_grad:
+                        loss.backward()
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    low, high = 0, -(-config.batch_size // processes.count)
+    size = high
+    while low < high:
+        low, high = (size, high) if fits(size) else (low, size - 1)
+        size = (low + high + 1) // 2
+        task.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+    if (size := min(processes.gather(low))) == 0:
+        raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
+    return size
+
+
+def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
+    """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
+    launcher = processes.accelerator.state.dynamo_plugin.backend.value.lower()
+    if launcher != "no":
+        if config.compile not in (None, True, launcher):
+            raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {config.compile}")
+        return None
+    if isinstance(config.compile, str) and config.compile not in (known := torch.compiler.list_backends(())):
+        raise InputError(f"compile must be true, false or a backend such as inductor, not {config.compile!r}: {known}")
+    return "inductor" if config.compile is True else config.compile or None
+
+
+def wrap(task: Task, config: TrainConfig, processes: Processes) -> nn.Module:
+    """The Task's loss, compiled and prepared by Accelerate."""
+    accelerator, model = processes.accelerator, Objective(task)
+    if backend := compile_backend(config, processes):
+        # Each shape gets its own code. Left to itself, dynamo would switch to general code at the second shape, and
+        # which code a step ran would depend on where the run was last resumed.
+        model.forward = torch.compile(model.forward, backend=backend, dynamic=False)  # type: ignore[method-assign]
+    if processes.is_sharded:
+        return _shard(model, processes)
+    # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step, which would make
+    # a resumed run sum in another order than an unbroken one.
+    if processes.count > 1:
+        _spend_ddp_warning(processes.host_group)
+    theirs = accelerator.ddp_handler
+    accelerator.ddp_handler = dataclasses.replace(
+        theirs or DistributedDataParallelKwargs(), find_unused_parameters=True
+    )
+    try:
+        return accelerator.prepare(model)
+    finally:
+        accelerator.ddp_handler = theirs
+
+
+@functools.lru_cache(maxsize=1)
+def _spend_ddp_warning(group: Any) -> None:
+    """DDP advises, once per process, against that setting. Have it say so about a throwaway model, unheard.
+
+    It warns from C++, which only a filter can reach while one of torch's own functions is on the stack: hence `apply_`.
+    """
+    throwaway = nn.PReLU(device="cpu")
+    wrapped = nn.parallel.DistributedDataParallel(throwaway, process_group=group, find_unused_parameters=True)
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, device="cpu").apply_(lambda _: wrapped(throwaway.weight).sum().backward() or 0)
+
+
+def _shard(model: nn.Module, processes: Processes) -> nn.Module:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    accelerator = processes.accelerator
+    plugin = accelerator.state.fsdp_plugin
+    if type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy":
+        raise InputError("FSDP's parameter offloading is not supported. Set fsdp_offload_params to false.")
+    # Accelerate's policy would cast the batch, targets included, to bf16, and reduce in bf16. With none, autocast
+    # alone decides, exactly as it does without sharding.
+    plugin.mixed_precision_policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+    # Accelerate insists on an optimizer. The real one is built afterwards, over the shards.
+    model, stand_in = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
+    accelerator._optimizers.remove(stand_in)
+    return model
+
+
+def synchronize_weights(task: Task, processes: Processes) -> None:
+    """Before sharding, give every process the main one's weights, as DDP would."""
+    for tensor in [*task.parameters(), *task.buffers()]:
+        shared = tensor.detach().to(processes.device)
+        processes.copy_from_main([shared])
+        tensor.data = shared.to(tensor.device)
+
+
+@contextlib.contextmanager
+def tensor_float_32(allowed: bool, device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

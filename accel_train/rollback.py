@@ -1,0 +1,120 @@
+"""Making a skipped step leave no trace, on the device and with no host read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from accel_train.names import is_sharded, local
+from accel_train.nested import leaves
+
+
+class BufferGuard:
+    """Remembers a module's buffers, packed by dtype so that checking and restoring take a few kernels in all."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._owners = [part for part in module.modules() if part._buffers]
+        self._layout: list[tuple[Any, ...]] = []
+        self._packs: list[_Pack] = []
+
+    def buffers(self) -> list[Tensor]:
+        """Looked up afresh, since a forward pass may assign new tensors. Broadcast views cannot be written to."""
+        found = (buffer for owner in self._owners for buffer in owner._buffers.values() if buffer is not None)
+        return [b for b in found if b.layout == torch.strided and (b.is_contiguous() or 0 not in b.stride())]
+
+    def _current(self) -> tuple[list[Tensor], bool]:
+        buffers = self.buffers()
+        return buffers, [(b.shape, b.dtype, b.device) for b in buffers] == self._layout
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        buffers, is_known = self._current()
+        if not is_known:
+            self._layout = [(b.shape, b.dtype, b.device) for b in buffers]
+            kinds = dict.fromkeys(entry[1:] for entry in self._layout)
+            self._packs = [_Pack([i for i, e in enumerate(self._layout) if e[1:] == k], buffers) for k in kinds]
+        for pack in self._packs:
+            torch._foreach_copy_(pack.before_views, [buffers[i] for i in pack.members])
+
+    def _pairs(self) -> list[tuple[_Pack, list[Tensor]]]:
+        """Each pack with its buffers, whose present values it now holds. Buffers that changed shape have no past."""
+        buffers, is_known = self._current()
+        pairs = []
+        for pack in self._packs if len(buffers) == len(self._layout) else ():
+            members = [buffers[i] for i in pack.members]
+            if not is_known:
+                members = [b if b.shape == v.shape else v for b, v in zip(members, pack.before_views, strict=True)]
+            torch._foreach_copy_(pack.now_views, members)
+            pairs.append((pack, members))
+        return pairs
+
+    @torch.no_grad()
+    def spoiled(self) -> list[Tensor]:
+        """Flags that say whether a value has stopped being finite. Masks that always held an infinity have not."""
+        packs = [pack for pack, _ in self._pairs() if pack.now.is_floating_point()]
+        return [(pack.before.isfinite() & ~pack.now.isfinite()).any() for pack in packs]
+
+    @torch.no_grad()
+    def restore(self, condition: Tensor) -> None:
+        for pack, members in self._pairs():
+            torch.where(condition.to(pack.now.device), pack.before, pack.now, out=pack.now)
+            torch._foreach_copy_(members, pack.now_views)
+
+
+class _Pack:
+    def __init__(self, members: list[int], buffers: list[Tensor]) -> None:
+        self.members = members
+        sizes = [buffers[i].numel() for i in members]
+        self.before, self.now = (buffers[members[0]].new_empty(sum(sizes)) for _ in range(2))
+        self.before_views, self.now_views = (
+            [part.view(buffers[i].shape) for i, part in zip(members, flat.split(sizes), strict=True)]
+            for flat in (self.before, self.now)
+        )
+
+
+class _Gate(TorchDispatchMode):
+    """Undoes writes to the given storages where `skip` is true."""
+
+    def __init__(self, storages: set[int], skip: Tensor) -> None:
+        super().__init__()
+        self.storages, self.skip = storages, skip
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        lerp = torch.ops.aten._foreach_lerp_
+        if func in (lerp.List, lerp.Scalar):  # an EMA: a weight of zero does it, with no copy of the model
+            weights = args[2] if func is lerp.List else [args[2]] * len(args[0])
+            gated = {id(w): torch.where(self.skip, 0.0, w) for w in {id(w): w for w in weights}.values()}
+            for target, source, weight in zip(args[0], args[1], weights, strict=True):
+                local(target).lerp_(local(source), local(gated[id(weight)]))
+            return None
+        written = []
+        if func._schema.is_mutable:
+            for position, argument in enumerate(func._schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    written += leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+        guarded = [local(t) for t in written if t is not None and _storage(t) in self.storages]
+        before = [tensor.clone() for tensor in guarded]
+        result = func(*args, **kwargs)
+        for tensor, old in zip(guarded, before, strict=True):
+            tensor.copy_(torch.where(self.skip, old, tensor))
+        return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()
+
+
+@torch.no_grad()
+def call_unless(skip: Tensor, function: Callable[[], object], parameters: list[nn.Parameter]) -> None:
+    """Call a function so that it changes none of these parameters if the device flag `skip` is true."""
+    homes = [parameter.data for parameter in parameters]
+    with _Gate({_storage(home) for home in homes}, skip):
+        function()
+    for parameter, home in zip(parameters, homes, strict=True):
+        if not is_sharded(parameter) and parameter.data_ptr() != home.data_ptr():  # `parameter.data = ...`
+            parameter.data = home.copy_(torch.where(skip, home, parameter))
