@@ -100,6 +100,12 @@ def test_point_tables(tmp_path, text):
     assert read_geometry(write(tmp_path / "a.xyz", text)).vertices.tolist() == [[1.5, 2, 3], [4, 5, -6]]
 
 
+@pytest.mark.parametrize("text", ["1,2,3\n1,002.5,2,3\n", "x,y,z\n,2,3\n4,5,6\n", "1 2 3\n4 5\n", "1 2 3\n4 five 6\n"])
+def test_a_doubtful_row_is_refused_by_its_line(tmp_path, text):
+    with pytest.raises(InputError, match=r"a\.xyz: line 2"):
+        read_geometry(write(tmp_path / "a.xyz", text))
+
+
 @pytest.mark.parametrize("unit", [1e-9, 1e9])
 def test_the_file_holds_the_shape_in_a_unit_frame(tmp_path, unit):
     label(tmp_path, "a.obj", obj_text(BOX * unit + 1e7 * unit, QUADS))

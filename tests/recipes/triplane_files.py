@@ -59,7 +59,7 @@ def box_shape(number, count=1003):
     """Arrays in the frame where the box spans [-1, 1]. Every coordinate is exact in float16."""
     rng = np.random.default_rng(number)
     half = rng.permutation([1, *rng.integers(3, 8, 2) / 8])
-    points, surface = rng.uniform(-1.1, 1.1, (count, 3)), box_surface(half, 1500, rng)
+    points, surface = rng.uniform(-1.1, 1.1, (count, 3)), box_surface(half, 4000, rng)
     points, surface = (np.round(array * 512).astype(np.float32) / 512 for array in (points, surface))
     return {"points": points, "labels": (np.abs(points) < half).all(1), "surface": surface, "half": half}
 

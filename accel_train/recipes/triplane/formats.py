@@ -3,6 +3,7 @@
 Text formats are parsed here because trimesh fails on ordinary files: polygons in OFF, a BOM, UTF-16, comments.
 """
 
+import csv
 import io
 import re
 from collections.abc import Iterator
@@ -99,23 +100,31 @@ def _parse_glb(data: bytes) -> Parsed:
     return np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
 
 
+def _cells(line: str) -> list[str]:
+    # A comma is a decimal mark only where something else separates the columns.
+    spaced = "," not in line or re.fullmatch(r"[^\s,.]+(,\d\S*)?(\s+[^\s,]+(,\d\S*)?){2,}", line)
+    delimiter = next((mark for mark in ";|" if mark in line), None if spaced else ",")
+    cells = line.split(delimiter) if not delimiter or '"' not in line else next(csv.reader([line], delimiter=delimiter))
+    return [cell.strip().strip("\"'") for cell in cells]
+
+
 def _parse_xyz(data: bytes) -> Parsed:
     """A table with a point in each row. A header that names x, y and z picks the columns; else the first three."""
     points: list[list[float]] = []
-    columns = [0, 1, 2]
+    columns, width = [0, 1, 2], 0
     for number, line in _lines(data):
-        line = line.replace('"', "").replace("'", "")
-        # A comma is a decimal mark only where something else separates the columns.
-        decimal = ";" in line or re.fullmatch(r"[^\s,.]+(,\d\S*)?(\s+[^\s,]+(,\d\S*)?){2,}", line)
-        cells = re.split(r"\s*[;|]\s*|\s+" if decimal else r"\s*[,|]\s*|\s+", line)
-        names = [cell.strip("/").lower() for cell in cells if cell.strip("/") and cell[0] not in "(["]
-        if {"x", "y", "z"} <= set(names):
-            unnamed = int(cells[0] == "")  # pandas writes its index under an empty name
-            columns = [names.index(axis) + unnamed for axis in "xyz"]
-        elif names and not line.startswith(("//", "%")):
-            numbers = sum(bool(re.match(r"[-+]?(\.?\d|nan$|inf$)", name)) for name in names)
-            if points or numbers >= 3:  # anything else above the first point is a title or a count
-                points.append(_point([cells[column] for column in columns if column < len(cells)], number))
+        cells = _cells(line.removeprefix("//").strip())
+        if not points:
+            names = [re.sub(r"\s*[(\[].*", "", cell).lower() for cell in cells if not cell.startswith(("(", "["))]
+            if {"x", "y", "z"} <= set(names):
+                columns = [names.index(axis) for axis in "xyz"]
+                continue
+            if sum(bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan|inf", name)) for name in names) < 2:
+                continue  # a title or a count
+        if any(cells) and not line.startswith(("//", "%")):
+            points.append(_point([cells[column] for column in columns if column < len(cells)], number))
+            if len(cells) != (width := width or len(cells)):
+                raise ValueError(f"line {number} has {len(cells)} columns, and the lines before it have {width}")
     return np.array(points).reshape(-1, 3), []
 
 

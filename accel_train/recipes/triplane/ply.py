@@ -60,7 +60,9 @@ def _header(text: str) -> tuple[str, list[_Element]]:
                     elements[-1].columns.append((name, dtype(kind), dtype(length)))
                 case ["property", kind, name]:
                     elements[-1].columns.append((name, dtype(kind), None))
-        except (LookupError, TypeError) as error:
+                case ["format" | "element" | "property", *_]:
+                    raise LookupError(line)
+        except (LookupError, TypeError, ValueError, SyntaxError) as error:
             raise ValueError(f"its header has a line that makes no sense: {line!r}") from error
     return order, elements
 

@@ -7,6 +7,7 @@ import numpy as np
 MAX_CORNERS = 10_000
 
 
+@np.errstate(all="ignore")  # faces with non-finite corners are dropped later
 def triangulate(vertices: np.ndarray, polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
     """Triangles [F, 3] that cover the polygons, concave ones too, and keep their orientation."""
     by_size: dict[int, list] = {}

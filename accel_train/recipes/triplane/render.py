@@ -45,7 +45,7 @@ def _splat(points: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     nearest, owner = np.full(size * size, -np.inf), np.full(size * size, -1)
     for offset in np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T:
         corner = np.floor(places) + offset
-        rise = max(radius, pixel_size) ** 2 - ((corner + 0.5 - places) ** 2).sum(1) * pixel_size**2
+        rise = max(radius, 0.71 * pixel_size) ** 2 - ((corner + 0.5 - places) ** 2).sum(1) * pixel_size**2
         shown = np.flatnonzero((rise > 0) & ((corner >= 0) & (corner < size)).all(1))
         pixel, height = (corner[shown] @ [1, size]).astype(np.int64), points[shown, 2] + np.sqrt(rise[shown])
         np.maximum.at(nearest, pixel, height)

@@ -218,7 +218,7 @@ def load_vae(run: Path) -> TriplaneVAE:
         data = "" if config.endswith("tiny") else " --train_data.root TRAIN --val_data.root VAL"
         raise InputError(
             f"there is no VAE run at {run}. First run `accel-train train {config}{data}`, "
-            "or name your own with --task.vae RUN."
+            "or give the path of your own (--task.vae RUN)."
         )
     with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not shift anyone else's
         vae = at.load(run)
