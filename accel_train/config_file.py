@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, ClassVar
 import yaml
 
 from accel_train.errors import InputError, suggest
+from accel_train.text import decode_text
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_CONFIG_VALUES = 500_000
@@ -111,10 +111,7 @@ def read_config(source: str) -> dict[str, Any]:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 4 MiB, which no config is. Name a YAML file.")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what older Windows editors write
+    text = decode_text(data)
     text = re.sub(r"[ \t\xa0]+(?=\r|\n|$)|\x1a$", "", text)
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])[\t\xa0]+|[\t\xa0]+(?=#)", lambda blank: " " * len(blank[0]), text)
     values = _parse(text, path)
@@ -145,7 +142,8 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
 def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Set dotted keys in place. Inside a {class_path, init_args}, `init_args.` may be left out."""
     for key, value in options.items():
-        parts, node = key.split("."), values
+        parts = key.split(".")
+        node: Any = values
         if parts[0] in ("lr_scales", "weight_decay_scales") and len(parts) > 2:
             parts = [parts[0], ".".join(parts[1:])]
         while parts:

@@ -9,7 +9,6 @@ from accel_train import changes, preparation
 from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.state import collect, restore_module, restore_optimizer
 from accel_train.config import TrainConfig
-from accel_train.console import say, warn
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation import Evaluator
 from accel_train.ledger import Ledger
@@ -31,6 +30,7 @@ class Engine:
         self.task, self.processes, self.samples = task, processes, len(data)
         self.given = config
         self.config = config = copy.copy(config)
+        self.notes: list[str] = []  # for the user, after the headline
         manifest = saved.manifest if saved else {}
         if any(map(is_sharded, task.parameters())):
             raise InputError("this Task is already sharded. Build a new one: the run continues from its checkpoint.")
@@ -38,7 +38,7 @@ class Engine:
             self._frozen_by_load = manifest.get("frozen_by_load", [])
         else:
             self._frozen_by_load = processes.main_first(
-                lambda: preparation.load_starting_weights(task, config, processes.is_main)
+                lambda: preparation.load_starting_weights(task, config, self.notes)
             )
         preparation.apply_freezing(task, config, self._frozen_by_load)
         preparation.place(task, config, processes)
@@ -91,14 +91,15 @@ class Engine:
         if kind == type(optimizer).__name__:
             unchanged = "settings" in manifest and not self.changes
             restore_optimizer(saved, self.task, optimizer, fields=unchanged)
-        elif self.processes.is_main:
-            warn(f"the checkpoint holds no state for {type(optimizer).__name__}, so the optimizer starts afresh")
+        else:
+            self.notes.append(
+                f"warning: the checkpoint holds no state for {type(optimizer).__name__}: it starts afresh"
+            )
         self.ledger.load(manifest.get("sums", {}))
         self.step.failures.fill_(min(self.ledger.failures, self.config.max_nonfinite_steps - 1))
         if (scaler := self.processes.accelerator.scaler) is not None and manifest.get("scaler"):
             scaler.load_state_dict(manifest["scaler"])
-        for note in self.changes if self.processes.is_main else ():
-            say(f"continuing with a change: {note}")
+        self.notes += [f"continuing with a change: {change}" for change in self.changes]
 
     def _call_sharded(self, batch: Any, method: str) -> Any:
         result = self.model(batch, method).value

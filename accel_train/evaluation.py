@@ -120,7 +120,7 @@ class Evaluator:
         """One batch's results as [total, count] by name and part, and as rows."""
         parts, rows = {}, {}
         for name, value in result.items():
-            if not isinstance(value, Mean) and getattr(value, "ndim", 0):
+            if hasattr(value, "ndim") and value.ndim:
                 value = torch.as_tensor(value).detach()
                 if len(value) != size:
                     raise InputError(

@@ -11,11 +11,17 @@ from accel_train.console import in_notebook
 
 
 class Interrupts:
-    """While entered, notes SIGTERM, SIGUSR1 and Ctrl-C in `received`. A second Ctrl-C acts at once."""
+    """While entered, notes SIGTERM, SIGUSR1 and Ctrl-C. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
-        self.received = 0
+        self._received = 0
+        is_launched = os.environ.keys() & {"TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_MODE"}
+        self._launcher = os.getppid() if is_launched else None
         self._earlier: dict[int, Any] = {}
+
+    def poll(self) -> int:
+        """The signal that has arrived, or 0. A launcher that dies passes nothing on, so its death counts as SIGTERM."""
+        return self._received or (signal.SIGTERM if self._launcher and os.getppid() != self._launcher else 0)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -28,7 +34,7 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: object) -> None:
-        self.received = self.received or number
+        self._received = self._received or number
         message = f"\n{signal.Signals(number).name}: finishing the step and saving."
         if number == signal.SIGINT:
             # A Python handler would have to wait for whatever the process is blocked in. A kernel must survive.

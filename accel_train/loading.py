@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing.util
 import random
 import signal
@@ -9,7 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from accel_train.errors import InputError, abridged
 from accel_train.nested import map_tensors
-from accel_train.sampling import Draw, seed_numpy, seed_python, seed_torch
+from accel_train.sampling import Draw, derive_seed, seed_numpy, seed_python, seed_torch
+
+T = TypeVar("T")
 
 
 class MicroBatch(NamedTuple):
@@ -57,15 +60,24 @@ def _collate_function(dataset: Any) -> Callable[[list[Any]], Any]:
     return getattr(dataset, "collate", None) or default_collate
 
 
-def _numpy_state() -> object:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), state[2:]
+Seeder = Callable[[int], None]
+_NEXT_VALUE: dict[Seeder, Callable[[], float]] = {seed_python: random.random, seed_numpy: np.random.random}
+_WATCH_SEED = derive_seed("watch")
 
 
-_SLOW_SEEDERS: dict[Callable[[int], None], Callable[[], object]] = {
-    seed_python: random.getstate,
-    seed_numpy: _numpy_state,
-}
+@functools.lru_cache(maxsize=4)
+def _first_value(seeder: Seeder, seed: int) -> float:
+    seeder(seed)
+    return _NEXT_VALUE[seeder]()
+
+
+def _used_by(function: Callable[[], T], seeders: Iterable[Seeder], seed: int) -> tuple[T, set[Seeder]]:
+    """Seed these generators and call the function. Returns its result, and those that it drew from."""
+    expected = {seeder: _first_value(seeder, seed) for seeder in seeders}
+    for seeder in expected:
+        seeder(seed)
+    result = function()
+    return result, {seeder for seeder, value in expected.items() if _NEXT_VALUE[seeder]() != value}
 
 
 class _Reader(Dataset):
@@ -78,7 +90,7 @@ class _Reader(Dataset):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.collate = _collate_function(dataset)
-        self.idle: set[Callable[[int], None]] | None = None
+        self.idle: set[Seeder] | None = None
 
     def __getitem__(self, draw: Draw) -> MicroBatch | InputError:
         try:
@@ -90,25 +102,33 @@ class _Reader(Dataset):
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
             rows = torch.tensor(draw.indices)
             return [tensor[rows] for tensor in self.dataset.tensors]
-        probing = self.idle is None
-        idle = set(_SLOW_SEEDERS) if self.idle is None else self.idle
-        seeders = [seed_torch, *(seeder for seeder in _SLOW_SEEDERS if probing or seeder not in idle)]
+        if self.idle is None:
+            return self._probe(draw)
+        batch, used = _used_by(lambda: self._read_seeded(draw), self.idle, _WATCH_SEED)
+        self.idle -= used
+        return self._read(draw) if used else batch
 
-        def seeded(seed: int, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _read_seeded(self, draw: Draw) -> Any:
+        seeders, samples = [seed_torch, *(_NEXT_VALUE.keys() - (self.idle or ()))], []
+        for index, seed in zip(draw.indices, draw.sample_seeds, strict=True):
             for seeder in seeders:
                 seeder(seed)
-            return _dropping_used(idle, function, argument) if probing else function(argument)
+            samples.append(self._sample(index))
+        for seeder in seeders:
+            seeder(draw.collate_seed)
+        return self._collate(samples, draw)
 
-        def read() -> Any:
-            pairs = zip(draw.sample_seeds, draw.indices, strict=True)
-            samples = [seeded(seed, self._sample, index) for seed, index in pairs]
-            return seeded(draw.collate_seed, lambda samples: self._collate(samples, draw), samples)
+    def _probe(self, draw: Draw) -> Any:
+        idle = self.idle = set(_NEXT_VALUE)
 
-        self.idle, watched = idle, len(idle)
-        if probing:
-            return read()
-        batch = _dropping_used(idle, lambda _: read(), None)
-        return batch if len(idle) == watched else self._read(draw)
+        def watched(seed: int, function: Callable[..., Any], *arguments: Any) -> Any:
+            seed_torch(seed)
+            result, used = _used_by(lambda: function(*arguments), _NEXT_VALUE, seed)
+            idle.difference_update(used)
+            return result
+
+        samples = [watched(seed, self._sample, i) for i, seed in zip(draw.indices, draw.sample_seeds, strict=True)]
+        return watched(draw.collate_seed, self._collate, samples, draw)
 
     def _sample(self, index: int) -> Any:
         try:
@@ -127,14 +147,6 @@ class _Reader(Dataset):
         if isinstance(error, InputError):
             return InputError(f"{start}: {error}")
         return RuntimeError(f"{start}: {type(error).__name__}: {error}")
-
-
-def _dropping_used(idle: set[Callable[[int], None]], function: Callable[[Any], Any], argument: Any) -> Any:
-    """Call the function, and take the generators that it drew from out of `idle`."""
-    before = {seeder: _SLOW_SEEDERS[seeder]() for seeder in idle}
-    result = function(argument)
-    idle -= {seeder for seeder, state in before.items() if _SLOW_SEEDERS[seeder]() != state}
-    return result
 
 
 def _outlive_signals(_: int) -> None:

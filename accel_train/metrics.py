@@ -65,16 +65,35 @@ class Mean:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Tensor | float) -> Mean:
-        return self * (1 / divisor)
+        return self.__mul__(1 / divisor)
 
     def __neg__(self) -> Mean:
         return self * -1
 
     def __sub__(self, other: Mean | Tensor | float) -> Mean:
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: Tensor | float) -> Mean:
         return -self + other
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Arithmetic with a tensor arrives here. Python would find the operators alone, but torch.compile would not."""
+        if len(args) == 2 and not kwargs:
+            left, right = args
+            if func in (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__):
+                return as_mean(left, "a term added to a Mean").__add__(right)
+            if func in (Tensor.sub, Tensor.sub_, Tensor.__sub__, Tensor.__isub__):
+                return as_mean(left, "a term added to a Mean").__sub__(right)
+            if func is Tensor.__rsub__:
+                return as_mean(right, "a term added to a Mean").__sub__(left)
+            if func in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__):
+                return left.__mul__(right) if isinstance(left, Mean) else right.__mul__(left)
+            if func in (Tensor.__rtruediv__, Tensor.__rdiv__) and not isinstance(left, Mean):
+                return right.__truediv__(left)
+            if func in (Tensor.div, Tensor.__truediv__) and not isinstance(right, Mean):
+                return left.__truediv__(right)
+        raise InputError("a Mean can only be scaled and added. Apply other functions to its total, term by term.")
 
     def __repr__(self) -> str:
         return " + ".join(f"Mean({total}, {count})" for total, count in self.parts)

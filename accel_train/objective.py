@@ -102,7 +102,7 @@ class Weigher:
         share = size * ranks / self.batch_size
         if counts is not None and counted:
             order = _match(counted, terms, counts.names)
-            scales = iter(reciprocal(counts.whole[index]) * ranks * bool(size) for index in order)  # type: ignore[index]
+            scales = iter(reciprocal(counts.whole[index]) * ranks * bool(size) for index in order)
             weights = [share if part.count is None else next(scales) for part in parts]
             scaled = [total * weight for total, weight in zip(totals, weights, strict=True)]
             return sum(scaled[1:], scaled[0]), [counts.here[index] for index in order]

@@ -33,6 +33,8 @@ def _tally(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _tally_in_chunks(decode: Decode, latents: Any, points: Tensor, labels: Tensor, chunk_size: int | None) -> Tensor:
+    if not isinstance(points, Tensor):
+        raise InputError("the shapes of a batch have different numbers of queries. Use a batch size of 1.")
     if points.ndim != 3 or points.shape[:2] != labels.shape[:2]:
         raise InputError(
             f"points must be [shapes, queries, 3] with one label each, not {list(points.shape)} "

@@ -35,6 +35,8 @@ def build_optimizer(task: Task, config: TrainConfig) -> Optimizer:
     cls, arguments = config.optimizer, {}
     if is_spec(cls):
         cls, arguments = import_class(cls["class_path"], "optimizer", Optimizer), dict(cls["init_args"])
+    if cls is torch.optim.LBFGS:
+        raise InputError("LBFGS evaluates the loss several times a step. Use it in your own loop.")
     for key in arguments.keys() & {"lr", "weight_decay"}:
         if arguments[key] != getattr(config, key):
             raise InputError(f"optimizer.{key} would be overruled by the config's own {key}. Set it there instead.")
@@ -47,11 +49,6 @@ def build_optimizer(task: Task, config: TrainConfig) -> Optimizer:
         optimizer = cls(list(groups), **arguments)
     except ValueError as error:
         raise InputError(f"optimizer: {error}") from error
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise InputError(
-            f"{type(optimizer).__name__} evaluates the loss several times a step. Use it in your own loop."
-        )
     return optimizer
 
 

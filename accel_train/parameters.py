@@ -107,7 +107,7 @@ def _distances_from_output(module: nn.Module) -> dict[str, int]:
     owners = [(path, part) for path, part in unwrap(module).named_modules() if hasattr(part, "layer_patterns")]
     if owners:
         path, owner = owners[0]
-        layers: list[Any] = list(owner.layer_patterns())  # type: ignore[operator]
+        layers: list[Any] = list(owner.layer_patterns())
         distances = dict.fromkeys(names, 0)
         for index, patterns in enumerate(layers):
             patterns = [f"{path}.{p}".lstrip(".") for p in ([patterns] if isinstance(patterns, str) else patterns)]

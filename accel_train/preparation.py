@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_train.checkpoint.weights import load_weights
+from accel_train.compiling import Compiled, compile_backend
 from accel_train.config import TrainConfig, WeightSource
-from accel_train.console import say
 from accel_train.errors import InputError
 from accel_train.freezing import freeze, freeze_names
 from accel_train.loading import Loader
@@ -31,21 +31,27 @@ from accel_train.sampling import Plan
 from accel_train.task import Task, loss_terms
 
 
-def load_starting_weights(task: Task, config: TrainConfig, verbose: bool) -> list[str]:
-    """Apply the config's `load_weights`, and return the names that it asks to freeze."""
+def load_starting_weights(task: Task, config: TrainConfig, notes: list[str]) -> list[str]:
+    """Apply the config's `load_weights`, add its reports to `notes`, and return the names that are to be frozen."""
     sources = config.load_weights if isinstance(config.load_weights, list) else [config.load_weights]
     to_freeze = []
     for entry in filter(None, sources):
         source = entry if isinstance(entry, WeightSource) else WeightSource(entry)
-        report = load_weights(task, **vars(source) | {"freeze": False})
-        to_freeze += report.loaded if source.freeze else []
-        if verbose:
-            say(f"{'loaded' if source.copy else 'matched'} weights from {source.path}:\n{report}")
+        report = load_weights(task, **vars(dataclasses.replace(source, freeze=False)))
+        to_freeze += report.loaded if source.freeze or _freezes_all_loaded(task, config) else []
+        notes.append(f"{'loaded' if source.copy else 'matched'} weights from {source.path}:\n{report}")
     return to_freeze
 
 
+def _freezes_all_loaded(task: Task, config: TrainConfig) -> bool:
+    """With `load_weights`, every Task has the preset "checkpoint", unless it uses that name itself."""
+    is_taken = "checkpoint" in task.freeze_presets or "checkpoint" in task._modules
+    return "checkpoint" in config.freeze and bool(config.load_weights) and not is_taken
+
+
 def apply_freezing(task: Task, config: TrainConfig, loaded: list[str]) -> None:
-    freeze(task, config.freeze, update_statistics=config.update_frozen_statistics)
+    patterns = [word for word in config.freeze if word != "checkpoint" or not _freezes_all_loaded(task, config)]
+    freeze(task, patterns, update_statistics=config.update_frozen_statistics)
     freeze_names(task, set(loaded), config.update_frozen_statistics)
 
 
@@ -139,25 +145,11 @@ def find_micro_batch_size(task: Task, dataset: Any, config: TrainConfig, process
     return size
 
 
-def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
-    """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
-    launcher = processes.accelerator.state.dynamo_plugin.backend.value.lower()
-    if launcher != "no":
-        if config.compile not in (None, True, launcher):
-            raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {config.compile}")
-        return None
-    if isinstance(config.compile, str) and config.compile not in (known := torch.compiler.list_backends(())):
-        raise InputError(f"compile must be true, false or a backend such as inductor, not {config.compile!r}: {known}")
-    return "inductor" if config.compile is True else config.compile or None
-
-
 def wrap(task: Task, config: TrainConfig, processes: Processes) -> nn.Module:
     """The Task's loss, compiled and prepared by Accelerate."""
     accelerator, model = processes.accelerator, Objective(task)
     if backend := compile_backend(config, processes):
-        # Each shape gets its own code. Left to itself, dynamo would switch to general code at the second shape, and
-        # which code a step ran would depend on where the run was last resumed.
-        model.forward = torch.compile(model.forward, backend=backend, dynamic=False)  # type: ignore[method-assign]
+        model.forward = Compiled(model.forward, backend)  # type: ignore[method-assign]
     if processes.is_sharded:
         return _shard(model, processes)
     # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step, which would make

@@ -33,7 +33,9 @@ def as_pixels(picture: Any) -> np.ndarray:
     if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
-        raise InputError(f"a preview must be a Mesh or one picture with 1, 3 or 4 channels, not {_array(picture).shape}")
+        raise InputError(
+            f"a preview must be a Mesh or one picture with 1, 3 or 4 channels, not {_array(picture).shape}"
+        )
     if pixels.dtype.kind in "fb":
         pixels = np.nan_to_num(pixels.astype(np.float32)).clip(0, 1) * 255 + 0.5
     return pixels.clip(0, 255).astype(np.uint8)

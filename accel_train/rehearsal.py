@@ -93,7 +93,7 @@ def _fingerprint(value: Any, depth: int = 2) -> Any:
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
-        return repr(value.get_state()[2:])
+        return repr(value.get_state())
     return id(value)
 
 

@@ -21,6 +21,9 @@ class BufferGuard:
         self._layout: list[tuple[Any, ...]] = []
         self._packs: list[_Pack] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._owners)
+
     def buffers(self) -> list[Tensor]:
         """Looked up afresh, since a forward pass may assign new tensors. Broadcast views cannot be written to."""
         found = (buffer for owner in self._owners for buffer in owner._buffers.values() if buffer is not None)

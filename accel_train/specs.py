@@ -31,12 +31,12 @@ _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 def class_path(cls: Any) -> str:
     """The shortest dotted name of a class, which for ours is the public one."""
-    parts = cls.__module__.split(".")
+    parts, name = cls.__module__.split("."), cls.__qualname__
     for end in range(1, len(parts)):
         package = ".".join(parts[:end])
-        if getattr(sys.modules.get(package), cls.__qualname__, None) is cls:
-            return f"{package}.{cls.__qualname__}"
-    return f"{cls.__module__}.{cls.__qualname__}"
+        if getattr(sys.modules.get(package), name, None) is cls:
+            return f"{package}.{name}"
+    return ".".join([*parts, name])
 
 
 def describe(value: Any) -> Any:
@@ -152,7 +152,7 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
 
 def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """A callable's named parameters with their annotations evaluated, and whether it takes other names too."""
-    function = target.__init__ if isinstance(target, type) else target
+    function = target.__init__ if inspect.isclass(target) else target
     if function is nn.Module.__init__ or function is object.__init__:
         return {}, False
     parameters = list(inspect.signature(function).parameters.values())[isinstance(target, type) :]

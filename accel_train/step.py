@@ -42,7 +42,7 @@ class Step:
         self.weigher = Weigher(processes, config.batch_size)
         self.guard = BufferGuard(task)
         self.keep_gradients = False  # zero them in place, for graphs that accumulate into the same memory
-        self.is_updating = False  # whether an exception may have left the weights half changed
+        self._is_updating = False  # whether an exception may have left the weights half changed
         self._has_begun = False
         self.failures = torch.zeros((), device=self.device)  # in a row
         self._poison = torch.zeros((), device=self.device)  # NaN once any loss of this step is not finite
@@ -91,10 +91,14 @@ class Step:
             entries += [("outcome", name, 0, value) for name, value in self._update().items()]
         return _reading(entries, self.device)
 
-    def abandon(self) -> None:
-        """Undo a step that failed before its update."""
-        if self._has_begun:
-            self.guard.restore(torch.ones((), dtype=torch.bool, device=self.device))
+    def abandon(self) -> bool:
+        """Undo a step that raised an exception, and return whether that could be done."""
+        if not self._has_begun:
+            return True
+        if self._is_updating or any(name.endswith("_extra_state") for name in self.task.state_dict()):
+            return False
+        self.guard.restore(torch.ones((), dtype=torch.bool, device=self.device))
+        return True
 
     def _begin(self) -> None:
         if self.keep_gradients:
@@ -104,11 +108,12 @@ class Step:
                 parameter.grad = None
         if self.processes.is_sharded:  # DDP does this itself
             self.processes.copy_from_main(self.guard.buffers())
-        self.guard.remember()
+        if self.guard:
+            self.guard.remember()
 
     def _update(self) -> dict[str, Tensor]:
         scaler = self.accelerator.scaler
-        for spoiled in self.guard.spoiled():
+        for spoiled in self.guard.spoiled() if self.guard else ():
             self._poison.masked_fill_(spoiled.to(self.device), torch.nan)
         poison = self.processes.sum(self._poison)
         if scaler is not None:
@@ -119,16 +124,17 @@ class Step:
         skip = failed = (norm * 0 + poison).isnan() | halted
         if scaler is not None:  # an overflow of the scaled gradients alone is how fp16 finds its scale
             failed = skip & (poison.isnan() | halted | (scaler.scale(torch.ones_like(poison)) <= 1))
-        self.is_updating = True
+        self._is_updating = True
         self.optimization.update_unless(skip)
         if self._after_update is not None and (self.optimization.is_fused or not skip):
             reshard(self.model, self.processes)
             call_unless(skip, self._after_update, self.all_parameters)
-        self.guard.restore(skip)
+        if self.guard:
+            self.guard.restore(skip)
         if scaler is not None:
             scaler.update()
         self.failures.add_(1).mul_(failed)
-        self.is_updating = False
+        self._is_updating = False
         return {"grad_norm": norm, "skipped": skip, "failures": self.failures}
 
     def _clip(self) -> Tensor:
@@ -167,7 +173,8 @@ def _entries(terms: dict[str, Mean], assumed: list[Any]) -> list[tuple[str, str,
 
 
 def _reading(entries: list[tuple[str, str, int, Any]], device: torch.device) -> Reading:
-    layout, values = [], []
+    layout: list[tuple[str, str, int, float | None]] = []
+    values = []
     for role, name, index, value in entries:
         if isinstance(value, Tensor) and value.device.type == device.type:
             values.append(value.detach())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -13,6 +14,8 @@ from accel_train.errors import InputError
 from accel_train.metrics import Mean, as_mean
 from accel_train.nested import map_tensors
 from accel_train.specs import describe
+
+_NO_PARAMETER = torch.empty(0)
 
 
 class Scheduled(dict[str, Tensor]):
@@ -118,8 +121,8 @@ def _widen(tensor: Tensor) -> Tensor:
 def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
     """`predict` under the caller's autocast, then `loss` in float32, with every term as a Mean."""
     outputs = map_tensors(_widen, task.predict(batch))
-    device = next(task.parameters(), torch.empty(0)).device.type
-    with torch.autocast(device, enabled=False):
+    device = next(task.parameters(), _NO_PARAMETER).device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
         result = task.loss(outputs, batch)
     terms = result if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in terms:

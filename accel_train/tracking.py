@@ -30,6 +30,7 @@ class Tracking:
         self.folder, self.config, self.samples, self.first_step, self.wandb_id = folder, config, samples, step, wandb_id
         self.total_steps = config.total_steps(samples)
         self._trackers: dict[str, Any] = {}
+        self._reported: set[str] = set()
         self._bar: Any = None
         self._inline: dict[str, Any] = {}
 
@@ -62,7 +63,10 @@ class Tracking:
             try:
                 getattr(tracker, method, lambda *_: None)(*args)
             except Exception as error:
-                warn(f"{name} failed to {method.replace('_', ' ')}: {type(error).__name__}: {error}")
+                message = f"{name} failed to {method.replace('_', ' ')}: {type(error).__name__}: {error}"
+                if message not in self._reported:
+                    warn(message)
+                self._reported.add(message)
 
     def advance(self) -> None:
         if self._bar is not None:

@@ -113,7 +113,7 @@ def write(target: Path, contents: Contents) -> None:
         staging.mkdir(parents=True)
         files = {}
         for name, tensors in contents.tensors.items():
-            if tensors or name == MODEL:
+            if tensors or name == MODEL or (name == OPTIMIZER and "optimizer" in contents.manifest):
                 write_tensors(staging / name, tensors)
                 files[name] = _fingerprint(staging / name)
         manifest = {"format_version": FORMAT_VERSION, "files": files, **contents.manifest}

@@ -61,15 +61,20 @@ class Writer:
         format.write(self.folder.checkpoint_dir / format.folder_name(step), snapshot)
         then()
 
-    def write_in_background(self, snapshot: Contents, then: Callable[[], None]) -> None:
+    def start(self, snapshot: Contents, then: Callable[[], None], in_background: bool) -> None:
+        """`write`, with any error kept for `check` and `wait` to raise."""
+
         def work() -> None:
             try:
                 self.write(snapshot, then)
-            except BaseException as error:  # raised again by `check`
+            except Exception as error:
                 self._error = error
 
-        self._thread = threading.Thread(target=work, name="checkpoint writer")
-        self._thread.start()
+        if in_background:
+            self._thread = threading.Thread(target=work, name="checkpoint writer")
+            self._thread.start()
+        else:
+            work()
 
     def check(self) -> None:
         """Raise the background write's error, if it has failed."""

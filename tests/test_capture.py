@@ -1,0 +1,197 @@
+"""Captured training equals uncaptured training: with CUDA graphs on a GPU, and with a tape that acts like one on a CPU."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from toys import EVERYTHING, Averaged, Masked, Points, Regression, TwoMasks, assert_same_run, fit, rows, trainer
+
+import accel_train as at
+from accel_train import capture, optimization
+from accel_train.rehearsal import HostReads
+
+
+class Tape(TorchDispatchMode):
+    """Replays operators on the recorded tensors, with Python's part in them frozen, as a CUDA graph does."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.warming_up = contextlib.nullcontext
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten":
+            self.calls.append((func, args, kwargs or {}, [x.data for x in tree_leaves(result) if torch.is_tensor(x)]))
+        return result
+
+    def record(self, function):
+        calls = self.calls = []
+        with self:
+            result = function()
+        has_run = [True]  # recording ran it, which a real capture would not have
+
+        @torch.no_grad()
+        def replay():
+            for func, args, kwargs, outputs in () if has_run and has_run.pop() else calls:
+                if not func.is_view and torch.Tag.inplace_view not in func.tags:
+                    fresh = [x for x in tree_leaves(func(*args, **kwargs)) if torch.is_tensor(x)]
+                    for output, value in zip(outputs, fresh, strict=True):
+                        output.copy_(value)
+
+        return replay, result
+
+
+@pytest.fixture(params=["tape", pytest.param("cuda", marks=pytest.mark.gpu)])
+def replays(request, monkeypatch):
+    """Makes capture possible, and counts how often each graph is replayed."""
+    counts, device = [], "cuda" if request.param == "cuda" else "cpu"
+
+    class Counting(capture.CudaGraphs if device == "cuda" else Tape):
+        def record(self, function):
+            (replay, result), index = super().record(function), len(counts)
+            counts.append(0)
+            return lambda: counts.__setitem__(index, counts[index] + 1) or replay(), result
+
+    monkeypatch.setenv("ACCELERATE_USE_CPU", str(device == "cpu"))
+    monkeypatch.setitem(capture.BACKENDS, device, Counting)
+    monkeypatch.setattr(optimization, "DEVICE_SCALARS", {device})
+    return counts
+
+
+def both_ways(make_task, data=None, **settings):
+    settings = {"steps": 16, "log_every": 3, "eval_every": 5, "val_data": Points(4)} | settings
+    data = data or Points(noisy=True)
+    fit(make_task(), data, run_dir="uncaptured", **settings)
+    for stop in (9, None):
+        fit(make_task(), data, cuda_graph=True, stop_after=stop, **settings)
+    assert_same_run("run", "uncaptured")
+
+
+@pytest.mark.parametrize(("micro", "graphs"), [(8, 1), (3, 3)])
+def test_with_schedules_ema_dropout_evaluation_a_nan_and_a_resume(replays, micro, graphs):
+    data = Points(100, noisy=True)
+    data.x[5] = torch.nan
+    both_ways(Averaged, data, micro_batch_size=micro, **EVERYTHING)
+    assert replays == [6] * graphs + [4] * graphs
+    assert rows()[-2]["train/skipped_steps"] >= 1
+
+
+def test_with_declared_counts(replays):
+    both_ways(TwoMasks, micro_batch_size=4, weight_decay=0.1)
+    assert replays == [6, 6, 4, 4]
+
+
+def test_decay_from_a_device_scalar_equals_the_optimizers_own(replays, monkeypatch):
+    fit(task := Masked(), cuda_graph=True, **EVERYTHING)
+    monkeypatch.setattr(optimization, "DEVICE_SCALARS", set())
+    fit(plain := Masked(), run_dir="plain", **EVERYTHING)
+    torch.testing.assert_close(task.state_dict(), plain.state_dict())
+
+
+class Ragged(Points):
+    def collate(self, samples):
+        return torch.utils.data.default_collate(samples) | {"padding": torch.zeros(random.randint(1, 3))}
+
+
+def test_recurring_shapes_get_a_graph_each_up_to_a_limit(replays, monkeypatch):
+    monkeypatch.setattr(capture, "MAX_GRAPHS", 2)
+    fit(Masked(), Ragged(), run_dir="uncaptured", steps=40)
+    fit(Masked(), Ragged(), cuda_graph=True, steps=40)
+    assert_same_run("run", "uncaptured")
+    assert len(replays) == 2 and min(replays) > 1
+
+
+class Awkward(Regression):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.calls = how, 0
+
+    def count(self):
+        self.calls += 1
+        return self.calls
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+    def predict(self, batch):
+        x = batch["x"]
+        factors = {
+            "reads a value on the host (.item()": lambda: 2 if x.sum() > 0 else 1,
+            "reads a value on the host (.tolist()": lambda: x.tolist()[0][0],
+            "reads a value on the host (indexing with a mask": lambda: x[x > 0].sum(),
+            "draws from Python's generator": random.random,
+            "draws from NumPy's generator": np.random.rand,
+            "changes its attribute 'calls'": self.count,
+            "looks at the text": lambda: 1 + (batch["more"][0][0] == "text"),
+        }
+        return self.net(x) * factors[self.how]()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "reads a value on the host (.item()",
+        "reads a value on the host (.tolist()",
+        "reads a value on the host (indexing with a mask",
+        "draws from Python's generator",
+        "draws from NumPy's generator",
+        "changes its attribute 'calls'",
+        "looks at the text",
+    ],
+)
+def test_what_cannot_be_captured_is_named_and_runs_uncaptured(replays, how, capsys):
+    both_ways(lambda: Awkward(how), val_data=None)
+    assert replays == []
+    assert capsys.readouterr().err.count(f"running uncaptured, because the Task {how}") == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"optimizer": "SGD"}, "only fused Adam"), ({"schedules": {"beta1": at.Linear(0.9, 0.5)}}, "schedule of beta1")],
+)
+def test_settings_that_cannot_be_captured(replays, settings, reason, capsys):
+    both_ways(Regression, **settings)
+    assert replays == [] and reason in capsys.readouterr().err
+
+
+def test_an_attribute_changed_from_the_loop_is_noticed(replays):
+    for run_dir in ("uncaptured", "run"):
+        running = trainer(Regression(dropout=0.5), run_dir=run_dir, steps=14, cuda_graph=run_dir == "run")
+        for step in running.steps():
+            running.task.net[3].p = 0.5 if step < 7 else 0.1
+    assert_same_run("run", "uncaptured")
+    assert replays == [4, 4]
+
+
+def test_without_a_gpu_the_switch_says_so_and_changes_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    both_ways(Averaged, **EVERYTHING)
+    assert "because the device is cpu" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("micro", [8, 4])
+def test_compiled_in_bf16(micro, capsys):
+    both_ways(Averaged, micro_batch_size=micro, compile=True, precision="bf16", **EVERYTHING)
+    assert "uncaptured, because" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("make_task", "reads"), [(Averaged, 0), (TwoMasks, 0), (lambda: Awkward("reads a value on the host (.item()"), 16)]
+)
+def test_no_host_read_between_reports(make_task, reads):
+    steps = trainer(make_task(), steps=20, log_every=10, micro_batch_size=4, **EVERYTHING).steps()
+    while next(steps) < 10:
+        pass
+    with HostReads() as seen:
+        while next(steps) < 18:
+            pass
+    assert len(seen.found) == reads

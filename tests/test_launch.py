@@ -1,0 +1,113 @@
+"""The real launcher, with the configs that we ship."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.commands.config.config_args import load_config_from_file
+from ranks import Job, free_port
+from toys import Regression, fit, saved, saved_steps
+
+from accel_train.cli import main
+from accel_train.config_file import bundled
+
+CONFIG = """
+task: {class_path: toys.Masked, init_args: {dropout: 0.2}}
+train_data: {class_path: toys.Points, init_args: {noisy: true}}
+val_data: {class_path: toys.Points}
+run_dir: run
+steps: 6
+batch_size: 8
+micro_batch_size: 2
+"""
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    Path("c.yaml").write_text(CONFIG)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PATH", os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+
+def launch(config, *flags):
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", bundled()[f"launch/{config}"]]
+    command += [*map(str, flags), "-m", "accel_train", "train", "c.yaml"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(*launchers):
+    output = "".join(launcher.communicate(timeout=300)[0] for launcher in launchers)
+    assert not any(launcher.returncode for launcher in launchers), output
+    return output
+
+
+def assert_equals_one_process():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        assert main(["train", "c.yaml", "--run_dir", "alone"]) == 0
+    torch.testing.assert_close(saved("run"), saved("alone"))
+
+
+def test_several_processes_without_a_gpu():
+    output = finish(launch("multi-gpu", "--num_processes", 2, "--main_process_port", free_port()))
+    assert output.count("on cpu, 2 processes") == 1 and "find_unused_parameters" not in output
+    assert_equals_one_process()
+
+
+def test_a_run_whose_launcher_is_killed_saves_and_exits():
+    Path("c.yaml").write_text(CONFIG.replace("steps: 6", "steps: 20000\nsave_every: null\nlog_every: 1"))
+    launcher = launch("one-gpu")
+    while "step 1/" not in (line := launcher.stdout.readline()):
+        assert line
+    launcher.terminate()
+    assert "saved and stopped" in launcher.stdout.read()
+    assert launcher.wait() and saved_steps()[0] < 20000
+
+
+def test_two_nodes_on_loopback():
+    flags = ["--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    output = finish(*[launch("multi-node", *flags, "--machine_rank", rank) for rank in (0, 1)])
+    assert output.count("on cpu, 2 processes") == 1
+    assert_equals_one_process()
+
+
+def test_the_other_launcher_configs_parse():
+    assert load_config_from_file(str(bundled()["launch/one-gpu"])).num_processes == 1
+    assert load_config_from_file(str(bundled()["launch/fsdp2"])).fsdp_config["fsdp_version"] == 2
+
+
+def with_a_lonely_accelerator():
+    fit(Regression(), accelerator=Accelerator())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Accelerate joins the processes itself where there is a GPU")
+def test_two_independent_runs_are_refused():
+    job = Job(with_a_lonely_accelerator, count=2)
+    assert job.exit_codes() == [1, 1] and "cpu=True" in job.output
+
+
+@pytest.mark.slow
+def test_the_slurm_script_requeues_after_its_signal():
+    """With stand-ins for SLURM's two commands, as there is no cluster to test on."""
+    scripts = {
+        "srun": 'shift; echo $$ > pid; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
+    }
+    for name, body in scripts.items():
+        Path(name).write_text(f"#!/bin/bash\n{body}\n")
+        Path(name).chmod(0o755)
+    command = ["bash", bundled()["launch/slurm"], "c.yaml", "--steps", "1e6", "--log_every", "1"]
+    job = subprocess.Popen(command, env=os.environ | {"SLURM_JOB_ID": "7"})
+    while not Path("run/metrics.jsonl").exists():
+        assert job.poll() is None
+        time.sleep(0.1)
+    os.kill(int(Path("pid").read_text()), signal.SIGUSR1)
+    assert job.wait(60) == 128 + signal.SIGUSR1
+    assert Path("requeued").read_text() == "requeue 7\n" and saved_steps()

@@ -1,0 +1,76 @@
+"""FSDP2, through Accelerate's own preparation.
+
+Accelerate turns FSDP into DDP on a CPU, so there the tests tell it afterwards that it may shard.
+"""
+
+import os
+
+import pytest
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import PartialState
+from ranks import on_ranks
+from torch.distributed.tensor import DTensor
+from toys import EVERYTHING, Averaged, Points, assert_same_run, fit, rows, saved
+
+
+def sharding_accelerator(precision, gpu):
+    wrap = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Linear"]}
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True, **wrap)
+    if gpu:  # two shards on one card
+        os.environ["LOCAL_RANK"] = "0"
+        torch.distributed.init_process_group("gloo")
+    accelerator = Accelerator(cpu=not gpu, mixed_precision=precision, fsdp_plugin=plugin)
+    if not gpu:
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = plugin
+    return accelerator
+
+
+class Checked(Averaged):
+    def loss(self, outputs, batch):
+        assert outputs.dtype == batch["y"].dtype == torch.float32
+        return super().loss(outputs, batch)
+
+    def preview(self, batch):
+        return {"average": self.average(batch["x"])}
+
+
+def train(run_dir, stop=None, accelerator=None):
+    task, data = Checked(norm=False), Points(30, noisy=True)
+    data.x[3] = torch.nan
+    settings = EVERYTHING | {"steps": 9, "micro_batch_size": 3, "log_every": 2, "eval_every": 2, "tf32": False}
+    fit(task, data, Points(7), accelerator, run_dir=run_dir, stop_after=stop, **settings)
+    return task
+
+
+def sharded(jobs, gpu, precision="no"):
+    accelerator = sharding_accelerator(precision, gpu)
+    for job in jobs:
+        weight = train(*job, accelerator).net[0].weight
+        assert isinstance(weight, DTensor) and weight.to_local().shape == (4, 4)
+
+
+DEVICES = [False, pytest.param(True, marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_sharded_runs_resume_exactly_and_move_to_and_from_unsharded_ones(gpu):
+    if torch.cuda.is_available() and not gpu:
+        pytest.skip("the unsharded half would run on the GPU, with other noise")
+    train("alone")
+    train("moved", 3)
+    on_ranks(2, sharded, [("unbroken", None), ("run", 4), ("run", None), ("moved", 6)], gpu)
+    train("moved")
+    assert_same_run("run", "unbroken")
+    for run_dir in ("run", "moved"):
+        for file in ("model.safetensors", "optimizer.safetensors"):
+            torch.testing.assert_close(saved(run_dir, file), saved("alone", file))
+        assert rows(run_dir) == [pytest.approx(row, rel=1e-4) for row in rows("alone")]
+    assert rows()[-2]["train/skipped_steps"] >= 2
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_the_loss_stays_in_fp32_under_bf16(gpu):
+    on_ranks(2, sharded, [("run", None)], gpu, "bf16")
+    assert rows()[-1]["val/loss"] < rows()[1]["val/loss"]
