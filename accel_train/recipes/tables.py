@@ -1,33 +1,25 @@
 """Reading the small text files that people type or export: lists of names, matrices and tables of numbers."""
 
-import codecs
 import re
 from pathlib import Path
 
 import numpy as np
 
 from accel_train.errors import InputError
+from accel_train.text import decode_text
 
 MAX_BYTES = 256 * 2**20
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 _PLAIN = str.maketrans({"−": "-", "[": " ", "]": " ", '"': " "})
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """Each line's number and text, without blank lines and # comments. UTF-8, UTF-16 and Latin-1 are all read."""
+    """Each line's number and text, without blank lines and # comments."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(
                 f"{path} is over {MAX_BYTES >> 20} MiB, the limit for text. Split it, or use a binary format."
             )
-        data = path.read_bytes()
-        encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
-        if encoding == "utf-8-sig" and 0 in data[:2]:
-            encoding = "utf-16-le" if data[0] else "utf-16-be"
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            text = data.decode("latin-1")
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     lines = (line.strip().strip("\ufeff\x1a") for line in text.splitlines())

@@ -1,10 +1,13 @@
 """The networks that DCEIFlow and RAFT are made of. `width` scales every channel count of the published models."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 STRIDE = 8
+Norm = Literal["batch", "instance", "layer"]
 
 
 def channels(published: int, width: float) -> int:
@@ -16,18 +19,19 @@ def _conv(inputs: int, outputs: int, size: int | tuple[int, int], stride: int = 
     return nn.Conv2d(inputs, outputs, (rows, columns), stride, padding=(rows // 2, columns // 2))
 
 
-def _instance_norm(width: int) -> nn.Module:
-    """The same function as `nn.InstanceNorm2d`, with a faster kernel."""
-    return nn.GroupNorm(width, width, affine=False)
+def _norm(kind: Norm, width: int) -> nn.Module:
+    """One group for each channel is `nn.InstanceNorm2d`, with a faster kernel."""
+    if kind == "batch":
+        return nn.BatchNorm2d(width)
+    return nn.GroupNorm({"instance": width, "layer": 1}[kind], width, affine=False)
 
 
 class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, batch_norm: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: Norm) -> None:
         super().__init__()
-        norm = nn.BatchNorm2d if batch_norm else _instance_norm
         self.conv1, self.conv2 = _conv(inputs, outputs, 3, stride), _conv(outputs, outputs, 3)
-        self.norm1, self.norm2 = norm(outputs), norm(outputs)
-        self.norm3 = norm(outputs) if stride > 1 else None
+        self.norm1, self.norm2 = _norm(norm, outputs), _norm(norm, outputs)
+        self.norm3 = _norm(norm, outputs) if stride > 1 else None
         # Checkpoints hold this norm under both of its names.
         self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), self.norm3) if self.norm3 else nn.Identity()
 
@@ -39,13 +43,13 @@ class Residual(nn.Module):
 class Encoder(nn.Module):
     """Features at an eighth of the resolution."""
 
-    def __init__(self, inputs: int, outputs: int, width: float, batch_norm: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, width: float, norm: Norm) -> None:
         super().__init__()
         a, b, c = (channels(published, width) for published in (64, 96, 128))
-        self.norm1 = nn.BatchNorm2d(a) if batch_norm else _instance_norm(a)
+        self.norm1 = _norm(norm, a)
         self.conv1 = _conv(inputs, a, 7, 2)
         self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(Residual(before, after, stride, batch_norm), Residual(after, after, 1, batch_norm))
+            nn.Sequential(Residual(before, after, stride, norm), Residual(after, after, 1, norm))
             for before, after, stride in ((a, a, 1), (a, b, 2), (b, c, 2))
         )
         self.conv2 = _conv(c, outputs, 1)

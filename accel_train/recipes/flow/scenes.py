@@ -17,7 +17,7 @@ class MovingLayers(Generated):
 
     Args:
         size: [height, width].
-        motion: the greatest shift of a layer along each axis, in pixels.
+        motion: the background's greatest shift along each axis, in pixels. Blobs add up to 60% of it.
         events: whether to simulate events, which RAFT does not need.
     """
 
@@ -46,6 +46,7 @@ class MovingLayers(Generated):
 
         centre = draw((0, width), (0, height))
         shift = self.motion * draw((-1, 1), (-1, 1))
+        shift[1:] = shift[0] + 0.6 * shift[1:]  # the camera moves everything
         turn = np.exp(draw((-1, 1), (-1, 1)) * min(0.3, 0.5 * self.motion / max(self.size)))
         outline = np.exp(draw((1.3, 2), (0, 7))) / min(self.size)
         power, squash = rng.choice([1, 2, 4], layers), rng.uniform(0.7, 1.4, layers).astype(np.float32)
@@ -60,9 +61,9 @@ class MovingLayers(Generated):
         forward = seen[0] * turn.ravel()[front[0]] + (centre + shift).ravel()[front[0]] - pixels
         backward = seen[1] + centre.ravel()[front[1]] - pixels
 
-        images = _paint(rng, seen * np.exp(draw((-1.8, -1), (0, 7))).ravel()[front], front, layers)
+        images = _paint(rng, seen * np.exp(draw((-2.1, -1.2), (0, 7))).ravel()[front], front, layers)
         flows = [(np.stack([flow.real, flow.imag]), np.ones(self.size, bool)) for flow in (forward, backward)]
-        voxels = voxelize(simulate(images, flows[0][0], rng.uniform(0.1, 0.25)), *self.size) if self.events else None
+        voxels = voxelize(simulate(images, flows[0][0], rng.uniform(0.08, 0.2)), *self.size) if self.events else None
         return make_sample(images, flows, voxels)
 
 
@@ -79,4 +80,4 @@ def _paint(rng: np.random.Generator, texels: np.ndarray, front: np.ndarray, laye
     x, y = (abs(axis % (2 * last) - last) for axis in (texels.real, texels.imag))
     grid = np.stack([x / last, (y + _TEXELS * front) / (layers * _TEXELS - 1)], -1).astype(np.float32) * 2 - 1
     colors = F.grid_sample(atlas.expand(2, -1, -1, -1), torch.from_numpy(grid), align_corners=True)
-    return (255 * (1.5 * colors).sigmoid()).permute(0, 2, 3, 1).numpy()
+    return (255 * (1.5 * (4 * colors).tanh() + 0.3 * colors).sigmoid()).permute(0, 2, 3, 1).numpy()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from accel_train.previews import write_png
 from accel_train.recipes.flow import events, scores
 from accel_train.recipes.flow.files import write_flo
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
+from accel_train.recipes.flow.motion_filters import start_as_motion_filters
 from accel_train.recipes.flow.samples import BACKWARD, FORWARD
 from accel_train.recipes.folders import output_stems, spare_inputs
 from accel_train.recipes.images import find_images, read_image
@@ -64,8 +65,8 @@ class _RecurrentFlow(Task):
                 f"width, levels, iterations and radius must be positive: got {width}, {levels}, {iterations}, {radius}"
             )
         self.levels, self.radius, self.iterations, self.gamma = levels, radius, iterations, gamma
-        self.fnet = Encoder(3, channels(256, width), width)
-        self.cnet = Encoder(3, 2 * channels(128, width), width, batch_norm=True)
+        self.fnet = Encoder(3, channels(256, width), width, "instance")
+        self.cnet = Encoder(3, 2 * channels(128, width), width, "batch")
         self.update_block = UpdateBlock(levels * (2 * radius + 1) ** 2, width, with_events)
         parts = {
             name: [part for part in preset if with_events or hasattr(self, part)] for name, preset in _PRESETS.items()
@@ -187,6 +188,9 @@ class DCEIFlow(_RecurrentFlow):
         gamma: each iteration's loss is weighted by this times the next one's weight.
         feature_weight: of the L1 distance between the second image's features and their stand-in.
         bidirectional: also train from the second image back, on `reversed_event_voxel`, `flow10_gt` and `flow10_valid`.
+        event_norm: `layer` normalizes the event encoder's channels together, which keeps their relative strength
+            and with it the camera's motion. The published `instance` takes far longer to learn that.
+        motion_init: start the event encoder as a bank of motion filters. Short runs from scratch need this.
     """
 
     def __init__(
@@ -198,11 +202,18 @@ class DCEIFlow(_RecurrentFlow):
         gamma: float = 0.8,
         feature_weight: float = 10.0,
         bidirectional: bool = True,
+        event_norm: Literal["instance", "layer"] = "instance",
+        motion_init: bool = False,
     ) -> None:
         super().__init__(width, levels, radius, iterations, gamma, with_events=True)
         self.feature_weight, self.bidirectional = feature_weight, bidirectional
         self.fusion = Fusion(width)
-        self.enet = Encoder(2 * events.BINS, channels(256, width), width)
+        self.enet = Encoder(2 * events.BINS, channels(256, width), width, event_norm)
+        if motion_init:
+            start_as_motion_filters(self.enet)
+            with torch.no_grad():  # The images' features start small, so that their noise does not drown the events'.
+                self.fnet.conv2.weight.mul_(0.1)
+                self.cnet.conv2.weight.mul_(0.1)
 
     def _one_way(self, image: Tensor, features: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
         event_features = self.enet(2 * _padded(voxels, "constant") - 1)

@@ -187,6 +187,8 @@ def _co3d_camera(path: Path) -> tuple[np.ndarray, np.ndarray, float]:
             pose, intrinsics, farthest = camera["camera_pose"], camera["camera_intrinsics"], camera["maximum_depth"]
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path}: {error}. Replace it, or unlist the frame.") from error
+    if pose.shape != (4, 4) or not np.isfinite(pose).all():
+        raise InputError(f"the camera_pose in {path} is not a finite 4×4 matrix. Correct it, or unlist the frame.")
     return pose, frames.as_intrinsics(intrinsics.ravel(), path), np.nan_to_num(farthest).item()
 
 
