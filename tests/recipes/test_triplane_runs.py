@@ -76,6 +76,15 @@ def test_the_vae_never_changes_and_its_folder_is_not_needed_later(runs, tmp_path
     run("eval later")
 
 
+def test_fine_tuning_cannot_replace_the_vae(runs):
+    task = TriplaneDiffusion(runs[0], [16, 16], "voxels", ema_momentum=0.5)
+    at.load_weights(task, runs[1])
+    assert torch.equal(task.denoiser.input.weight, at.load(runs[1]).denoiser.input.weight)
+    task.vae.posterior.bias += 1
+    with pytest.raises(at.InputError, match="another VAE"):
+        at.load_weights(task, runs[1])
+
+
 def test_scores_depend_on_neither_batch_size_nor_layout_nor_order(runs, tmp_path, capsys):
     tables = []
     for size, layout in enumerate(["vecset", "lasa", "onet"], 1):

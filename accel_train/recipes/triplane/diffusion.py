@@ -147,6 +147,15 @@ class TriplaneDiffusion(at.Task):
             raise InputError("the cached latents are another VAE's. Give the dataset's latents_from the Task's vae.")
         self._batch_checked = True
 
+    def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Refuse to start from a run on another VAE: its denoiser knows other latents."""
+        own = self.vae.state_dict(prefix="vae.")
+        if not self._vae_is_blank and any(
+            not torch.equal(own[n].cpu(), weights[n].cpu()) for n in own.keys() & weights
+        ):
+            raise InputError("load_weights names a run that was trained on another VAE. Set task.vae to that one.")
+        return weights
+
     def _condition(self, network: Denoiser, batch: Batch) -> Condition:
         category = views = None
         if network.category is not None:

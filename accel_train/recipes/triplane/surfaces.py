@@ -1,6 +1,7 @@
 """Meshes from an occupancy field, and their distance from the truth."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -43,7 +44,8 @@ def surface_scores(mesh: Mesh, truth: np.ndarray, rng: np.random.Generator) -> t
     An empty mesh gets an F-score of 0, and the Chamfer distance of a point at the centre.
     """
     points = sample_surface(mesh, len(truth), rng) if len(mesh.faces) else np.zeros((1, 3))
-    there, back = (spatial.KDTree(b / 2).query(a / 2)[0] for a, b in ((points, truth), (truth, points)))
+    tree = partial(spatial.KDTree, leafsize=32, balanced_tree=False, compact_nodes=False)  # twice as fast off a surface
+    there, back = tree(truth).query(points)[0] / 2, tree(points).query(truth)[0] / 2
     precision, recall = np.mean(there < 0.01), np.mean(back < 0.01)
     f_score = 2 * precision * recall / (precision + recall) if len(mesh.faces) and precision + recall else 0.0
     return float(1000 * (np.mean(there**2) + np.mean(back**2))), float(f_score)
