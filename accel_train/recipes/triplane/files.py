@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from accel_train.errors import InputError, abridged
+from accel_train.text import decode_text
 
 MAX_BYTES = 2**31
 
@@ -39,19 +40,14 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def decode_text(data: bytes) -> str:
-    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a BOM, and with any line ending."""
+def plain_text(data: bytes) -> str:
+    """`decode_text`, also of wide text that it does not know, with "\\n" for every line ending."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         text = data.decode("utf-32")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    elif b"\0" in data[:2]:
+    elif b"\0" in data[:2]:  # UTF-16 without a byte order mark
         text = data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
     else:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+        text = decode_text(data)
     return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from accel_train.errors import InputError, require
 from accel_train.previews import Mesh
-from accel_train.recipes.triplane.files import decode_text, read_array, reading
+from accel_train.recipes.triplane.files import plain_text, read_array, reading
 from accel_train.recipes.triplane.ply import parse_ply
 from accel_train.recipes.triplane.polygons import triangulate
 
@@ -23,7 +23,7 @@ Parsed = tuple[np.ndarray, Any]  # vertices [V, 3] in float64, and polygons
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:
     """Numbered lines, without comments and empty ones."""
-    text = re.sub(r"\\[ \t]*\n(?=[ \t]*[-+.\d])", " ", decode_text(data)).replace("\u2212", "-")
+    text = re.sub(r"\\[ \t]*\n(?=[ \t]*[-+.\d])", " ", plain_text(data)).replace("\u2212", "-")
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.partition("#")[0].strip():
             yield number, line

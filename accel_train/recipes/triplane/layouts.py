@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.folders import files_under
-from accel_train.recipes.tables import read_lines
-from accel_train.recipes.triplane.files import decode_text, reading
+from accel_train.recipes.triplane.files import plain_text, reading
 from accel_train.recipes.triplane.formats import MESH_FORMATS, is_mesh
 
 # The folder of a layout's queries, and the one beside it that holds surfaces, scans and images.
@@ -95,13 +94,15 @@ def _listed(folder: Path, base: Path, split: str, prefer_json: bool) -> Iterator
 
 
 def _read_list(path: Path) -> dict[str, tuple[Sequence[str], Sequence[str]]]:
-    names = (re.sub(r"\s+#\s.*", "", line).strip('",;\t ').replace("\\", "/") for _, line in read_lines(path))
+    with reading(path):
+        lines = plain_text(path.read_bytes()).splitlines()
+    names = (re.sub(r"^\s*#.*|\s#\s.*", "", line).strip('",;\t ').replace("\\", "/") for line in lines)
     return {name.removesuffix(".npz"): ((), ()) for name in names if name}
 
 
 def _read_json(path: Path) -> dict[str, tuple[Sequence[str], Sequence[str]]]:
     with reading(path):
-        rows = json.loads(decode_text(path.read_bytes()))
+        rows = json.loads(plain_text(path.read_bytes()))
     if not isinstance(rows, list) or not all(isinstance(row, dict) and "model_id" in row for row in rows):
         raise InputError(f"{path} must hold a list of objects, each with the key model_id")
     return {str(row["model_id"]): (row.get("partial_filenames", ()), row.get("image_filenames", ())) for row in rows}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from accel_train.recipes.triplane.files import decode_text
+from accel_train.recipes.triplane.files import plain_text
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -24,14 +24,14 @@ class _Element:
 def parse_ply(data: bytes) -> tuple[np.ndarray, Any]:
     """Vertices [V, 3] in float64, and polygons, of which a point cloud has none."""
     if b"\0" in data[:4]:
-        data = decode_text(data).encode()
+        data = plain_text(data).encode()
     end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n|\r|$)", data)
     if not end:
         raise ValueError("it has no PLY header")
-    order, elements = _header(decode_text(data[: end.start()]))
+    order, elements = _header(plain_text(data[: end.start()]))
     body = data[end.end() :]
     if order == "=":  # once parsed, text is a binary body in which every value is a float64
-        body = np.array(re.sub(r"(#|comment\b).*", "", decode_text(body)).split(), np.float64).tobytes()
+        body = np.array(re.sub(r"(#|comment\b).*", "", plain_text(body)).split(), np.float64).tobytes()
     tables, offset = {}, 0
     for element in elements:
         tables[element.name], offset = _table(element, body, offset)
