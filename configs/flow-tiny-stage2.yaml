@@ -1,7 +1,15 @@
 # Tiny stage 2: go on from flow-tiny-stage1 with everything thawed.
 task:
   class_path: accel_train.recipes.flow.DCEIFlow
-  init_args: {width: 0.25, levels: 2, radius: 2, iterations: 2, feature_weight: 0.1, bidirectional: false, event_norm: layer, motion_init: true}
+  init_args:
+    width: 0.25
+    levels: 2
+    radius: 2
+    iterations: 2
+    feature_weight: 0.1
+    bidirectional: false
+    event_norm: layer
+    motion_init: true
 train_data:
   class_path: accel_train.recipes.flow.MovingLayers
   init_args: {count: 100000, size: [48, 48], seed: 0}

@@ -1,11 +1,20 @@
 # DCEIFlow on generated scenes with simulated events: a few minutes on a CPU, with no download.
 task:
   class_path: accel_train.recipes.flow.DCEIFlow
-  init_args: {width: 0.25, levels: 2, radius: 2, iterations: 2, feature_weight: 0.1, bidirectional: false, event_norm: layer, motion_init: true}
+  init_args:
+    width: 0.25
+    levels: 2
+    radius: 2
+    iterations: 2
+    feature_weight: 0.1
+    bidirectional: false
+    # Without these two, the model predicts zero flow for longer than this run lasts.
+    event_norm: layer
+    motion_init: true
 train_data: {class_path: accel_train.recipes.flow.MovingLayers, init_args: {count: 100000, size: [48, 48], seed: 0}}
 val_data: {class_path: accel_train.recipes.flow.MovingLayers, init_args: {count: 128, size: [48, 48], seed: 1}}
 run_dir: runs/flow-tiny
-steps: 2500
+steps: 1200
 batch_size: 4
 lr: {class_path: OneCycle, init_args: {peak: 1e-3, warmup_fraction: 0.05}}
 schedules:
@@ -13,4 +22,4 @@ schedules:
 weight_decay: 1e-4
 weight_decay_scales: {"*": 1}
 clip_norm: 1
-eval_every: 500
+eval_every: 400

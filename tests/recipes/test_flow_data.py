@@ -106,7 +106,7 @@ def test_voxels_follow_the_formula_in_every_format():
     )
     np.savez("backwards.npz", x=x[::-1] + 0.2, y=y[::-1], t=t[::-1] / 1e3, p=p[::-1] > 0)
     np.savetxt("plain.txt", np.stack([late, x, y, signs], 1), "%d")
-    np.savetxt("named.csv", np.stack([x, y, p, late], 1), "%d", ",", header="x,y,polarity,timestamp", comments="")
+    np.savetxt("named.csv", np.stack([x, y, p, late], 1), "%d", ",", header="x,y,polarity,timestamp\npx,px,-,ns")
     for name in ("plain.hdf5", "late.h5", "backwards.npz", "plain.txt", "named.csv"):
         assert np.allclose(voxelize(read_events(Path(name), 250, 300), 250, 300), expected, atol=1e-6)
     assert np.allclose(voxelize(Events(x, y, -t, -signs), 250, 300), expected[::-1], atol=1e-6)

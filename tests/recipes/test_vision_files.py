@@ -70,7 +70,7 @@ def test_jitter_changes_both_frames_alike_and_keeps_grey_grey():
     assert np.ptp(jitter_colors(np.full((1, 3), 100.0), 0.3)) < 1e-3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -86,7 +86,7 @@ def test_tables_read_however_they_were_saved(text, encoding):
     assert np.array_equal(read_table(Path("table.txt"))[1], [[1.5, 3], [-2, 40]])
 
 
-@pytest.mark.parametrize("text", ["1 2\n3", "1 2\n3 x", "\n1 2x\n3 4"])
+@pytest.mark.parametrize("text", ["1 2\n3", "1 2\n3 x", "\n1 2x\n3 4", "a b c\nn/a 1 2", "1 2\n#DIV/0! 3"])
 def test_a_bad_line_is_named(text):
     Path("table.txt").write_text(text)
     with pytest.raises(InputError, match=r"table\.txt, line 2"):

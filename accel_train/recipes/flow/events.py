@@ -52,18 +52,19 @@ def _read_hdf5(path: Path) -> dict[str, np.ndarray]:
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if any(member.file_size > 8 * MAX_EVENTS + 4096 for member in archive.zip.infolist()):
+        if any(member.file_size > 8 * MAX_EVENTS + 4096 for member in zipfile.ZipFile(file).infolist()):
             raise ValueError(f"it has more than the limit of {MAX_EVENTS:,} events")
         return {name: archive[name] for name in Events._fields if name in archive}
 
 
 def _read_text(path: Path) -> dict[str, np.ndarray]:
-    header, columns = read_table(path)
-    names = [_NAMES.get(word.lower(), word.lower()) for word in header]
+    headers, columns = read_table(path)
     if not columns:
         return dict.fromkeys(Events._fields, np.zeros(0))
-    if len(names) == len(columns) and set(names) >= set(Events._fields):
-        return dict(zip(names, columns, strict=True))
+    for header in headers:
+        names = [_NAMES.get(word.lower(), word.lower()) for word in header]
+        if len(names) == len(columns) and set(names) >= set(Events._fields):
+            return dict(zip(names, columns, strict=True))
     if len(columns) != 4 or (np.diff(columns[0]) < 0).any():
         raise ValueError("its columns are not t x y p, sorted by time, and no header line names them")
     return dict(zip("txyp", columns, strict=True))

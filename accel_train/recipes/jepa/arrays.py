@@ -47,7 +47,7 @@ def _read_idx_pair(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
 def _read_npz(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray | None]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
+            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
                 raise ValueError("it unpacks to more than 64 GiB")
             names = list(archive)
             key = key or next(

@@ -123,7 +123,8 @@ class IJEPA(Task):
     def evaluate(self, batch: Any) -> dict[str, Tensor | Mean]:
         outputs = self.predict(batch)
         count = len(batch["image"])
-        rows = {"loss": Mean(self.loss(outputs, batch) * count, count), "features": outputs["features"]}
+        rows: dict[str, Tensor | Mean] = {"loss": Mean(self.loss(outputs, batch) * count, count)}
+        rows["features"] = outputs["features"]
         if "label" in batch:
             rows["label"] = batch["label"]
         if self.probe_pixels:

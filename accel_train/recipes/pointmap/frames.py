@@ -77,6 +77,8 @@ def _listed(root: Path, split: Path | None) -> list[Path]:
         return [root]
     folders = []
     for number, name in read_lines(split):
+        if name.startswith("#"):
+            continue
         folder = root / name.strip('"').replace("\\", "/")
         if not folder.is_dir() and (match := re.fullmatch(r"sequence(\d+)", name)):  # as 7-Scenes lists them
             folder = root / f"seq-{int(match[1]):02}"
@@ -84,6 +86,8 @@ def _listed(root: Path, split: Path | None) -> list[Path]:
             known = sorted(path.name for path in root.glob("*/"))
             raise InputError(f"{split}, line {number}: {root} has no folder {name!r}. {suggest(name, known)}")
         folders.append(folder)
+    if not folders:
+        raise InputError(f"{split} is empty. List one folder on each line.")
     return folders
 
 

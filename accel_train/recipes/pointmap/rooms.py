@@ -80,7 +80,7 @@ def _render(rng: np.random.Generator, origins: np.ndarray, directions: np.ndarra
         return rng.uniform(low, high).astype(np.float32)[:, None]
 
     half = vector([3.3, 1.5, 3.3], [4.5, 2, 4.5])
-    depth, normals = _box(origins, directions, half * np.float32([[0], [-1], [0]]), half, inside=True)
+    depth, normals = _box(origins, directions, half * np.array([[0], [-1], [0]], np.float32), half, inside=True)
     albedo = rng.uniform(0.3, 1, (3, 3)).astype(np.float32) @ abs(normals)
     for _ in range(rng.integers(2, 5)):
         half, centre = vector([0.3] * 3, [0.7] * 3), vector([-1.2, 0, -1.2], [1.2, 0, 1.2])
