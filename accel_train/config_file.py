@@ -147,7 +147,7 @@ def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, An
         if parts[0] in ("lr_scales", "weight_decay_scales") and len(parts) > 2:
             parts = [parts[0], ".".join(parts[1:])]
         while parts:
-            name = parts.pop(0)
+            name: Any = parts.pop(0)
             if isinstance(node, list):
                 if not name.isdigit() or int(name) >= len(node):
                     raise InputError(f"--{key}: {name!r} is not a position in a list of {len(node)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from typing import Any
 
 from accel_train import changes, preparation
@@ -34,6 +35,8 @@ class Engine:
         manifest = saved.manifest if saved else {}
         if any(map(is_sharded, task.parameters())):
             raise InputError("this Task is already sharded. Build a new one: the run continues from its checkpoint.")
+        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not processes.is_sharded:
+            self.notes.append("warning: Accelerate shards only across GPUs, so this run is not sharded")
         if saved:
             self._frozen_by_load = manifest.get("frozen_by_load", [])
         else:

@@ -9,6 +9,7 @@ import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate import DistributedDataParallelKwargs
@@ -30,6 +31,8 @@ from accel_train.rollback import BufferGuard
 from accel_train.sampling import Plan
 from accel_train.task import Task, loss_terms
 
+_frozen_by_config: WeakKeyDictionary[Task, tuple[list[nn.Parameter], list[nn.Module]]] = WeakKeyDictionary()
+
 
 def load_starting_weights(task: Task, config: TrainConfig, notes: list[str]) -> list[str]:
     """Apply the config's `load_weights`, add its reports to `notes`, and return the names that are to be frozen."""
@@ -50,9 +53,18 @@ def _freezes_all_loaded(task: Task, config: TrainConfig) -> bool:
 
 
 def apply_freezing(task: Task, config: TrainConfig, loaded: list[str]) -> None:
+    """Freeze what the config asks for, after undoing what an earlier config did to this Task, as in a notebook."""
+    parameters, norms = _frozen_by_config.pop(task, ([], []))
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+    for norm in norms:
+        vars(norm).pop("train", None)
+    parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
+    norms = [module for module in task.modules() if module is not task and "train" not in vars(module)]
     patterns = [word for word in config.freeze if word != "checkpoint" or not _freezes_all_loaded(task, config)]
     freeze(task, patterns, update_statistics=config.update_frozen_statistics)
     freeze_names(task, set(loaded), config.update_frozen_statistics)
+    _frozen_by_config[task] = [p for p in parameters if not p.requires_grad], [m for m in norms if "train" in vars(m)]
 
 
 def place(task: Task, config: TrainConfig, processes: Processes) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import datetime
 import functools
@@ -16,7 +17,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 
-from accel_train.console import in_notebook, warn
+from accel_train.console import in_notebook
 from accel_train.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -92,8 +93,6 @@ class Processes:
         kind = accelerator.distributed_type
         if kind in _UNSUPPORTED or (kind == DistributedType.FSDP and not self.is_sharded):
             raise InputError(f"{kind.value} is not supported. Launch with DDP, or with FSDP and fsdp_version: 2.")
-        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not self.is_sharded and self.is_main:
-            warn("Accelerate shards only across GPUs, so this run is not sharded")
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
@@ -140,10 +139,10 @@ class Processes:
         return tensor
 
     def leave(self) -> None:
-        """End a program: wait for the others, so that none is cut off, and close the process group."""
+        """End a program: wait for the others, so that none is cut off, and close the process group at exit."""
         if self.count > 1:
             self.gather(None)
-            dist.destroy_process_group()
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         """Give every process the main one's values."""

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accel_train.names import is_sharded, local
 from accel_train.nested import leaves
 
+Slot = tuple[nn.Module, str]
+
 
 class BufferGuard:
     """Remembers a module's buffers, packed by dtype so that checking and restoring take a few kernels in all."""
@@ -24,59 +26,66 @@ class BufferGuard:
     def __bool__(self) -> bool:
         return bool(self._owners)
 
-    def buffers(self) -> list[Tensor]:
+    def _slots(self) -> dict[Slot, Tensor]:
         """Looked up afresh, since a forward pass may assign new tensors. Broadcast views cannot be written to."""
-        found = (buffer for owner in self._owners for buffer in owner._buffers.values() if buffer is not None)
-        return [b for b in found if b.layout == torch.strided and (b.is_contiguous() or 0 not in b.stride())]
+        return {
+            (owner, name): buffer
+            for owner in self._owners
+            for name, buffer in owner._buffers.items()
+            if buffer is not None
+            and buffer.layout == torch.strided
+            and (buffer.is_contiguous() or 0 not in buffer.stride())
+        }
 
-    def _current(self) -> tuple[list[Tensor], bool]:
-        buffers = self.buffers()
-        return buffers, [(b.shape, b.dtype, b.device) for b in buffers] == self._layout
+    def buffers(self) -> list[Tensor]:
+        return list(self._slots().values())
 
     @torch.no_grad()
     def remember(self) -> None:
-        buffers, is_known = self._current()
-        if not is_known:
-            self._layout = [(b.shape, b.dtype, b.device) for b in buffers]
-            kinds = dict.fromkeys(entry[1:] for entry in self._layout)
-            self._packs = [_Pack([i for i, e in enumerate(self._layout) if e[1:] == k], buffers) for k in kinds]
+        slots = self._slots()
+        if (layout := [(slot, b.shape, b.dtype, b.device) for slot, b in slots.items()]) != self._layout:
+            kinds: dict[Any, dict[Slot, Tensor]] = {}
+            for slot, buffer in slots.items():
+                kinds.setdefault((buffer.dtype, buffer.device), {})[slot] = buffer
+            self._layout, self._packs = layout, [_Pack(members) for members in kinds.values()]
         for pack in self._packs:
-            torch._foreach_copy_(pack.before_views, [buffers[i] for i in pack.members])
-
-    def _pairs(self) -> list[tuple[_Pack, list[Tensor]]]:
-        """Each pack with its buffers, whose present values it now holds. Buffers that changed shape have no past."""
-        buffers, is_known = self._current()
-        pairs = []
-        for pack in self._packs if len(buffers) == len(self._layout) else ():
-            members = [buffers[i] for i in pack.members]
-            if not is_known:
-                members = [b if b.shape == v.shape else v for b, v in zip(members, pack.before_views, strict=True)]
-            torch._foreach_copy_(pack.now_views, members)
-            pairs.append((pack, members))
-        return pairs
+            torch._foreach_copy_(pack.before_views, [slots[slot] for slot in pack.slots])
 
     @torch.no_grad()
     def spoiled(self) -> list[Tensor]:
         """Flags that say whether a value has stopped being finite. Masks that always held an infinity have not."""
-        packs = [pack for pack, _ in self._pairs() if pack.now.is_floating_point()]
+        packs = [pack for pack in self._packs if pack.now.is_floating_point() and pack.read()]
         return [(pack.before.isfinite() & ~pack.now.isfinite()).any() for pack in packs]
 
     @torch.no_grad()
     def restore(self, condition: Tensor) -> None:
-        for pack, members in self._pairs():
+        for pack in self._packs:
+            buffers = pack.read()
             torch.where(condition.to(pack.now.device), pack.before, pack.now, out=pack.now)
-            torch._foreach_copy_(members, pack.now_views)
+            torch._foreach_copy_(buffers, pack.now_views)
 
 
 class _Pack:
-    def __init__(self, members: list[int], buffers: list[Tensor]) -> None:
-        self.members = members
-        sizes = [buffers[i].numel() for i in members]
-        self.before, self.now = (buffers[members[0]].new_empty(sum(sizes)) for _ in range(2))
+    """Buffers of one dtype, laid end to end: as they were `before`, and as they are `now`."""
+
+    def __init__(self, members: dict[Slot, Tensor]) -> None:
+        self.slots, buffers = list(members), list(members.values())
+        sizes = [buffer.numel() for buffer in buffers]
+        self.before, self.now = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
         self.before_views, self.now_views = (
-            [part.view(buffers[i].shape) for i, part in zip(members, flat.split(sizes), strict=True)]
+            [part.view(buffer.shape) for buffer, part in zip(buffers, flat.split(sizes), strict=True)]
             for flat in (self.before, self.now)
         )
+
+    def read(self) -> list[Tensor]:
+        """Fill `now`, and return the buffers. One that has changed its shape, such as a cache, is left out."""
+        buffers = []
+        for (owner, name), old in zip(self.slots, self.before_views, strict=True):
+            buffer = owner._buffers.get(name)
+            is_same = buffer is not None and buffer.shape == old.shape and buffer.dtype == old.dtype
+            buffers.append(buffer if buffer is not None and is_same else old)
+        torch._foreach_copy_(self.now_views, buffers)
+        return buffers
 
 
 class _Gate(TorchDispatchMode):

@@ -14,7 +14,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, find_checkpoint
 from accel_train.checkpoint.state import restore_module
 from accel_train.config_file import read_config
-from accel_train.console import Rows, Tabular
+from accel_train.console import Rows, Tabular, in_notebook
 from accel_train.errors import InputError, require, suggest
 from accel_train.specs import build, is_opaque
 from accel_train.task import Task
@@ -101,7 +101,8 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
         handles = [pyplot.Line2D([], [], color=f"C{index}") for index in range(len(opened))]
         for text in figure.axes[0].legend(handles, names).get_texts():
             text.set_parse_math(False)
-    pyplot.close(figure)  # or a notebook would show it twice
+    if in_notebook():
+        pyplot.close(figure)  # or it would show twice
     return figure
 
 

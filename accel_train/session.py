@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from accel_train import history
 from accel_train.capture import Captured
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
@@ -22,6 +23,7 @@ from accel_train.loading import Loader
 from accel_train.pace import Pace, profiling
 from accel_train.preparation import tensor_float_32
 from accel_train.processes import Processes
+from accel_train.sampling import undisturbed
 from accel_train.task import Task
 from accel_train.tracking import Tracking
 
@@ -51,10 +53,11 @@ class Session:
         with contextlib.ExitStack() as stack:
             processes.on_main(lambda: stack.enter_context(self.folder.claim()))
             stack.enter_context(tensor_float_32(config.tf32, processes.device))
+            stack.enter_context(undisturbed(processes.device))
             engine = self._open()
             self.total = engine.optimization.total_steps
             stop = min(self.total, config.stop_after or self.total)
-            if engine.steps_done >= stop and engine.steps_done == self.saved_step:
+            if engine.steps_done >= stop and engine.steps_done == self.saved_step and not self.owes_evaluation:
                 why = "is finished" if stop == self.total else f"has reached stop_after ({stop})"
                 self._say(f"{self.folder.path} {why}, at step {engine.steps_done}: nothing to do")
                 self.is_whole = True
@@ -86,9 +89,17 @@ class Session:
         rule = {"metric": self.config.best_metric, "mode": self.config.best_mode or "min"}
         if self.best and (not rule.items() <= self.best.items() or self.best["step"] not in self.folder.checkpoints()):
             self.best = None
+        self.owes_evaluation = (
+            bool(self.sets) and manifest.get("owes_evaluation") and self.processes.on_main(self._is_unscored)
+        )
         self._say("\n".join([engine.headline(), *engine.notes]))
         engine.notes.clear()
         return engine
+
+    def _is_unscored(self) -> bool:
+        """Whether an evaluation that failed just before the checkpoint was saved has yet to be made up for."""
+        rows = (row for row in history.read(self.folder.metrics_file) if row["step"] == self.engine.steps_done)
+        return not any(key.startswith("val/") for row in rows for key in row)
 
     def _train(self, loader: Loader, stop: int, interrupts: Interrupts, stack: contextlib.ExitStack) -> Iterator[int]:
         engine, config, start = self.engine, self.config, self.engine.steps_done
@@ -102,6 +113,9 @@ class Session:
         self.pace = Pace(loader, self.processes, config.batch_size, start)
         traced = profiling(self.folder.path / "profile", stop - start)
         tick = stack.enter_context(traced) if config.profile and self.processes.is_main else lambda: None
+        if self.owes_evaluation:
+            self._start(start, None)
+            self._evaluate(start)
         signal = 0
         for step in range(start + 1, stop + 1):
             self._step(loader, turns, part)
@@ -142,13 +156,13 @@ class Session:
         """The first step has shown that the Task works, so begin to write."""
         engine = self.engine
         engine.ledger.settle()
-        if self.processes.is_main:
+        if self.processes.is_main and self.tracking is None:
             for name in self.config.schedules.keys() - {*engine.optimization.fields, *engine.task.scheduled.read}:
                 warn(f"schedules.{name} is no field of the optimizer, and the Task's first step did not read it")
             self.folder.tidy(self.damaged)
             self.tracking = Tracking(self.folder, self.config, engine.samples, step, self.wandb_id)
             with self.pace.paused():
-                self.tracking.start(engine.resolved_config(), self.is_resumed)
+                self.tracking.start(engine.resolved_config(), self.is_resumed, self.processes.accelerator)
             self.wandb_id = self.tracking.wandb_id
             if first_scores and first_scores.metrics:
                 self.tracking.log_evaluation(0, first_scores)
@@ -169,13 +183,16 @@ class Session:
                 tracking.log(step, values)
         elif len(engine.ledger.pending) >= MAX_PENDING_STEPS:
             engine.ledger.settle()
-        if not self.sets or not (_due(step, config.eval_every) or step == self.total):
-            return False
-        engine.ledger.settle()
+        return bool(self.sets) and (_due(step, config.eval_every) or step == self.total) and self._evaluate(step)
+
+    def _evaluate(self, step: int) -> bool:
+        self.engine.ledger.settle()
+        self.owes_evaluation = True
         with self.pace.paused():
-            evaluation = engine.evaluator.run(self.sets, previews=True)
-            if tracking:
-                tracking.log_evaluation(step, evaluation)
+            evaluation = self.engine.evaluator.run(self.sets, previews=True)
+            if self.tracking:
+                self.tracking.log_evaluation(step, evaluation)
+        self.owes_evaluation = False
         return self._note_best(step, evaluation.metrics)
 
     def _note_best(self, step: int, metrics: dict[str, float]) -> bool:
@@ -188,6 +205,8 @@ class Session:
         if math.isnan(value) or (self.best and sign * value <= sign * self.best["value"]):
             return False
         self.best = {"metric": metric, "mode": mode, "step": step, "value": value}
+        if self.tracking:
+            self.tracking.tell_trackers("log_best", self.best)
         return True
 
     def _agree(self, signal: int, leaving: bool = False) -> Any:
@@ -201,7 +220,9 @@ class Session:
         engine, config, best = self.engine, self.config, self.best
         if engine.steps_done != self.saved_step:
             engine.ledger.settle()
-            snapshot = self.writer.snapshot(engine.contents(best=best, wandb_id=self.wandb_id))
+            snapshot = self.writer.snapshot(
+                engine.contents(best=best, wandb_id=self.wandb_id, owes_evaluation=self.owes_evaluation)
+            )
 
             def clean_up() -> None:
                 self.folder.prune(config.keep if prune else None, config.keep_every, [best and best["step"]])

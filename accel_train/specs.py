@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 import types
 import typing
@@ -61,11 +62,13 @@ def describe(value: Any) -> Any:
         return {"class_path": class_path(type(value)), "init_args": fields} if isinstance(value, Schedule) else fields
     if isinstance(value, nn.Module) and isinstance(getattr(value, "init_args", None), dict):
         return {"class_path": class_path(type(value)), "init_args": value.init_args}
+    if isinstance(value, Schedule):
+        return describe(vars(value).get("_spec") or {"object": f"{type(value).__name__}{describe(vars(value))}"})
     if isinstance(value, functools.partial):
         return {"object": f"{describe(value.func)['object']}{describe([value.args, value.keywords])}"}
     if isinstance(value, nn.Module):
         settings = ", ".join(f"{type(part).__name__}({part.extra_repr()})" for part in list(value.modules())[:8])
-        return {"object": settings}
+        return {"object": re.sub(r" at 0x[0-9a-f]+", "", settings)}
     return {"object": getattr(value, "__name__", type(value).__name__)}
 
 
@@ -107,11 +110,20 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
         raise InputError(f"{key}: cannot import {path}, as {module_name} has no {name}. {suggest(name, known)}")
     if not trusted:
         allowed = (importlib.import_module("accel_train").Task, Dataset, Schedule, Optimizer)
-        if not (isinstance(cls, type) and issubclass(cls, allowed)):
+        if not (isinstance(cls, type) and (issubclass(cls, allowed) or _is_own_dataset(cls))):
             raise refusal
     if base and not (isinstance(cls, type) and issubclass(cls, base)):
         raise InputError(f"{key}: {path} must be a subclass of {base.__name__}")
     return cls
+
+
+def _is_own_dataset(cls: type) -> bool:
+    """A plain class that is read by index, from the user's project. In libraries, such classes also open files."""
+    home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "site-packages")
+    is_library = {"site-packages", "dist-packages"} & set(home.parts) or cls.__module__.split(".")[
+        0
+    ] in sys.stdlib_module_names
+    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not is_library
 
 
 def split_spec(spec: Any, key: str) -> tuple[Any, dict[str, Any]]:
@@ -142,12 +154,19 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
         built = cls(**arguments)
     except (ValueError, OSError) as error:
         raise InputError(f"{key}: {error}") from error
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):  # as happens behind **kwargs
+            raise
+        raise InputError(f"{key}: {error}") from error
     defaults = {name: p.default for name, p in _parameters(cls)[0].items() if p.default is not p.empty}
     resolved = {name: value for name, value in describe(defaults).items() if not is_opaque(value)}
     for name, value in arguments.items():
         plain = describe(value)
         resolved[name] = value if isinstance(value, Path) else given[name] if is_opaque(plain) else plain
-    return built, {"class_path": path, "init_args": resolved}
+    spec = {"class_path": path, "init_args": resolved}
+    if isinstance(built, Schedule) and not dataclasses.is_dataclass(built):
+        vars(built)["_spec"] = spec
+    return built, spec
 
 
 def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -182,8 +201,17 @@ def check_arguments(
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in given:
             raise InputError(f"{prefix}{name} is required. Set it in the config, or pass --{prefix}{name} VALUE.")
+    # A default that comes back from a saved spec is used as it is, even if it does not live up to its annotation.
+    unchanged = {
+        name: p.default
+        for name, p in parameters.items()
+        if name in given and not isinstance(p.default, str) and repr(given[name]) == repr(describe(p.default))
+    }
     hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
-    return {name: convert(value, hints.get(name, Any), f"{prefix}{name}", trusted) for name, value in given.items()}
+    return {
+        name: unchanged[name] if name in unchanged else convert(value, hints.get(name, Any), prefix + name, trusted)
+        for name, value in given.items()
+    }
 
 
 class _Mismatch(Exception):

@@ -177,7 +177,7 @@ def _reading(entries: list[tuple[str, str, int, Any]], device: torch.device) -> 
     values = []
     for role, name, index, value in entries:
         if isinstance(value, Tensor) and value.device.type == device.type:
-            values.append(value.detach())
+            values.append(value.detach().float() if value.element_size() == 2 else value.detach())
             layout.append((role, name, index, None))
         else:
             layout.append((role, name, index, float(value)))

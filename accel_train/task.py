@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from accel_train.errors import InputError
 from accel_train.metrics import Mean, as_mean
 from accel_train.nested import map_tensors
-from accel_train.specs import describe
+from accel_train.specs import describe, is_opaque
 
 _NO_PARAMETER = torch.empty(0)
 
@@ -109,7 +109,7 @@ def _by_name(cls: type[Task], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             args = ()
         elif position < len(args):
             named[parameter.name] = args[position]
-        elif parameter.default is not parameter.empty:
+        elif parameter.default is not parameter.empty and not is_opaque(describe(parameter.default)):
             named[parameter.name] = parameter.default
     return describe(named | kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import netrc
 import os
 import secrets
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from accel_train import history
 from accel_train.config import WandbOptions
 from accel_train.console import say
 from accel_train.errors import require
@@ -67,9 +70,23 @@ class Wandb:
         self.run = self.tracker.tracker
         # W&B drops a row whose own step is lower than the last, as replayed steps' are. So we bring our own axis.
         self.run.define_metric("*", step_metric="step")
+        self._extremes: dict[str, float] = {}
+        for row in history.read(run_dir / "metrics.jsonl"):
+            self._note_extremes(row)
 
     def log(self, row: dict[str, Any]) -> None:
         self.tracker.log(row)
+        if self._note_extremes(row):
+            self.run.summary.update(self._extremes)
+
+    def _note_extremes(self, row: dict[str, Any]) -> bool:
+        """Both ends of each score, as only the user knows which is the better."""
+        scores = {k: v for k, v in row.items() if k.startswith("val/") and v is not None and not math.isnan(v)}
+        for key, value in scores.items():
+            for pick in (min, max):
+                name = f"{pick.__name__}/{key}"
+                self._extremes[name] = pick(value, self._extremes.get(name, value))
+        return bool(scores)
 
     def log_media(self, axes: dict[str, Any], evaluation: Evaluation, files: dict[str, Path]) -> None:
         media: dict[str, Any] = {}
@@ -92,6 +109,16 @@ class Wandb:
 
     def finish(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
+
+
+class UsersOwn:
+    """The trackers that the user started on their own Accelerator. They get the numbers, and stay open."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.accelerator.log(row, step=row["step"])
 
 
 class TensorBoard:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from tqdm import tqdm
 
 from accel_train import history
@@ -18,7 +19,7 @@ from accel_train.config_file import dump_config
 from accel_train.console import in_notebook, say, warn
 from accel_train.evaluation import Evaluation
 from accel_train.previews import Mesh, write_obj, write_png
-from accel_train.trackers import TensorBoard, Wandb, wandb_run_id
+from accel_train.trackers import TensorBoard, UsersOwn, Wandb, wandb_run_id
 
 _NOT_SHOWN = ("step", "train/weight_decay", "train/samples", "train/skipped_steps", "perf/peak_memory_mb")
 
@@ -34,7 +35,7 @@ class Tracking:
         self._bar: Any = None
         self._inline: dict[str, Any] = {}
 
-    def start(self, resolved: dict[str, Any], is_resumed: bool) -> None:
+    def start(self, resolved: dict[str, Any], is_resumed: bool, accelerator: Accelerator) -> None:
         config, folder = self.config, self.folder
         folder.write_text(folder.config_file, dump_config(resolved))
         history.cut_after(folder.metrics_file, self.first_step if is_resumed else -1)
@@ -45,6 +46,8 @@ class Tracking:
             self._open("W&B", lambda: Wandb(options, folder.path, run_id, resolved))
         if config.tensorboard:
             self._open("TensorBoard", lambda: TensorBoard(folder.path, self.first_step + is_resumed))
+        if accelerator.trackers:
+            self._trackers["the Accelerator's tracker"] = UsersOwn(accelerator)
         bar: Any = tqdm
         if in_notebook() and importlib.util.find_spec("ipywidgets"):
             bar = importlib.import_module("tqdm.notebook").tqdm

@@ -1,4 +1,4 @@
-"""Captured training equals uncaptured training: with CUDA graphs on a GPU, and with a tape that acts like one on a CPU."""
+"""Captured training equals uncaptured: with CUDA graphs on a GPU, and on a CPU with a tape that acts like one."""
 
 import contextlib
 import random

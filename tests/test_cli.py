@@ -40,6 +40,16 @@ class Rows(toys.Regression):
     def evaluate(self, batch):
         print("chatter")
         return {"first": batch["x"][:, 0]}
+class Plain:
+    def __len__(self): return 3
+    def __getitem__(self, index): return toys.Points()[index]
+class Sloppy(toys.Regression):
+    def __init__(self, act=torch.nn.GELU, scale: int = 0.5, size=(1, 2), **rest):
+        super().__init__(**rest)
+        assert (act, scale, size) == (torch.nn.GELU, 0.5, (1, 2))
+class Halving(toys.at.Schedule):
+    def __init__(self, start): self.start = start
+    def __call__(self, step, total_steps): return self.start / 2**step
 class Formulas(toys.Points):
     def sample_name(self, index): return f"=SUM({index}),a"
 """
@@ -116,7 +126,7 @@ def test_bad_yaml(text, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_a_config_reads_the_same_however_it_was_saved(encoding):
     Path("saved.yaml").write_bytes(CONFIG.replace("\n", " \t\r\n").replace("lr: ", "lr:\t").encode(encoding))
     config = config_from(read_config("saved.yaml"))
@@ -159,6 +169,15 @@ def test_eval_repeats_the_runs_own_score_and_writes_a_safe_table(capsys):
         table = list(csv.DictReader(file))
     assert [float(row["first"]) for row in table] == Points().x[:, 0].tolist()
     assert table[2]["sample"] == "'=SUM(2),a"
+
+
+def test_users_classes_need_no_polish(capsys):
+    options = "--task.class_path mine.Sloppy --val_data mine.Plain --lr.class_path mine.Halving --lr.start 1"
+    assert main(["train", "c.yaml", *options.split(), "--task.wdith", "3"]) == 2
+    assert main(["train", "c.yaml", *options.split(), "--stop_after", "2"]) == 0
+    assert main(["train", "run", "--stop_after", "null"]) == main(["eval", "run"]) == 0
+    assert rows()[0]["train/lr"] == 2**-9
+    assert main(["train", "run", "--lr.start", "2"]) == 2 and "lr.start: 1 -> 2" in capsys.readouterr().err
 
 
 def test_named_sets_export_and_inspect(capsys):

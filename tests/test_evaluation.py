@@ -76,3 +76,15 @@ def test_rows_must_be_one_per_sample():
     task.evaluate = lambda batch: {"flat": batch["x"].flatten()}
     with pytest.raises(ValueError, match="20 rows of 'flat' for 5 samples"):
         fit(task, val_data=Points(5))
+
+
+@pytest.mark.parametrize("eval_every", [3, 6])
+def test_a_failed_evaluation_costs_no_training_and_is_made_up_for(eval_every):
+    task, settings = Regression(), {"val_data": Points(5), "eval_every": eval_every}
+    task.evaluate = lambda batch: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        fit(task, **settings)
+    assert at.Run("run").step == eval_every
+    for run_dir in ("run", "run", "unbroken"):
+        fit(Regression(), run_dir=run_dir, **settings)
+    assert rows() == rows("unbroken")

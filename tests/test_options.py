@@ -66,6 +66,17 @@ def test_the_launchers_flags_are_honoured_or_contradict(monkeypatch):
     assert (result.config["precision"], result.metrics["train/compiled"]) == ("bf16", 1)
 
 
+def test_compiled_and_in_bf16():
+    fit(task := Typed(), precision="bf16", compile="eager", steps=2)
+    assert task.dtypes == [torch.bfloat16] + [torch.float32] * 3
+
+
+def test_training_leaves_the_callers_generators_alone():
+    before = torch.get_rng_state()
+    fit(Averaged(), Points(noisy=True), **EVERYTHING)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_the_log(capsys):
     result = fit(Averaged(), epochs=2, micro_batch_size=4, log_every=4, **EVERYTHING)
     first, line, *_ = capsys.readouterr().err.splitlines()

@@ -195,8 +195,17 @@ def test_freezing_cannot_change_midway():
             running.task.requires_grad_(True)
 
 
-def test_the_format_1_fixture_resumes(tmp_path):
+def test_a_new_run_on_the_same_task_thaws_only_what_the_last_config_froze():
+    task = Averaged()
+    fit(task, freeze="net.1", **EVERYTHING)
+    fit(task, run_dir="next", **EVERYTHING)
+    assert [int(net[1].num_batches_tracked) for net in (task.net, task.average)] == [6, 6]
+    assert task.net[1].weight.requires_grad and not task.average[1].weight.requires_grad
+
+
+def test_the_format_1_fixture_resumes(tmp_path, monkeypatch):
     """Never regenerate this fixture: it stands for every run that users have stored in format 1."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # its noise is a CPU's
     shutil.copytree(FIXTURE / "run", tmp_path / "run")
     assert json.loads((tmp_path / "run/checkpoints/step-00000003/manifest.json").read_text())["format_version"] == 1
     assert main(["train", "run"]) == 0

@@ -79,7 +79,8 @@ def test_one_run_for_two_processes_with_everything_in_it():
     kinds = [history[-1][f"val/{name}._type"] for name in ("picture", "shape", "per_sample")]
     assert kinds == ["image-file", "object3D-file", "table-file"] and history[-1]["val/per_sample.nrows"] == 5
     summary = {key: value for record in run["summary"] for key, value in values(record.update).items()}
-    assert summary["best/val/error"] == min(row["val/error"] for row in rows() if "val/error" in row)
+    errors = [row["val/error"] for row in rows() if "val/error" in row]
+    assert [summary[f"{end}/val/error"] for end in ("best", "min", "max")] == [min(errors), min(errors), max(errors)]
     assert [a.manifest.contents[0].path for a in run["artifact"] if a.type == "model"] == ["model.safetensors"]
     assert not [path for path in Path().rglob("*") if path.is_file() and b"5ec2e75ec2e7" in path.read_bytes()]
 
@@ -144,6 +145,20 @@ def test_each_trial_of_a_sweep_has_its_own_folder():
         Job(sweep_trial, trial, value).results()
         assert rows(f"run-sweep/{trial}")[0]["train/lr"] == value
         assert offline_runs(f"run-sweep/{trial}")[0]["run"][0].run_id == trial
+
+
+def with_own_tracker():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(log_with="wandb")
+    accelerator.init_trackers("mine")
+    fit(Regression(), accelerator=accelerator)
+    accelerator.end_training()
+
+
+def test_trackers_on_the_users_accelerator_get_the_numbers():
+    Job(with_own_tracker).results()
+    assert values(offline_runs()[0]["history"][0].item)["train/loss"] == rows()[0]["train/loss"]
 
 
 def test_tensorboard():
