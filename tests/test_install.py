@@ -1,0 +1,68 @@
+"""The package as users get it: installed outside the checkout, with only what it declares."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+import accel_train as at
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, ok=True):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def lend(requirement, site, seen):
+    """Link a requirement and all that it needs into `site`, which is much quicker than installing torch again."""
+    if (key := (requirement.name.lower().replace("_", "-"), frozenset(requirement.extras))) in seen:
+        return
+    seen.add(key)
+    distribution = next(metadata.distributions(name=requirement.name, path=[str(site), *sys.path]))
+    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():
+            (site / top).symlink_to(distribution.locate_file(top))
+    for needed in map(Requirement, distribution.requires or ()):
+        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *requirement.extras)):
+            lend(needed, site, seen)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(source, tmp_path):
+    shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "runs", "__pycache__", "dist"))
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./copy")
+        [target] = Path("dist").glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+            run("git", "-C", "copy", *command.split())
+        target = f"git+{(tmp_path / 'copy').as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", target)
+    shutil.rmtree("copy")
+    [site], program = tmp_path.glob("env/lib/*/site-packages"), "env/bin/accel-train"
+    assert at.__version__ in run(program, "--version") and (site / "accel_train/py.typed").exists()
+    assert list(site.glob("accel_train-*/licenses/LICENSE"))
+
+    lend(Requirement("accel-train"), site, set())
+    if source == "wheel":
+        shutil.copy(ROOT / "tests/toys.py", ".")
+        Path("c.yaml").write_text("{task: toys.Regression, train_data: toys.Points, steps: 3, run_dir: own}")
+        run(program, "train", "c.yaml")
+        assert at.Run("own").step == 3
+        refusal = run(program, "train", "triplane-vae-tiny", ok=False)
+        assert 'pip install ".[triplane]"' in refusal and "Traceback" not in refusal
+
+    lend(Requirement("accel-train[triplane]"), site, set())
+    run(program, "train", "triplane-vae-tiny", "--steps", 3, "--val_data.count", 2)
+    assert "val/iou" in at.Run("runs/triplane-vae-tiny").metrics

@@ -1,0 +1,104 @@
+"""Real kernels, started in a folder that is not the checkout."""
+
+import re
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from jupyter_client.manager import start_new_kernel
+from nbclient import NotebookClient
+from ranks import free_port
+from toys import assert_same_run, saved_steps
+
+import accel_train as at
+
+pytestmark = pytest.mark.slow
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+
+@pytest.fixture(autouse=True)
+def _inline_plots(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+
+
+def execute(notebook):
+    """Everything printed, and the kinds of rich output."""
+    NotebookClient(notebook, timeout=600).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return "".join(o.get("text", "") for o in outputs), [kind for o in outputs for kind in o.get("data", {})]
+
+
+def shipped(name):
+    return execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4))
+
+
+def test_the_quickstart():
+    _, shown = shipped("1-quickstart")
+    [run] = Path("runs").iterdir()
+    assert at.Run(run).metrics["val/iou"] > 0.6 and (run / "shape.obj").stat().st_size > 10_000
+    assert shown.count("image/png") == 2 and "application/vnd.jupyter.widget-view+json" in shown
+
+
+def test_your_own_model():
+    text, shown = shipped("2-your-own-model")
+    assert "identical: True" in text and shown.count("text/html") == 2
+
+
+def test_plain_accelerate():
+    text, _ = shipped("3-plain-accelerate")
+    assert "steps 300 to 600 on 2 processes" in text and float(re.search(r"IoU ([\d.]+)", text)[1]) > 0.9
+
+
+DEFINE = """
+import os
+os.environ.pop("OMP_NUM_THREADS")
+import torch, accel_train as at
+torch.set_num_threads(2)
+class Data(torch.utils.data.Dataset):
+    def __len__(self): return 50
+    def __getitem__(self, index): return torch.randn(256), torch.ones(256)
+class Mine(at.Task):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Linear(256, 256)
+    def predict(self, batch): return self.net(batch[0])
+    def loss(self, outputs, batch): return (outputs - batch[1]).square().mean()
+def make(**settings):
+    return at.Trainer(Mine(), Data(), at.TrainConfig(**{"steps": 3, "workers": 1} | settings))
+"""
+
+
+def test_cells_run_again_and_then_launch_two_processes():
+    launch = f"""
+from accelerate import notebook_launcher
+notebook_launcher(lambda: make(run_dir="two").fit() and None, num_processes=2, use_port={free_port()})
+"""
+    cells = [DEFINE, "make(precision='bf16').fit()", "make().fit()", "make(precision='bf16').fit()", launch]
+    cells.append("assert isinstance(at.load('two'), Mine)")
+    execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells]))
+    assert sorted(at.Run(run).config["precision"] for run in Path("runs").iterdir()) == ["bf16", "bf16", "fp32"]
+    assert at.Run("two").config["micro_batch_size"] == 16
+
+
+def test_interrupting_the_kernel_saves_and_the_trainer_goes_on():
+    manager, client = start_new_kernel()
+    try:
+        settings = "steps=600, save_every=None, batch_size=2"
+        code = f"{DEFINE}\ntorch.set_num_threads(1)\ntrainer = make(run_dir='run', {settings})"
+        assert client.execute_interactive(code, timeout=120)["content"]["status"] == "ok"
+        client.execute("trainer.fit()")
+        deadline = time.monotonic() + 120
+        while not Path("run/metrics.jsonl").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        manager.interrupt_kernel()
+        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+        assert 50 <= saved_steps()[-1] < 600
+        code = f"trainer.fit(); make(run_dir='unbroken', {settings}).fit()"
+        assert client.execute_interactive(code, timeout=300)["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert_same_run("run", "unbroken")
