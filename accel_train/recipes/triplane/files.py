@@ -1,6 +1,5 @@
 """Reading and writing the recipe's files. Every failure names its path."""
 
-import codecs
 import contextlib
 import os
 import uuid
@@ -41,14 +40,9 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def plain_text(data: bytes) -> str:
-    """`decode_text`, also of wide text that it does not know, with "\\n" for every line ending."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32")
-    elif b"\0" in data[:2]:  # UTF-16 without a byte order mark
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    else:
-        text = decode_text(data)
-    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
+    """`decode_text`, with "\\n" for every line ending."""
+    text = decode_text(data).replace("\ufeff", "")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
 
 
 def read_array(path: Path) -> np.ndarray:
