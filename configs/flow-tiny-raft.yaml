@@ -1,4 +1,4 @@
-# Two-frame RAFT on generated scenes: a minute on a CPU, and the start of the tiny stages.
+# Two-frame RAFT on generated scenes: too short to learn flow, but it gives the tiny stages weights to load.
 task:
   class_path: accel_train.recipes.flow.RAFT
   init_args: {width: 0.25, levels: 2, radius: 2, iterations: 2}

@@ -195,7 +195,7 @@ def test_augmentation_keeps_images_flow_and_events_together():
     assert 12 < sideways < 28 and 0 < upside_down < 10
 
 
-def test_frames_and_flow_alone_get_simulated_events():
+def test_frames_and_flow_alone_get_simulated_events(capsys):
     write_chairs("train", 2, (24, 32))
     recorded = FlyingChairs2(".")[0]
     Path("events_train/0000000-event.hdf5").unlink()
@@ -203,8 +203,8 @@ def test_frames_and_flow_alone_get_simulated_events():
         FlyingChairs2(".")
     for path in (*Path("events_train").iterdir(), *Path("train").glob("*flow_10.flo")):
         path.unlink()
-    with pytest.warns(UserWarning, match="simulated"):
-        simulated = FlyingChairs2(".")[0]
+    simulated = FlyingChairs2(".")[0]
+    assert "simulated" in capsys.readouterr().err
     assert torch.allclose(simulated["event_voxel"], recorded["event_voxel"], atol=1e-4) and "flow10_gt" not in simulated
     with pytest.raises(InputError, match="too small for the crop"):
         FlyingChairs2(".", events="none", crop=(25, 8))[0]

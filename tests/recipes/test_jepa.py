@@ -105,11 +105,11 @@ def test_the_linear_probe_is_logistic_regression():
     x, q = (np.c_[(part - features.mean(0)) / features.std(0), np.ones(len(part))] for part in (features, queries))
 
     def objective(weights):
-        return (weights[:12] ** 2).sum() / 2 - log_softmax(x @ weights.reshape(5, 3), 1)[range(90), labels].sum()
+        return 3 * (weights[:12] ** 2).sum() / 2 - log_softmax(x @ weights.reshape(5, 3), 1)[range(90), labels].sum()
 
     expected = (q @ minimize(objective, np.zeros(15)).x.reshape(5, 3)).argmax(1)
     with torch.no_grad():
-        assert np.array_equal(linear_probe(*map(torch.from_numpy, (features, labels, queries))), expected)
+        assert np.array_equal(linear_probe(*map(torch.from_numpy, (features, labels, queries)), 3), expected)
 
 
 def test_probes_score_only_what_they_were_not_fitted_to():

@@ -221,20 +221,20 @@ def test_crops_and_resizes_keep_the_intrinsics_right(shape, size):
             assert_on_the_wall(view)
 
 
-def test_scannet_layout_with_its_own_depth_camera_and_lost_poses():
+def test_scannet_layout_with_its_own_depth_camera_and_lost_poses(capsys):
     depth_camera = np.array([[40, 0, 20], [0, 40, 15], [0, 0, 1]])
     for i in (8, 9, 10, 11):
         image, _, pose = wall(i - 9)
         depth = wall(i - 9, 40, 30, depth_camera)[1]
         depth[10:15, 10:15] = 65.535
         write_frame(f"scans/scene0/{{}}/{i}", image, depth, np.full((4, 4), -np.inf) if i == 11 else pose)
-    with pytest.warns(UserWarning), pytest.raises(at.InputError, match=r"intrinsics\.txt"):
+    with pytest.raises(at.InputError, match=r"intrinsics\.txt"):
         PosedFrames("scans")
     Path("scans/scene0/intrinsic").mkdir()
     for name, camera in (("color", CAMERA), ("depth", depth_camera)):
         np.savetxt(f"scans/scene0/intrinsic/intrinsic_{name}.txt", np.pad(camera, (0, 1)) + np.diag([0, 0, 0, 1]))
-    with pytest.warns(UserWarning, match=r"11\.png"):
-        data = PosedFrames("scans", size=(24, 32), max_gap=1)
+    data = PosedFrames("scans", size=(24, 32), max_gap=1)
+    assert "11.png" in capsys.readouterr().err
     assert [data.sample_name(i) for i in range(len(data))] == [f"scene0/color/{i}.png" for i in (8, 9, 10)]
     assert data[2][1]["instance"] == "color/9.png" and 0.6 < data[2][0]["valid_mask"].float().mean() < 0.9
     assert_on_the_wall(data[2][0])

@@ -2,7 +2,6 @@
 
 import random
 import re
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Literal
@@ -10,6 +9,7 @@ from typing import Literal
 import numpy as np
 from torch.utils.data import Dataset
 
+from accel_train.console import warn
 from accel_train.errors import InputError
 from accel_train.recipes.flow import files, samples
 from accel_train.recipes.flow.events import READERS, read_events, simulate, voxelize
@@ -62,9 +62,7 @@ class FlyingChairs2(Dataset[samples.Sample]):
         if events == "auto":
             events = "files" if "event" in present else "simulate"
             if events == "simulate":
-                warnings.warn(
-                    f"there are no events in {event_folder}, so they are simulated from the flow", stacklevel=2
-                )
+                warn(f"there are no events in {event_folder}, so they are simulated from the flow")
         self.directions = ["flow_01", "flow_10"] if "flow_10" in present else ["flow_01"]
         for sample, parts in self.items:
             for part in ("img_0", "img_1", *self.directions, *(["event"] if events == "files" else [])):

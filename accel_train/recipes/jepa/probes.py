@@ -12,17 +12,17 @@ def held_out(labels: Tensor) -> Tensor:
     return (ranks % 5 == 1)[order.argsort()]
 
 
-def linear_probe(features: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """The classes of `queries`, by logistic regression on standardized features with a penalty of ½‖W‖²."""
+def linear_probe(features: Tensor, labels: Tensor, queries: Tensor, strength: float) -> Tensor:
+    """The classes of `queries`, by logistic regression on standardized features with a penalty of strength·‖W‖²/2."""
     mean, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-6)
     features, queries = (features - mean) / spread, (queries - mean) / spread
     # Along the principal axes, scaled by a bound on the curvature, L-BFGS finds the same optimum in far fewer steps.
     variances, axes = torch.linalg.eigh(features.T @ features)
-    scales = (variances.clamp(min=0) / 20 + 1).rsqrt()
+    scales = (variances.clamp(min=0) / 20 + strength).rsqrt()
     features, queries = (
         F.pad(part @ axes * scales, (0, 1), value=(20 / len(labels)) ** 0.5) for part in (features, queries)
     )
-    penalty = F.pad(scales**2, (0, 1))[:, None]
+    penalty = F.pad(strength * scales**2, (0, 1))[:, None]
     truth = F.one_hot(labels).to(features.dtype)
     weights = features.new_zeros(features.shape[1], truth.shape[1])
 
@@ -35,6 +35,16 @@ def linear_probe(features: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
         [weights], max_iter=300, history_size=10, tolerance_grad=1e-4, line_search_fn="strong_wolfe"
     ).step(objective)
     return (queries @ weights).argmax(1)
+
+
+def tuned_linear_probe(features: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
+    """`linear_probe` with the penalty that does best on a fifth of `features`."""
+    check = held_out(labels)
+
+    def hits(strength: float) -> int:
+        return int((linear_probe(features[~check], labels[~check], features[check], strength) == labels[check]).sum())
+
+    return linear_probe(features, labels, queries, max((1, 20, 400), key=hits))
 
 
 def nearest_neighbours(features: Tensor, labels: Tensor, queries: Tensor, k: int = 20) -> Tensor:
@@ -65,7 +75,7 @@ def probe_scores(features: Tensor, labels: Tensor) -> dict[str, float]:
     if not test.any() or labels.max() == 0:
         return {}
     answers = {
-        "probe_accuracy": linear_probe(features[~test], labels[~test], features[test]),
+        "probe_accuracy": tuned_linear_probe(features[~test], labels[~test], features[test]),
         "probe_accuracy_baseline": labels[~test].bincount().argmax(),
         "knn_accuracy": nearest_neighbours(features[~test], labels[~test], features[test]),
     }

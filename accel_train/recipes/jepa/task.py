@@ -164,7 +164,7 @@ class IJEPA(Task):
         rows = [whole]
         for indices in (seen, hidden.transpose(0, 1).flatten(1)):
             visible = torch.zeros(len(images), math.prod(grid)).scatter(1, indices, 1).view(-1, 1, *grid)
-            rows.append(whole * F.interpolate(visible, whole.shape[2:]))
+            rows.append(torch.where(F.interpolate(visible, whole.shape[2:]) > 0, whole, 0.5))
         return {"masks_and_features": sheet([*rows, colors])}
 
     def _pictures(self, images: Tensor) -> tuple[Tensor, Tensor]:

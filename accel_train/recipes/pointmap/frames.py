@@ -1,7 +1,6 @@
 """Finding and reading posed RGB-D frames, as 7-Scenes and ScanNet keep them."""
 
 import re
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from accel_train.console import warn
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.folders import files_under
 from accel_train.recipes.images import is_image, opened
@@ -66,9 +66,7 @@ def find_sequences(root: Path, split: Path | None) -> dict[Path, list[Frame]]:
         if usable:
             sequences[folder] = usable
     if skipped:
-        warnings.warn(
-            f"left out frames that lack an image, a depth or a finite pose: {abridged(skipped, 3)}", stacklevel=2
-        )
+        warn(f"left out frames that lack an image, a depth or a finite pose: {abridged(skipped, 3)}")
     return sequences
 
 
