@@ -13,7 +13,7 @@ from torch import Tensor
 from accel_train.console import say
 from accel_train.nested import leaves, map_leaves, map_tensors
 from accel_train.objective import Counts
-from accel_train.rehearsal import host_state, rehearse
+from accel_train.rehearsal import host_state, noting_waits, rehearse
 from accel_train.step import Reading, Step
 
 WARMUP_CALLS = 3
@@ -101,14 +101,23 @@ class Captured:
         if key not in self.graphs and self.calls[key] >= WARMUP_CALLS and len(self.graphs) < MAX_GRAPHS:
             self._record(key, data, counts, size, first, last)
         if key not in self.graphs:
-            self.calls[key] += 1
-            with self.backend.warming_up():
-                return self.step.part(data, counts, size, first, last)
+            return self._warm_up(key, data, counts, size, first, last)
         graph = self.graphs[key]
         for static, fresh in zip(graph.inputs, _tensors((data, counts)), strict=True):
             static.copy_(fresh)
         graph.replay()
         return Reading(graph.result.layout, graph.result.values.clone())
+
+    def _warm_up(self, key: Any, *arguments: Any) -> Reading:
+        """An ordinary call. The last before capture is watched, as a backward pass too can wait for the device."""
+        self.calls[key] += 1
+        waits: list[str] = []
+        watch = noting_waits(self.step.device, waits) if self.calls[key] == WARMUP_CALLS else contextlib.nullcontext()
+        with self.backend.warming_up(), watch:
+            reading = self.step.part(*arguments)
+        if waits:
+            self._give_up(f"the step waits for the device at {waits[0]}")
+        return reading
 
     def _admit(self, data: Any, counts: Counts | None, size: int, first: bool, last: bool) -> Any:
         """The key of this call's graph, or None if it must run uncaptured."""

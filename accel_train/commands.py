@@ -27,7 +27,7 @@ from accel_train.preparation import apply_freezing, tensor_float_32
 from accel_train.processes import Processes
 from accel_train.runs import Run, load, rebuild_task, restore
 from accel_train.sampling import derive_seed, seed_all
-from accel_train.specs import build_resolved, check_arguments, is_opaque, is_spec
+from accel_train.specs import build_resolved, check_arguments, import_class, is_opaque, is_spec
 from accel_train.task import Task
 from accel_train.trainer import Trainer
 
@@ -79,6 +79,8 @@ def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | No
         raise InputError(f"{run} names no val_data. Pass --config FILE, or --val_data.class_path and its arguments.")
     with contextlib.redirect_stdout(sys.stderr):
         processes = Processes(precision=settings.precision)
+        if config is None:
+            _check_overrides(settings, options)
         task = rebuild_task(settings.task, checkpoint) if config is None else _build(settings, "task")
         restore(contents, task.to(processes.device))
         trusted = config is not None or "val_data.class_path" in options or "val_data" in options
@@ -95,6 +97,18 @@ def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | No
         for prefix, table in evaluation.tables.items() if out or checkpoint.parent.name == "checkpoints" else ():
             _write_table(folder / f"{checkpoint.name}-{prefix.replace('/', '-')}.csv", table())
     processes.leave()
+
+
+def _check_overrides(config: TrainConfig, options: dict[str, Any]) -> None:
+    """A checkpoint's own arguments are taken as they are, but those that the user typed must have the right type."""
+    for key in ("task", "val_data"):
+        spec = getattr(config, key)
+        typed = {option.split(".")[-1] for option in options if option.startswith(f"{key}.")}
+        if typed and is_spec(spec) and "class_path" not in typed and key not in options:
+            arguments = spec.get("init_args") or {}
+            given = {name: value for name, value in arguments.items() if name in typed}
+            cls = import_class(spec["class_path"], key, trusted=False)
+            check_arguments(cls, given, key, supplied=list(arguments.keys() - typed))
 
 
 def _write_table(path: Path, rows: list[list[Any]]) -> None:

@@ -28,6 +28,10 @@ def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
     return "inductor" if config.compile is True else config.compile or None
 
 
+def is_compiled(config: TrainConfig, processes: Processes) -> bool:
+    return bool(config.compile) or processes.accelerator.state.dynamo_plugin.backend.value.lower() != "no"
+
+
 class Compiled:
     """A `forward(batch, method)` with its own code for each of the first few batch shapes, and general code for more.
 

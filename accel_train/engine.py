@@ -6,6 +6,8 @@ import copy
 import os
 from typing import Any
 
+from torch.nn import SyncBatchNorm
+
 from accel_train import changes, preparation
 from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.state import collect, restore_module, restore_optimizer
@@ -65,9 +67,14 @@ class Engine:
             self.optimization = Optimization(task, config, self.samples, processes.device)
         self.step = Step(task, self.model, self.optimization, processes, config)
         self._flags = [parameter.requires_grad for parameter in self.step.all_parameters]
-        self.ledger = Ledger(processes, data, hasattr(task, "counts"), config.max_nonfinite_steps)
+        self.ledger = Ledger(processes, data, self.step.has_counts, config.max_nonfinite_steps)
         ranks = processes.rank, processes.count, processes.is_sharded
         self.plan = Plan(config.seed, self.samples, config.batch_size, size, *ranks)
+        if self.plan.micro_batches % processes.count and any(isinstance(m, SyncBatchNorm) for m in task.modules()):
+            raise InputError(
+                f"SyncBatchNorm needs all {processes.count} processes in each forward pass, but a step has "
+                f"{self.plan.micro_batches} micro-batches. Choose a micro_batch_size that gives each the same number."
+            )
         call = self._call_sharded if processes.is_sharded else None
         self.evaluator = Evaluator(
             task, processes, config.eval_batch_size or size, config.workers, config.channels_last, call
@@ -119,8 +126,9 @@ class Engine:
             )
 
     def resolved_config(self) -> dict[str, Any]:
-        """Enough to repeat the run."""
-        return describe(self.config) | {"task": describe(self.config.task) or self.settings["task"]}
+        """Enough to repeat the run. Where to stop and what may change were said of one start only."""
+        once = {"stop_after": None, "allow_changes": False}
+        return describe(self.config) | once | {"task": describe(self.config.task) or self.settings["task"]}
 
     def contents(self, **entries: Any) -> Contents:
         """The state after `steps_done` steps, which the ledger must have settled."""

@@ -98,13 +98,18 @@ class Evaluator:
     def _score(self, dataset: Any) -> tuple[dict[str, float], dict[str, Tensor]]:
         processes, summarize = self.processes, getattr(self.task, "summarize", None)
         draws = evaluation_draws(len(dataset), self.batch_size, processes.rank, processes.count, processes.is_sharded)
-        mine = []
-        with Loader(dataset, draws, processes.device, self.workers, self.channels_last) as loader:
-            for batch in loader:
-                result = self._apply("evaluate", batch)
-                if batch.draw.size:
-                    mine.append((batch.draw.indices[0], *self._sort(result, batch.draw.size, bool(summarize))))
-        batches = [entry for rank in processes.gather(map_tensors(Tensor.cpu, mine)) for entry in rank]
+
+        def score_mine() -> list[tuple[int, dict, dict]]:
+            mine = []
+            with Loader(dataset, draws, processes.device, self.workers, self.channels_last) as loader:
+                for batch in loader:
+                    result = self._apply("evaluate", batch)
+                    if batch.draw.size:
+                        mine.append((batch.draw.indices[0], *self._sort(result, batch.draw.size, bool(summarize))))
+            return map_tensors(Tensor.cpu, mine)
+
+        ranks = processes.gather(score_mine()) if processes.is_sharded else processes.together(score_mine)
+        batches = [entry for rank in ranks for entry in rank]
         batches.sort(key=lambda entry: entry[0])
         sums = Sums()
         for _, parts, _ in batches:
@@ -136,11 +141,17 @@ class Evaluator:
         return parts, rows
 
     def _preview(self, dataset: Any) -> Mapping[str, Any]:
-        if not (self.processes.is_main or self.processes.is_sharded):
-            return {}
-        draws = evaluation_draws(len(dataset), self.batch_size, 0, 1, False)
-        with Loader(dataset, draws, self.processes.device, 0, self.channels_last) as loader:
-            return self._apply("preview", next(loader))
+        """On the main process, with the others' help if they hold parts of the weights."""
+        processes = self.processes
+        made: dict[str, Any] = {}
+
+        def make() -> None:
+            draws = evaluation_draws(len(dataset), self.batch_size, 0, 1, False)
+            with Loader(dataset, draws, processes.device, 0, self.channels_last) as loader:
+                made.update(self._apply("preview", next(loader)))
+
+        make() if processes.is_sharded else processes.on_main(make)
+        return made
 
 
 def _join(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -66,12 +66,12 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
         raise InputError(f"ema_update needs two modules with the same tensors, but only one has {abridged(odd)}")
     if not isinstance(momentum, Tensor) and not 0 <= momentum <= 1:
         raise InputError(f"ema_update's momentum must lie between 0 and 1, not {momentum}")
-    averaged: dict[Tensor, Tensor] = {}
-    for name, tensor in targets.items():
-        if tensor.is_floating_point():
-            averaged[tensor] = sources[name].to(tensor.dtype)
-        else:
-            tensor.copy_(sources[name])
-    if averaged:
-        weight: Any = [1 - momentum] * len(averaged) if isinstance(momentum, Tensor) else 1.0 - momentum
-        torch._foreach_lerp_([local(t) for t in averaged], [local(t) for t in averaged.values()], weight)
+    weight: Any = 1.0 - momentum
+    pairs = {tensor: sources[name] for name, tensor in targets.items()}  # a tied tensor moves once
+    learned = [(local(old), local(new).to(old.dtype)) for old, new in pairs.items() if new.requires_grad]
+    if learned:
+        weights = [weight] * len(learned) if isinstance(weight, Tensor) else weight
+        torch._foreach_lerp_([old for old, _ in learned], [new for _, new in learned], weights)
+    for old, new in ((local(old), local(new).to(old.dtype)) for old, new in pairs.items() if not new.requires_grad):
+        # A mask may hold infinities, and between two of those lies NaN.
+        old.copy_(torch.where(old == new, old, old.lerp(new, weight)) if old.is_floating_point() else new)

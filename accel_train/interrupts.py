@@ -34,6 +34,8 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: object) -> None:
+        if self._received and number != signal.SIGINT:  # a launcher follows Ctrl-C with SIGTERM
+            return
         self._received = self._received or number
         message = f"\n{signal.Signals(number).name}: finishing the step and saving."
         if number == signal.SIGINT:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import multiprocessing.util
 import random
@@ -15,10 +16,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from accel_train.errors import InputError, abridged
-from accel_train.nested import map_tensors
+from accel_train.nested import map_leaves
 from accel_train.sampling import Draw, derive_seed, seed_numpy, seed_python, seed_torch
 
 T = TypeVar("T")
@@ -47,6 +48,9 @@ def sample_name(dataset: Any, index: int) -> str:
     """What the dataset calls a sample, or "" if it has no `sample_name`."""
     if isinstance(dataset, Subset):
         return sample_name(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "sample_name"):
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return sample_name(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     return str(dataset.sample_name(index)) if hasattr(dataset, "sample_name") else ""
 
 
@@ -57,6 +61,11 @@ def name_samples(dataset: Any, indices: Iterable[int], limit: int = 64) -> str:
 def _collate_function(dataset: Any) -> Callable[[list[Any]], Any]:
     if isinstance(dataset, Subset) and not hasattr(dataset, "collate"):
         return _collate_function(dataset.dataset)
+    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "collate"):
+        functions = [_collate_function(part) for part in dataset.datasets]
+        if len({getattr(function, "__func__", function) for function in functions}) > 1:
+            raise InputError("the parts of a ConcatDataset collate differently. Set .collate on the whole.")
+        return functions[0]
     return getattr(dataset, "collate", None) or default_collate
 
 
@@ -212,9 +221,11 @@ class Loader:
             return MicroBatch(self._copy_ahead(batch.data, self._copy_stream), batch.draw)
         if self.device.type == "cpu" and not self.channels_last:
             return batch
-        return MicroBatch(map_tensors(self._place, batch.data), batch.draw)
+        return MicroBatch(map_leaves(self._place, batch.data), batch.draw)
 
-    def _place(self, tensor: Tensor) -> Tensor:
+    def _place(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):  # a graph, a batch of meshes or the like may know how to move itself
+            return tensor.to(self.device) if hasattr(tensor, "to") else tensor
         if self._copy_stream is not None and tensor.is_cpu and tensor.layout == torch.strided:
             tensor = tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         elif self.device.type != "cpu":
@@ -229,8 +240,8 @@ class Loader:
         if len(self._in_flight) > 2:  # a host that ran further ahead would only pile up inputs on the device
             self._in_flight.popleft().synchronize()
 
-        def copy(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu:  # made on the compute stream
+        def copy(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or not tensor.is_cpu:  # these belong to the compute stream
                 return self._place(tensor)
             with torch.cuda.stream(side):
                 placed = self._place(tensor)
@@ -238,6 +249,6 @@ class Loader:
                 placed.record_stream(compute)
             return placed
 
-        data = map_tensors(copy, data)
+        data = map_leaves(copy, data)
         compute.wait_stream(side)
         return data

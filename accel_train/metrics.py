@@ -27,6 +27,8 @@ class Mean:
 
     def __init__(self, total: Tensor | float, count: Tensor | float) -> None:
         count = _scalar(count, "a Mean's count") if isinstance(count, Tensor) else count
+        if isinstance(count, Tensor) and count.requires_grad:
+            raise InputError("a Mean's count gets no gradient, but this one has one. If that is meant, .detach() it.")
         self.parts: tuple[Part, ...] = (Part(_scalar(total, "a Mean's total"), count),)
 
     @classmethod

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """The same structure, with `function` applied to everything that is not a container."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | PackedSequence):
         return function(value)
     if isinstance(value, Mapping):
         items = {key: map_leaves(function, item) for key, item in value.items()}

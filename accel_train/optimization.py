@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,19 +38,29 @@ def build_optimizer(task: Task, config: TrainConfig) -> Optimizer:
         cls, arguments = import_class(cls["class_path"], "optimizer", Optimizer), dict(cls["init_args"])
     if cls is torch.optim.LBFGS:
         raise InputError("LBFGS evaluates the loss several times a step. Use it in your own loop.")
-    for key in arguments.keys() & {"lr", "weight_decay"}:
-        if arguments[key] != getattr(config, key):
-            raise InputError(f"optimizer.{key} would be overruled by the config's own {key}. Set it there instead.")
     can_fuse = all(p.device.type in _FUSED and p.is_floating_point() for group in groups for p in group["params"])
     if cls in (torch.optim.Adam, torch.optim.AdamW) and can_fuse and not arguments.keys() & {"fused", "foreach"}:
         arguments["fused"] = True
+    _refuse_overruled(arguments, config)
     if isinstance(cls, type) and "lr" in inspect.signature(cls).parameters:
         arguments.setdefault("lr", config.lr if isinstance(config.lr, float) and config.lr else 1e-3)
     try:
         optimizer = cls(list(groups), **arguments)
     except ValueError as error:
         raise InputError(f"optimizer: {error}") from error
+    if not isinstance(cls, type):  # a function may have set these too, unless the config's is a schedule
+        usual = {name: p.default for name, p in inspect.signature(type(optimizer)).parameters.items()}
+        chosen = {key: value for key, value in optimizer.defaults.items() if key in ("lr", "weight_decay")}
+        _refuse_overruled(
+            {k: v for k, v in chosen.items() if v != usual.get(k) and not callable(getattr(config, k))}, config
+        )
     return optimizer
+
+
+def _refuse_overruled(arguments: dict[str, Any], config: TrainConfig) -> None:
+    for key in arguments.keys() & {"lr", "weight_decay"}:
+        if arguments[key] != getattr(config, key):
+            raise InputError(f"optimizer.{key} would be overruled by the config's own {key}. Set it there instead.")
 
 
 class Optimization:

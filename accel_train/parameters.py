@@ -105,6 +105,7 @@ def blocks(module: nn.Module) -> list[str]:
 def _distances_from_output(module: nn.Module) -> dict[str, int]:
     names = list(named_parameters(module, aliases=True))
     owners = [(path, part) for path, part in unwrap(module).named_modules() if hasattr(part, "layer_patterns")]
+    owners.sort(key=lambda owner: not any(parameter.requires_grad for parameter in owner[1].parameters()))
     if owners:
         path, owner = owners[0]
         layers: list[Any] = list(owner.layer_patterns())
@@ -115,6 +116,10 @@ def _distances_from_output(module: nn.Module) -> dict[str, int]:
         return distances
     if not (stack := blocks(module)):
         raise InputError("layer_decay found no list of blocks in the module. Define layer_patterns() on it.")
+    # A wholly frozen stack, such as an EMA's or a teacher's, does not stand between the trained one and its loss.
+    trainable = [name for name, parameter in named_parameters(module).items() if parameter.requires_grad]
+    live = {block.rpartition(".")[0] for block in stack if any(name.startswith(f"{block}.") for name in trainable)}
+    stack = [block for block in stack if block.rpartition(".")[0] in live] or stack
     distances, layer = {}, 0
     for name in names:
         inside = next((i + 1 for i, block in enumerate(stack) if name.startswith(f"{block}.")), None)

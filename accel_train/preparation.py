@@ -75,9 +75,11 @@ def place(task: Task, config: TrainConfig, processes: Processes) -> None:
         task.to(processes.device)
     elif config.channels_last:
         raise InputError("FSDP cannot shard channels-last weights. Turn channels_last off.")
-    for parameter in task.parameters() if config.channels_last else ():
-        if parameter.ndim == 4:
+    for parameter in task.parameters():
+        if parameter.ndim == 4 and (config.channels_last or parameter.is_contiguous(memory_format=torch.channels_last)):
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        elif parameter.requires_grad:  # a fused optimizer would write into the gaps of a slice
+            parameter.data = parameter.data.contiguous()
     _checkpoint_activations(task, config.activation_checkpointing)
 
 
@@ -92,8 +94,9 @@ def _checkpoint_activations(task: Task, wanted: bool | list[str]) -> None:
     chosen = select(modules, patterns, "activation_checkpointing")
     done: list[str] = []
     for name, module in modules.items():
-        is_called = type(module).forward is not nn.Module.forward
-        if name in chosen and is_called and not any(matches(name, outer) for outer in done):
+        if name not in chosen or isinstance(module, torch.jit.ScriptModule):
+            continue
+        if type(module).forward is not nn.Module.forward and not any(matches(name, outer) for outer in done):
             module.forward = functools.partial(_recomputed, module)
             done.append(name)
 
@@ -104,19 +107,22 @@ def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    contexts = (contextlib.nullcontext(), _keeping_buffers(module))
+    contexts = (contextlib.nullcontext(), _KeepingBuffers(module))
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
-@contextlib.contextmanager
-def _keeping_buffers(module: nn.Module) -> Iterator[None]:
-    """The second forward pass must not update BatchNorm's statistics a second time."""
-    buffers = [buffer.data for buffer in BufferGuard(module).buffers()]  # autograd must not see them change
-    before = [buffer.clone() for buffer in buffers]
-    try:
-        yield
-    finally:
-        for buffer, value in zip(buffers, before, strict=True):
+class _KeepingBuffers:
+    """Recomputing, which can happen more than once, must not update BatchNorm's statistics again."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __enter__(self) -> None:
+        # Through .data, as autograd must not see them change.
+        self.before = [(buffer.data, buffer.data.clone()) for buffer in BufferGuard(self.module).buffers()]
+
+    def __exit__(self, *_: object) -> None:
+        for buffer, value in self.before:
             buffer.copy_(value)
 
 
@@ -154,6 +160,8 @@ def find_micro_batch_size(task: Task, dataset: Any, config: TrainConfig, process
         torch.cuda.empty_cache()
     if (size := min(processes.gather(low))) == 0:
         raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
+    while size > 2 and config.batch_size % size == 1:  # BatchNorm cannot train on a last micro-batch of one
+        size -= 1
     return size
 
 
@@ -201,7 +209,10 @@ def _shard(model: nn.Module, processes: Processes) -> nn.Module:
     # alone decides, exactly as it does without sharding.
     plugin.mixed_precision_policy = MixedPrecisionPolicy(cast_forward_inputs=False)
     # Accelerate insists on an optimizer. The real one is built afterwards, over the shards.
-    model, stand_in = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
+    try:
+        model, stand_in = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
+    except ValueError as error:
+        raise InputError(f"FSDP cannot shard this Task: {error} Check the launcher's fsdp_config.") from error
     accelerator._optimizers.remove(stand_in)
     return model
 
@@ -220,9 +231,16 @@ def tensor_float_32(allowed: bool, device: torch.device) -> Iterator[None]:
         yield
         return
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    before = []
+    for old, new in ((matmul, matmul), (cudnn, cudnn.conv)):  # type: ignore[attr-defined]
+        try:
+            before.append((old, "allow_tf32", old.allow_tf32))
+        except RuntimeError:  # the user has chosen torch's newer switches, and it refuses a mix
+            before.append((new, "fp32_precision", new.fp32_precision))
+    for backend, switch, _ in before:
+        setattr(backend, switch, allowed if switch == "allow_tf32" else "tf32" if allowed else "ieee")
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for backend, switch, value in before:
+            setattr(backend, switch, value)

@@ -102,19 +102,23 @@ class Processes:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def together(self, function: Callable[[], T]) -> list[T]:
+        """Every process's result of a function that has no collectives. If one fails, all raise."""
+        try:
+            result = function()
+        except Exception as error:
+            is_ours = isinstance(error, InputError | RunError)
+            self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
+            raise
+        outcomes: list[tuple[Any, Any]] = self.gather((result, None))
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
     def on_main(self, function: Callable[[], T]) -> T:
-        """Call the function on the main process. All get its result, or its refusal."""
-        result: Any = None
-        refusal = None
-        if self.is_main:
-            try:
-                result = function()
-            except (InputError, RunError) as error:
-                refusal = error
-        shared = self.gather((result, refusal))[0]
-        if refusal or shared[1]:
-            raise refusal or shared[1]  # type: ignore[misc]
-        return shared[0]
+        """Call the function on the main process. All get its result, or all raise."""
+        return self.together(function if self.is_main else lambda: None)[0]  # type: ignore[return-value]
 
     def main_first(self, function: Callable[[], T]) -> T:
         """Call the function on the main process and then on the others, so that a cache is filled once."""
@@ -160,7 +164,11 @@ def _host_group(world: object) -> Any:
     Its timeout is long because the others wait here while the main process fills a dataset's cache. A process that
     dies closes its connections, which ends the wait at once.
     """
-    return dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
+    try:
+        return dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
+    except RuntimeError as error:
+        remedy = "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+        raise RunError(f"the processes could not connect over gloo ({error}). {remedy}") from error
 
 
 @functools.cache

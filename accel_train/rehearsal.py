@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
+import operator
 import random
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,6 +28,7 @@ from accel_train.task import loss_terms
 
 # torch's own bookkeeping, and what evaluation sets.
 _NOT_STATE = (vars(nn.Module()).keys() - {"training", "_buffers"}) | {"sample_indices", "init_args"}
+_DEPTH, _MAX_PARTS, _MAX_VALUES = 3, 256, 2**16  # how far attributes are searched for state
 _aten = torch.ops.aten
 
 
@@ -80,21 +86,64 @@ def _watched_text(looks: list[str]) -> type[str]:
     return type("text", (str,), {name: noting(name) for name in names})
 
 
-def _fingerprint(value: Any, depth: int = 2) -> Any:
+def _contents(value: Any) -> Any:
+    """The container that holds a value's parts, for a plain object its `vars`, or None."""
+    if isinstance(value, list | tuple | dict | set):
+        return value
+    is_code = isinstance(value, nn.Module | Tensor | type | ModuleType | logging.Logger)
+    return None if is_code else getattr(value, "__dict__", None)
+
+
+def _parts(container: Any) -> list[Any]:
+    return list(islice(container.values() if isinstance(container, dict) else container, _MAX_PARTS))
+
+
+def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
-    if isinstance(value, Tensor):  # a graph holds a device tensor by its address, and a host scalar by its value
-        return id(value), value._version if value.is_cpu and not value.ndim else 0
-    if depth and isinstance(value, list | tuple | dict | set):
-        items = list(value.values() if isinstance(value, dict) else value)
-        return len(items), [_fingerprint(item, depth - 1) for item in items[:64]]
+    if isinstance(value, Tensor):  # a graph holds a device tensor by its address, and a host one by its value
+        return id(value), value._version if value.is_cpu and not value.requires_grad else 0
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes() if value.size <= _MAX_VALUES else id(value)
     if isinstance(value, random.Random):
         return value.getstate()
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return repr(value.get_state())
-    return id(value)
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state())
+    if depth and (container := _contents(value)):
+        return len(container), [_fingerprint(part, depth - 1) for part in _parts(container)]
+    return None if isinstance(value, list | tuple | dict | set) and not value else id(value)
+
+
+def _undoers(value: Any, depth: int = _DEPTH) -> Iterator[Callable[[], object]]:
+    """Calls that put a value, and what it holds, back as it is now."""
+    if isinstance(value, Tensor):
+        if (
+            value.numel() <= _MAX_VALUES
+            and not value.requires_grad
+            and value.layout == torch.strided
+            and value.is_contiguous()
+        ):
+            yield partial(value.data.copy_, value.clone())  # through .data, or that would count as a change
+    elif isinstance(value, np.ndarray):
+        if value.size <= _MAX_VALUES and value.flags.writeable:
+            yield partial(np.copyto, value, value.copy())
+    elif isinstance(value, random.Random):
+        yield partial(value.setstate, value.getstate())
+    elif isinstance(value, np.random.RandomState):
+        yield partial(value.set_state, value.get_state())
+    elif isinstance(value, np.random.Generator):
+        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif depth and (container := _contents(value)) is not None:
+        if type(container) in (list, dict, set):
+            yield partial(_refill, container, copy.copy(container))
+        for part in _parts(container):
+            yield from _undoers(part, depth - 1)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if len(container) != len(contents) or any(map(operator.is_not, _parts(container), _parts(contents))):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def host_state(modules: list[nn.Module]) -> dict[tuple[int, str], Any]:
@@ -112,25 +161,17 @@ def discarded(task: nn.Module, device: torch.device) -> Iterator[None]:
     """Put the generators, and the Task's buffers and attributes, back as they were."""
     guard = BufferGuard(task)
     guard.remember()
-    attributes = [(module, dict(vars(module))) for module in task.modules()]
-    values = [value for _, saved in attributes for value in saved.values()]
-    containers: list[Any] = [(v, copy.copy(v)) for v in values if type(v) in (list, dict, set)]
-    scalars = [(v, v.clone()) for v in values if isinstance(v, Tensor) and not v.ndim and not v.requires_grad]
-    own_generators = (random.Random, np.random.Generator, np.random.RandomState)
-    for module, saved in attributes:
-        vars(module).update({name: copy.deepcopy(v) for name, v in saved.items() if isinstance(v, own_generators)})
+    undoers: list[Callable[[], object]] = []
+    for module in task.modules():
+        undoers += [partial(_refill, own, dict(own)) for own in (vars(module), module._buffers)]
+        for name in vars(module).keys() - _NOT_STATE - {"_buffers"}:
+            undoers += _undoers(vars(module)[name])
     try:
         with undisturbed(device):
             yield
     finally:
-        for module, saved in attributes:
-            vars(module).clear()
-            vars(module).update(saved)
-        for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for scalar, value in scalars:
-            scalar.copy_(value)
+        for undo in undoers:
+            undo()
         guard.restore(torch.ones((), dtype=torch.bool, device=device))
 
 
@@ -141,7 +182,7 @@ def _generator_states(device: torch.device) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _noting_waits(device: torch.device, found: list[str]) -> Iterator[None]:
+def noting_waits(device: torch.device, found: list[str]) -> Iterator[None]:
     """CUDA knows of waits that no operator shows, such as a copy from a host tensor."""
     if device.type != "cuda":
         yield
@@ -154,7 +195,11 @@ def _noting_waits(device: torch.device, found: list[str]) -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    found += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+    for warning in caught:
+        if "called a synchronizing" in str(warning.message):
+            found.append(f"{warning.filename}:{warning.lineno}")
+        elif "prototype feature" not in str(warning.message):
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def rehearse(step: Step, data: Any) -> tuple[str | None, set[Tensor]]:
@@ -178,7 +223,7 @@ def rehearse(step: Step, data: Any) -> tuple[str | None, set[Tensor]]:
         once()  # so that caches which are filled on first use do not count as changing state
         state, generators = host_state(modules), _generator_states(device)
         reads = HostReads()
-        with _noting_waits(device, reads.found), reads:
+        with noting_waits(device, reads.found), reads:
             used = once()
         after = host_state(modules)
         changed = [name for (index, name), value in after.items() if state.get((index, name)) != value]

@@ -161,7 +161,8 @@ def value_at(schedule: ScheduleLike, step: int, total_steps: int) -> float:
 
 def is_optimizer_field(optimizer: Optimizer, name: str) -> bool:
     """Whether a schedule of this name has a place in the optimizer's groups."""
-    return ("betas" if name in BETAS else name) in optimizer.param_groups[0]
+    group = optimizer.param_groups[0]
+    return "betas" in group if name in BETAS else name in group and not isinstance(group[name], tuple | list)
 
 
 def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedules: ScheduleLike) -> dict[str, float]:
@@ -175,6 +176,8 @@ def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedul
         if not is_optimizer_field(optimizer, name):
             fields = [*(key for key in optimizer.param_groups[0] if key != "params"), *BETAS]
             raise InputError(f"the optimizer has no field {name!r} to schedule. {suggest(name, fields)}")
+        if not 0 <= values[name] < (1 if name in BETAS else math.inf):
+            raise InputError(f"the schedule gives {name} = {values[name]} at step {step}, which is out of its range")
     for group in optimizer.param_groups:
         for name, value in values.items():
             if name in BETAS:

@@ -13,6 +13,7 @@ from accel_train.capture import Captured
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.writer import Writer
+from accel_train.compiling import is_compiled
 from accel_train.config import TrainConfig
 from accel_train.console import say, warn
 from accel_train.engine import Engine
@@ -29,7 +30,10 @@ from accel_train.tracking import Tracking
 
 
 class Session:
-    """Runs on every process. `earlier` is the last session's engine, if that ended with its state whole."""
+    """Runs on every process. `earlier` is the last session's engine, if that ended with its state whole.
+
+    If it did not, the Task's weights are no longer those to start from: it `is_spoilt`.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,10 @@ class Session:
         config: TrainConfig,
         processes: Processes,
         earlier: Engine | None,
+        is_spoilt: bool,
     ) -> None:
         self.task, self.data, self.sets, self.config, self.processes = task, data, sets, config, processes
-        self.earlier = earlier
+        self.earlier, self.is_spoilt = earlier, is_spoilt
         self.folder = RunFolder(config.run_dir or "")
         self.writer = Writer(self.folder, self.processes.is_main)
         self.tracking: Tracking | None = None
@@ -78,6 +83,8 @@ class Session:
         path, self.damaged = self.processes.on_main(self.folder.newest_whole)
         saved = format.read(path) if path else None
         manifest = saved.manifest if saved else {}
+        if self.is_spoilt and saved is None:
+            raise InputError("this Task was left half trained before any checkpoint. Build a new Task and Trainer.")
         self.saved_step: int | None = manifest.get("step")
         engine, self.earlier = self.earlier, None
         same = engine is not None and engine.given == self.config and engine.steps_done >= (self.saved_step or 0)
@@ -115,7 +122,8 @@ class Session:
         tick = stack.enter_context(traced) if config.profile and self.processes.is_main else lambda: None
         if self.owes_evaluation:
             self._start(start, None)
-            self._evaluate(start)
+            if self._evaluate(start) and start == self.saved_step:
+                self.processes.on_main(lambda: format.amend(self.folder.checkpoints()[start], best=self.best))
         signal = 0
         for step in range(start + 1, stop + 1):
             self._step(loader, turns, part)
@@ -147,7 +155,7 @@ class Session:
         if not engine.task.training:
             engine.task.train()
         engine.optimization.schedule(engine.steps_done)
-        self.is_in_step = True
+        self.is_in_step = self.is_spoilt = True
         engine.ledger.pending.append((engine.steps_done + 1, engine.step.run(loader, turns, part)))
         engine.steps_done += 1
         self.is_in_step = False
@@ -156,8 +164,10 @@ class Session:
         """The first step has shown that the Task works, so begin to write."""
         engine = self.engine
         engine.ledger.settle()
+        engine.contents()  # state that cannot be saved is refused now, not at the first save
         if self.processes.is_main and self.tracking is None:
-            for name in self.config.schedules.keys() - {*engine.optimization.fields, *engine.task.scheduled.read}:
+            unread = self.config.schedules.keys() - {*engine.optimization.fields, *engine.task.scheduled.read}
+            for name in () if is_compiled(self.config, self.processes) else unread:  # compiled reads leave no trace
                 warn(f"schedules.{name} is no field of the optimizer, and the Task's first step did not read it")
             self.folder.tidy(self.damaged)
             self.tracking = Tracking(self.folder, self.config, engine.samples, step, self.wandb_id)
@@ -190,10 +200,10 @@ class Session:
         self.owes_evaluation = True
         with self.pace.paused():
             evaluation = self.engine.evaluator.run(self.sets, previews=True)
-            if self.tracking:
-                self.tracking.log_evaluation(step, evaluation)
+            self.processes.on_main(lambda: self.tracking.log_evaluation(step, evaluation) if self.tracking else None)
+        is_best = self._note_best(step, evaluation.metrics)
         self.owes_evaluation = False
-        return self._note_best(step, evaluation.metrics)
+        return is_best
 
     def _note_best(self, step: int, metrics: dict[str, float]) -> bool:
         metric, mode = self.config.best_metric, self.config.best_mode or "min"
@@ -235,11 +245,17 @@ class Session:
             self.is_whole = True
 
     def _rescue(self, error: Exception) -> None:
-        """Save the last finished step, where the failure has left it whole and no other process is needed."""
+        """Save the last finished step, where the failure has left it whole and all processes are here."""
         engine, has_halted = self.engine, isinstance(error, TooManyFailures)
         if isinstance(error, TooManyFailures):
             engine.steps_done, engine.ledger.pending, engine.ledger.failures = error.good_step, [], 0
-        elif self.processes.count > 1 or (self.is_in_step and not engine.step.abandon()):
+        elif self.processes.count > 1:
+            if self.processes.is_sharded or not self.owes_evaluation:  # only that fails on all processes together
+                return
+        elif self.is_in_step and not engine.step.abandon():
+            return
+        if self.tracking is None and self.processes.count == 1:  # the first step showed that the Task cannot train
+            self.is_whole = self.is_in_step
             return
         try:
             engine.ledger.settle()

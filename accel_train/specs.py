@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
 import functools
+import hashlib
 import importlib
 import inspect
 import os
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
@@ -53,6 +56,8 @@ def describe(value: Any) -> Any:
             return plain(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return {"object": str(value)}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -65,11 +70,21 @@ def describe(value: Any) -> Any:
     if isinstance(value, Schedule):
         return describe(vars(value).get("_spec") or {"object": f"{type(value).__name__}{describe(vars(value))}"})
     if isinstance(value, functools.partial):
-        return {"object": f"{describe(value.func)['object']}{describe([value.args, value.keywords])}"}
+        return {"object": f"{describe(value.func).get('object')}{describe([value.args, value.keywords])}"}
     if isinstance(value, nn.Module):
-        settings = ", ".join(f"{type(part).__name__}({part.extra_repr()})" for part in list(value.modules())[:8])
-        return {"object": re.sub(r" at 0x[0-9a-f]+", "", settings)}
-    return {"object": getattr(value, "__name__", type(value).__name__)}
+        parts = [[type(part).__name__, part.extra_repr(), _plain_attributes(part)] for part in value.modules()]
+        settings = re.sub(r" at 0x[0-9a-f]+", "", repr(parts))
+        return {"object": f"{type(value).__name__} {hashlib.sha256(settings.encode()).hexdigest()[:12]}"}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return {"object": type(value).__name__, "attributes": describe(vars(value))}
+    name = getattr(value, "__name__", None)
+    return {"object": name} if name else {"object": type(value).__name__, "attributes": _plain_attributes(value)}
+
+
+def _plain_attributes(value: Any) -> dict[str, Any]:
+    """What an object's settings look like from outside, so that a resume notices a change."""
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_") and k != "training"}
+    return {name: item for name, item in public.items() if isinstance(item, int | float | str)}
 
 
 def is_spec(value: Any) -> bool:
@@ -79,7 +94,7 @@ def is_spec(value: Any) -> bool:
 def is_opaque(value: Any) -> bool:
     """Whether `describe` met something in `value` that it could only name."""
     if isinstance(value, Mapping):
-        return set(value) == {"object"} or any(map(is_opaque, value.values()))
+        return set(value) in ({"object"}, {"object", "attributes"}) or any(map(is_opaque, value.values()))
     return isinstance(value, list) and any(map(is_opaque, value))
 
 
@@ -92,11 +107,14 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
         raise InputError(f"{key}.class_path must be a dotted name such as my_project.MyClass, not {path!r}")
     module_name, _, name = path.rpartition(".")
     module_name = module_name or _SHORT_NAMES.get(base or object, "accel_train")
-    refusal = InputError(f"{key}: a checkpoint may only name a Task, dataset, schedule or optimizer, not {path}")
+    refusal = InputError(
+        f"{key}: a checkpoint may only name a Task, dataset, schedule or optimizer, not {path}. "
+        "If you trust the run, pass --config RUN/config.yaml, or in Python build the Task yourself."
+    )
     if not trusted and (module_name.split(".")[0] in sys.stdlib_module_names or module_name.endswith(".__main__")):
         raise refusal
     if os.getcwd() not in sys.path and "" not in sys.path:
-        sys.path.append(os.getcwd())
+        sys.path.insert(0 if trusted else len(sys.path), os.getcwd())  # first, as `python -m` has it
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
@@ -231,6 +249,8 @@ def convert(value: Any, hint: Any, key: str, trusted: bool = True) -> Any:
             return _convert_to(value, option, key, trusted)
         except _Mismatch:
             continue
+    if not trusted:  # from a checkpoint: the constructor has taken this value before, whatever its annotation says
+        return value
     wanted = " or ".join(dict.fromkeys(_wanted(option) for option in options if option is not types.NoneType))
     raise InputError(f"{key} must be {wanted}, not {value!r}")
 
@@ -261,7 +281,9 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
         elif isinstance(value, str) and origin is not tuple:
             value = [value]
         if isinstance(value, list | tuple):
-            fixed = origin is tuple and inner and inner[-1] is not ...
+            fixed = (
+                origin is tuple and len(inner) > 1 and inner[-1] is not ...
+            )  # people write tuple[int] for any length
             hints = inner if fixed else [inner[0] if inner else Any] * len(value)
             if len(hints) == len(value):
                 items = [convert(item, hints[i], f"{key}[{i}]", trusted) for i, item in enumerate(value)]
@@ -292,6 +314,8 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
         return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
     elif isinstance(value, origin):
         return value
+    elif origin is torch.dtype and isinstance(dtype := getattr(torch, str(value).removeprefix("torch."), None), origin):
+        return dtype
     raise _Mismatch
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -46,7 +47,8 @@ class Step:
         self._has_begun = False
         self.failures = torch.zeros((), device=self.device)  # in a row
         self._poison = torch.zeros((), device=self.device)  # NaN once any loss of this step is not finite
-        self._has_counts, self._after_update = hasattr(task, "counts"), getattr(task, "after_update", None)
+        self.has_counts = inspect.isroutine(getattr(task, "counts", None))  # it is a likely name for a buffer too
+        self._after_update = getattr(task, "after_update", None)
 
     def run(
         self, batches: Iterator[MicroBatch], turns: int, part: Callable[..., Reading]
@@ -55,7 +57,7 @@ class Step:
         self._has_begun = False
         mine: Iterable[MicroBatch] = islice(batches, turns)
         counts: list[Any] = [None] * turns
-        if self._has_counts:
+        if self.has_counts:
             mine = list(mine)
             declared = [declared_counts(self.task, batch.data, self.device) for batch in mine]
             local = [here * bool(batch.draw.size) for batch, (_, here) in zip(mine, declared, strict=True)]
@@ -69,6 +71,8 @@ class Step:
                 readings.append((draw, part(data, counts[turn], draw.size, turn == 0, turn == turns - 1)))
             except Exception as error:
                 error.add_note(f"This happened in the micro-batch of training samples {list(draw.indices)}.")
+                if "ready only once" in str(error):
+                    error.add_note("With several processes, torch.utils.checkpoint needs use_reentrant=False.")
                 raise
         return readings
 

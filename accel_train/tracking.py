@@ -21,7 +21,7 @@ from accel_train.evaluation import Evaluation
 from accel_train.previews import Mesh, write_obj, write_png
 from accel_train.trackers import TensorBoard, UsersOwn, Wandb, wandb_run_id
 
-_NOT_SHOWN = ("step", "train/weight_decay", "train/samples", "train/skipped_steps", "perf/peak_memory_mb")
+_BAR = "{n}/{total} |{bar:12}| {elapsed}<{remaining}{postfix}"
 
 
 class Tracking:
@@ -52,7 +52,8 @@ class Tracking:
         if in_notebook() and importlib.util.find_spec("ipywidgets"):
             bar = importlib.import_module("tqdm.notebook").tqdm
         if in_notebook() or sys.stderr.isatty():
-            self._bar = bar(total=self.total_steps, initial=self.first_step, unit="step", dynamic_ncols=bar is tqdm)
+            style = {"bar_format": _BAR, "dynamic_ncols": True} if bar is tqdm else {"unit": "step"}
+            self._bar = bar(total=self.total_steps, initial=self.first_step, **style)
 
     def _open(self, name: str, build: Callable[[], Any]) -> None:
         try:
@@ -82,7 +83,11 @@ class Tracking:
     def log(self, step: int, values: dict[str, float], is_evaluation: bool = False) -> None:
         history.append(self.folder.metrics_file, {"step": step, **values})
         self.tell_trackers("log", self._axes(step) | values)
-        shown = {key: value for key, value in values.items() if key not in _NOT_SHOWN}
+        shown = {
+            key: value
+            for key, value in values.items()
+            if key != "train/samples" and (value or key != "train/skipped_steps")
+        }
         text = "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())
         if self._bar is None or is_evaluation:
             say(f"step {step}/{self.total_steps}  {text}")

@@ -49,6 +49,8 @@ class Trainer:
         self.config = config = dataclasses.replace(config)
         if config.best_metric and not self._sets:
             raise InputError(f"best_metric is {config.best_metric}, but there is no val_data to measure it on")
+        if config.best_metric and not config.best_metric.startswith(prefixes := tuple(f"{p}/" for p in self._sets)):
+            raise InputError(f"best_metric must start with {' or '.join(prefixes)}, not be {config.best_metric!r}")
         if config.tensorboard:
             require("tensorboard", "tensorboard")
         self._processes = processes = Processes(accelerator, config.precision)
@@ -58,6 +60,7 @@ class Trainer:
         compile_backend(config, processes)
         self.run_dir = config.run_dir = processes.on_main(lambda: _choose_folder(config.run_dir, task))
         self._engine: Engine | None = None
+        self._is_spoilt = False
         self._live: Any = lambda: None
 
     def fit(self) -> Run:
@@ -76,7 +79,8 @@ class Trainer:
 
     def _steps(self) -> Generator[int, None, None]:
         config = dataclasses.replace(self.config, run_dir=self.run_dir)
-        self._session = session = Session(self.task, self._data, self._sets, config, self._processes, self._engine)
+        inputs = self.task, self._data, self._sets, config, self._processes
+        self._session = session = Session(*inputs, self._engine, self._is_spoilt)
         self._engine, steps = None, session.steps()
         try:
             while True:
@@ -92,6 +96,7 @@ class Trainer:
                     steps.close()
             finally:
                 self._engine = session.engine if session.is_whole else None
+                self._is_spoilt = session.is_spoilt and not session.is_whole
 
 
 def _close(reference: Any) -> None:

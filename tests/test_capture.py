@@ -1,5 +1,6 @@
 """Captured training equals uncaptured: with CUDA graphs on a GPU, and on a CPU with a tape that acts like one."""
 
+import argparse
 import contextlib
 import random
 
@@ -195,3 +196,24 @@ def test_no_host_read_between_reports(make_task, reads):
         while next(steps) < 18:
             pass
     assert len(seen.found) == reads
+
+
+class Annealed(Regression):
+    def __init__(self, counts_calls):
+        super().__init__()
+        self.settings = argparse.Namespace(weights=np.ones(1), calls=0, step=int(counts_calls))
+        self.temperature = torch.tensor(0.5)
+
+    def loss(self, outputs, batch):
+        self.settings.calls += self.settings.step
+        return super().loss(outputs * self.temperature, batch) * float(self.settings.weights[0] + self.settings.calls)
+
+
+@pytest.mark.parametrize("counts_calls", [False, True])
+def test_state_inside_a_helper_object_is_noticed(replays, counts_calls):
+    for run_dir in ("uncaptured", "run"):
+        running = trainer(Annealed(counts_calls), run_dir=run_dir, steps=14, cuda_graph=run_dir == "run")
+        for step in running.steps():
+            running.task.settings.weights[0] = 1 if step < 7 else 2
+    assert_same_run("run", "uncaptured")
+    assert replays == ([] if counts_calls else [4, 4])

@@ -162,3 +162,33 @@ def test_load_rebuilds_a_task_or_takes_one():
     with pytest.raises(ValueError, match=r"task=\.\.\."):
         at.load("pairs")
     assert_identical(at.load("pairs", task=supervised()).state_dict(), trained.state_dict())
+
+
+def test_state_that_cannot_be_saved_is_refused_at_the_first_step():
+    task = Regression()
+    task.register_buffer("laplacian", torch.eye(3).to_sparse())
+    with pytest.raises(ValueError, match=r"laplacian.*persistent=False"):
+        fit(task, steps=10**9, save_every=None)
+    assert not os.path.exists("run")
+    task.register_buffer("laplacian", torch.eye(3).to_sparse(), persistent=False)
+    task.register_buffer("counts", torch.zeros(3))
+    task.mask = nn.Parameter(torch.tensor([-torch.inf]), requires_grad=False)
+    assert fit(task).step == 6
+
+
+def test_an_own_loop_may_keep_its_files_beside_the_checkpoints(tmp_path):
+    (tmp_path / "log.txt").write_text("mine")
+    at.save_checkpoint(tmp_path, Regression(), step=1)
+    assert at.load_checkpoint(tmp_path, Regression()).step == 1
+
+
+class Loose(Regression):
+    def __init__(self, sizes: tuple[int], scale: int, name: str):
+        super().__init__()
+        self.given = sizes, scale, name
+        self.scripted = torch.jit.trace(nn.Tanh(), torch.ones(1))
+
+
+def test_load_takes_back_what_the_constructor_once_took():
+    fit(Loose((8, 16), 0.5, None))
+    assert at.load("run").given == ((8, 16), 0.5, None)

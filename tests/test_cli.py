@@ -91,6 +91,8 @@ def _files(monkeypatch):
         ("--freeze nte", "Did you mean 'net'"),
         ("--load_weights absent.pth", "absent.pth does not exist"),
         ("--best_metric val/iou", "best_mode"),
+        ("--best_metric loss", "must start with val/"),
+        ("--schedules.beta1 1.5", "out of its range"),
         ("--compile fastest", "compile must be"),
         ("--run_dir c.yaml", "not a run"),
     ],
@@ -175,7 +177,8 @@ def test_users_classes_need_no_polish(capsys):
     options = "--task.class_path mine.Sloppy --val_data mine.Plain --lr.class_path mine.Halving --lr.start 1"
     assert main(["train", "c.yaml", *options.split(), "--task.wdith", "3"]) == 2
     assert main(["train", "c.yaml", *options.split(), "--stop_after", "2"]) == 0
-    assert main(["train", "run", "--stop_after", "null"]) == main(["eval", "run"]) == 0
+    assert main(["train", "run"]) == main(["eval", "run"]) == 0
+    assert main(["eval", "run", "--task.scale", "big"]) == 2
     assert rows()[0]["train/lr"] == 2**-9
     assert main(["train", "run", "--lr.start", "2"]) == 2 and "lr.start: 1 -> 2" in capsys.readouterr().err
 

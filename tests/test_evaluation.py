@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import Job, on_ranks
 from toys import EVERYTHING, Averaged, Masked, Points, Regression, assert_identical, fit, rows, saved
 
 import accel_train as at
@@ -80,7 +80,7 @@ def test_rows_must_be_one_per_sample():
 
 @pytest.mark.parametrize("eval_every", [3, 6])
 def test_a_failed_evaluation_costs_no_training_and_is_made_up_for(eval_every):
-    task, settings = Regression(), {"val_data": Points(5), "eval_every": eval_every}
+    task, settings = Regression(), {"val_data": Points(5), "eval_every": eval_every, "best_metric": "val/loss"}
     task.evaluate = lambda batch: 1 / 0
     with pytest.raises(ZeroDivisionError):
         fit(task, **settings)
@@ -88,3 +88,17 @@ def test_a_failed_evaluation_costs_no_training_and_is_made_up_for(eval_every):
     for run_dir in ("run", "run", "unbroken"):
         fit(Regression(), run_dir=run_dir, **settings)
     assert rows() == rows("unbroken")
+    assert at.Run("run").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
+
+
+def fail_on_one_rank(method):
+    task = Regression()
+    setattr(task, method, lambda batch: {"x": 1 / 0 if 0 in batch["index"] else batch["index"]})
+    fit(task, val_data=Points(9))
+
+
+@pytest.mark.parametrize("method", ["evaluate", "preview"])
+def test_a_failed_evaluation_on_one_of_two_processes_costs_no_training(method):
+    job = Job(fail_on_one_rank, method, count=2)
+    assert all(job.exit_codes()) and "ZeroDivisionError" in job.output
+    assert at.Run("run").step == 6

@@ -238,3 +238,13 @@ def test_saving_by_elapsed_time():
     fit(Regression(), save_every=None, save_every_minutes=1e-9, keep=None)
     fit(Regression(), run_dir="never", save_every=None, save_every_minutes=600, keep=None)
     assert (saved_steps(), saved_steps("never")) == ([1, 2, 3, 4, 5, 6], [6])
+
+
+def test_half_trained_weights_are_never_taken_for_fresh_ones():
+    task, calls = Regression(), iter([1, 1, 0, 1, 1, 1, 1, 1, 1])
+    task.after_update = lambda: 1 / next(calls)
+    running = trainer(task)
+    with pytest.raises(ZeroDivisionError):
+        running.fit()
+    with pytest.raises(ValueError, match="half trained"):
+        running.fit()

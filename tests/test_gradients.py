@@ -158,3 +158,19 @@ def test_wrong_counts_are_refused():
     task.counts = lambda batch: [batch["mask"].sum(), batch["mask"].numel()]
     with pytest.raises(ValueError, match=r"counts\(batch\) gave 24"):
         fit(task)
+
+
+def test_a_parameter_that_is_a_slice_trains_like_any_other():
+    sliced = Regression()
+    sliced.net[0].weight.data = sliced.net[0].weight.data.repeat(1, 2)[:, :4]
+    fit(sliced)
+    fit(Regression(), run_dir="dense")
+    assert_identical(saved("run"), saved("dense"))
+
+
+def test_an_optimizer_functions_own_rate_is_not_overruled_silently():
+    with pytest.raises(ValueError, match=r"optimizer\.lr would be overruled"):
+        fit(Regression(), optimizer=lambda groups: SGD(groups, lr=0.3))
+    fit(Regression(), optimizer=lambda groups: SGD(groups))
+    fit(Regression(), run_dir="partial", optimizer=SGD)
+    assert_identical(saved("run"), saved("partial"))

@@ -200,3 +200,30 @@ def test_runs_without_a_folder_get_a_fresh_one_and_can_be_compared():
     assert [ax.get_title() for ax in axes] == ["train/loss", "val/loss"]
     assert list(axes[0].lines[1].get_ydata()) == frame["train/loss"].tolist()
     assert list(at.Linear(0, 4).plot(4).lines[0].get_ydata()) == [0, 1, 2, 3]
+
+
+def test_activation_checkpointing_under_a_loss_on_the_networks_gradient():
+    class Eikonal(Regression):
+        def predict(self, batch):
+            x = batch["x"].requires_grad_()
+            return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0][:, :3]
+
+    fit(Eikonal(), activation_checkpointing="net")
+    fit(Eikonal(), run_dir="plain")
+    assert_same_run("run", "plain")
+
+
+def with_new_tf32_switch():
+    from accel_train.preparation import tensor_float_32
+
+    matmul, seen = torch.backends.cuda.matmul, []
+    for allowed in (True, False):
+        with tensor_float_32(allowed, torch.device("cuda")):
+            seen.append(matmul.fp32_precision)
+        seen.append(matmul.fp32_precision)
+        matmul.fp32_precision = "tf32"
+    return seen
+
+
+def test_tf32_is_set_and_put_back_with_either_of_torchs_switches():
+    assert Job(with_new_tf32_switch).results() == [["tf32", "ieee", "ieee", "tf32"]]

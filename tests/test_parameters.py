@@ -109,3 +109,16 @@ def test_ema(momentum):
     assert_identical(list(target.buffers()), buffers)
     with pytest.raises(ValueError, match="same tensors"):
         at.ema_update(target, nn.Linear(2, 2), momentum)
+
+
+def test_ema_leaves_an_infinite_mask_as_it_is():
+    source = nn.Linear(2, 2)
+    source.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(2))
+    at.ema_update(target := copy.deepcopy(source), source, 0.9)
+    assert_identical(target.mask, source.mask)
+
+
+def test_a_frozen_copy_adds_no_layers():
+    alone, both = nn.ModuleDict({"net": Vit()}), nn.ModuleDict({"net": Vit(), "average": Vit().requires_grad_(False)})
+    scales = [by_name(at.parameter_groups(model, layer_decay=0.5), "lr_scale") for model in (alone, both)]
+    assert scales[0] == scales[1]

@@ -1,5 +1,6 @@
 """Promises 1 and 4: a resumed run is the unbroken run, and the process count does not matter."""
 
+import argparse
 import json
 import shutil
 from pathlib import Path
@@ -213,3 +214,18 @@ def test_the_format_1_fixture_resumes(tmp_path, monkeypatch):
     assert rows() == [pytest.approx(row, rel=1e-4) for row in expected["rows"]]
     for name, tensor in saved("run").items():
         assert tensor.flatten().tolist() == pytest.approx(expected["weights"][name], rel=1e-3, abs=1e-5)
+
+
+class Configured(Regression):
+    def __init__(self, settings):
+        super().__init__()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda p: argparse.Namespace(p=p), lambda p: torch.nn.CrossEntropyLoss(label_smoothing=p)]
+)
+def test_a_change_inside_an_argument_is_noticed(make):
+    for stop in (1, 2):
+        fit(Configured(make(0.1)), stop_after=stop)
+    with pytest.raises(ValueError, match=r"task\.settings"):
+        fit(Configured(make(0.2)))

@@ -74,3 +74,24 @@ def test_a_tensor_dataset_gives_what_indexing_gives():
     with Loader(dataset, Plan(0, 9, 4, 4, 0, 1, False).draws(0, 3), CPU) as loader:
         for batch, draw in loader:
             torch.testing.assert_close(batch, default_collate([dataset[index] for index in draw.indices]))
+
+
+class Boxes:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def to(self, device):
+        return Boxes(self.tensor.to(device))
+
+
+class Boxed(TensorDataset):
+    def collate(self, samples):
+        return {"boxes": Boxes(torch.ones(2)), "packed": torch.nn.utils.rnn.pack_sequence([torch.ones(2)])}
+
+
+def test_concatenated_datasets_keep_their_collate_and_objects_move_themselves():
+    boxed, draws = Boxed(torch.ones(2)), list(Plan(0, 4, 4, 4, 0, 1, False).draws(0, 1))
+    batch = next(Loader(boxed + boxed, draws, torch.device("meta"))).data
+    assert batch["boxes"].tensor.is_meta and batch["packed"].data.is_meta and batch["packed"].batch_sizes.is_cpu
+    with pytest.raises(ValueError, match="collate differently"):
+        Loader(boxed + TensorDataset(torch.ones(2)), draws, CPU)

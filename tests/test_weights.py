@@ -147,3 +147,10 @@ def test_a_hub_model():
     report = at.load_weights(stem, name, exclude="layer*", strict=False)
     assert (report.mismatched, report.missing, report.unexpected) == (["fc.weight", "fc.bias"], [], [])
     assert_identical(stem.bn1.running_var, reference["bn1.running_var"])
+
+
+def test_prefix_picks_an_average_that_lies_beside_the_model():
+    average, target = network(), network()
+    torch.save({"model": network().state_dict(), "ema": average.state_dict()}, "both.pth")
+    at.load_weights(target, "both.pth", prefix="ema")
+    assert_identical(target.state_dict(), average.state_dict())

@@ -40,10 +40,14 @@ class RunFolder:
         return (self.path / _LOCK).exists() or any((p / MANIFEST).exists() for p in self.checkpoints().values())
 
     @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Become the folder's only writer. If the block fails before there is a run, what was created goes again."""
+    def claim(self, checkpoints_only: bool = False) -> Iterator[None]:
+        """Become the folder's only writer. If the block fails before there is a run, what was created goes again.
+
+        A writer of `checkpoints_only` may share the folder with the files of the user's own loop.
+        """
         was_run = self.is_run()
         holds_files = self.path.is_dir() and any(entry.name not in _CLUTTER for entry in self.path.iterdir())
+        holds_files = bool(self.checkpoints()) if checkpoints_only else holds_files
         if not was_run and (holds_files or self.path.is_file()):
             raise InputError(f"{self.path} exists and is not a run of accel_train. Choose another run_dir.")
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]

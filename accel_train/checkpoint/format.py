@@ -35,6 +35,7 @@ class Contents:
 
     manifest: dict[str, Any]
     tensors: dict[str, dict[str, Tensor]]
+    frozen: frozenset[str] = frozenset()  # parameters that may hold infinities, as a mask does
 
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
@@ -117,8 +118,7 @@ def write(target: Path, contents: Contents) -> None:
                 write_tensors(staging / name, tensors)
                 files[name] = _fingerprint(staging / name)
         manifest = {"format_version": FORMAT_VERSION, "files": files, **contents.manifest}
-        (staging / MANIFEST).write_text(json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1))
-        fsync(staging / MANIFEST)
+        _write_manifest(staging / MANIFEST, manifest)
         fsync(staging)
         os.rename(staging, target)
         fsync(target.parent)
@@ -128,6 +128,17 @@ def write(target: Path, contents: Contents) -> None:
             f"could not write {target}: {error}. Earlier checkpoints are intact: free some space or mend the "
             "folder, then run the same command again."
         ) from error
+
+
+def _write_manifest(path: Path, manifest: dict[str, Any]) -> None:
+    path.write_text(json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1))
+    fsync(path)
+
+
+def amend(folder: Path, **entries: Any) -> None:
+    """Change entries of a manifest, in one step."""
+    _write_manifest(staging := folder / f".writing-{MANIFEST}", read_manifest(folder) | entries)
+    os.replace(staging, folder / MANIFEST)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -14,7 +14,14 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
-from accel_train.checkpoint.sources import read_pickle, read_weights, strip_wrappers, weights_in
+from accel_train.checkpoint.sources import (
+    WEIGHT_KEYS,
+    read_pickle,
+    read_weights,
+    state_dicts_in,
+    strip_wrappers,
+    weights_in,
+)
 from accel_train.checkpoint.state import collect, placed, restore_module
 from accel_train.checkpoint.writer import Writer
 from accel_train.console import warn
@@ -53,6 +60,9 @@ def read(path: Path) -> Legacy:
         return Legacy(path, strip_wrappers(read_weights(path)))
     saved = read_pickle(path)
     legacy = Legacy(path, strip_wrappers(weights_in(saved, path)))
+    parts = state_dicts_in(saved).keys()
+    if parts & set(WEIGHT_KEYS) and (others := sorted(parts - set(WEIGHT_KEYS))):
+        warn(f"{path} also holds {', '.join(others)}, which is not converted. load_weights reads it, given as prefix.")
     optimizers = [saved.get(key) for key in ("optimizer", "opt", "optimizer_state_dict")]
     optimizers += saved.get("optimizer_states", [])[:1]  # Lightning
     legacy.optimizer = next((o for o in optimizers if isinstance(o, Mapping) and "param_groups" in o), None)

@@ -31,11 +31,11 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
+WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
-def read_weights(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """A state dict by the names that it was saved under."""
+def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, Any]:
+    """A state dict by the names that it was saved under. `prefix` may choose among several in a pickle."""
     path = Path(source).expanduser()
     if path.is_dir():
         if (path / format.MANIFEST).exists() or format.step_of(path) is not None or RunFolder(path).is_run():
@@ -51,16 +51,16 @@ def read_weights(source: str | os.PathLike[str]) -> dict[str, Any]:
         format.verify(path.parent)
     if path.name.endswith(".index.json"):
         return {name: tensor for shard in _shards(path) for name, tensor in _read_file(path.parent / shard).items()}
-    return _read_file(path)
+    return _read_file(path, prefix)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path, prefix: str = "") -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     with path.open("rb") as file:
         is_safetensors = path.suffix.lower() == ".safetensors" or file.read(9)[8:] == b"{"
     if not is_safetensors:
-        return weights_in(read_pickle(path), path)
+        return weights_in(read_pickle(path), path, prefix)
     try:
         return dict(load_file(path))
     except SafetensorError as error:
@@ -149,12 +149,16 @@ def _is_state_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(isinstance(item, Tensor) for item in value.values())
 
 
-def weights_in(saved: Any, path: Path) -> dict[str, Any]:
+def state_dicts_in(saved: Any) -> dict[str, Any]:
+    return {key: value for key, value in saved.items() if _is_state_dict(value)} if isinstance(saved, Mapping) else {}
+
+
+def weights_in(saved: Any, path: Path, prefix: str = "") -> dict[str, Any]:
     """The weights in a pickle: a bare state dict, one under a usual key, or several, each under its key as prefix."""
     if _is_state_dict(saved):
         return dict(saved)
-    parts = {key: value for key, value in saved.items() if _is_state_dict(value)} if isinstance(saved, Mapping) else {}
-    for key in _WEIGHT_KEYS:
+    parts = state_dicts_in(saved)
+    for key in () if prefix.partition(".")[0] in parts else WEIGHT_KEYS:
         if key in parts:
             return dict(parts[key])
     if not parts:

@@ -69,7 +69,13 @@ def collect(module: nn.Module, optimizer: Optimizer | None, step: int, extra: An
                 if optimizer.state.get(parameter)
             },
         }
-    return Contents(manifest, tensors)
+    for name, tensor in (tensors[MODEL] | tensors[EXTRA]).items():
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype in (torch.complex128, torch.complex32):
+            raise InputError(
+                f"safetensors cannot hold {name} ({tensor.layout}, {tensor.dtype}). Store it in another form, "
+                "or if it is a constant buffer, register it with persistent=False."
+            )
+    return Contents(manifest, tensors, frozenset(n for n, p in named_parameters(module).items() if not p.requires_grad))
 
 
 def _fields(group: dict[str, Any]) -> dict[str, Any]:
@@ -176,7 +182,7 @@ def save_checkpoint(
     writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
     contents = writer.snapshot(collect(module, optimizer, step, extra))
     if writer.is_main:
-        with folder.claim():
+        with folder.claim(checkpoints_only=True):
             if any(saved >= step for saved in folder.checkpoints()):
                 folder.tidy(folder.newest_whole()[1])
             if later := [saved for saved in folder.checkpoints() if saved >= step]:

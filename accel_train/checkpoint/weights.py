@@ -61,7 +61,7 @@ def load_weights(
     target = _submodule(module, into)
     current = plain_state(target)
     lead = f"{prefix.rstrip('.')}." if prefix else ""
-    weights = strip_wrappers(read_weights(path), {lead + name for name in current})
+    weights = strip_wrappers(read_weights(path, prefix), {lead + name for name in current})
     if prefix:
         chosen = select(weights, prefix, f"prefix for {path}")
         weights = strip_wrappers({n.removeprefix(lead): weights[n] for n in weights if n in chosen}, current)

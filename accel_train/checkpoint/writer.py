@@ -45,13 +45,14 @@ class Writer:
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-        return Contents(contents.manifest, copies)
+        return Contents(contents.manifest, copies, contents.frozen)
 
     def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
         """Write a snapshot, and call `then` only once it is safe on the disk."""
         step = snapshot.manifest["step"]
         weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest["parameters"]}
-        if broken := [name for name, t in (weights | snapshot.tensors[OPTIMIZER]).items() if not _is_finite(t)]:
+        checked = weights | snapshot.tensors[OPTIMIZER]
+        if broken := [name for name, tensor in checked.items() if not _is_sound(tensor, name in snapshot.frozen)]:
             raise RunError(
                 f"step {step} was not saved, because {abridged(broken)} hold non-finite values. "
                 "Earlier checkpoints are intact. Try a lower learning rate."
@@ -89,7 +90,8 @@ class Writer:
         self.check()
 
 
-def _is_finite(tensor: Tensor | None) -> bool:
+def _is_sound(tensor: Tensor | None, may_be_infinite: bool) -> bool:
     if tensor is None or not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
         return True
-    return all(extreme.isfinite() for extreme in tensor.aminmax())  # one pass, and no temporary of its size
+    extremes = torch.stack(tensor.aminmax())  # one pass, and no temporary of its size
+    return bool(~extremes.isnan().any() if may_be_infinite else extremes.isfinite().all())
