@@ -53,7 +53,7 @@ def runs(tmp_path_factory):
     """The two tiny configs, smaller still, in their default folders."""
     with contextlib.chdir(tmp_path_factory.mktemp("triplane")):
         run(f"train triplane-vae-tiny --steps 120 {VAE} {FEW}")
-        run(f"train triplane-diffusion-tiny --steps 250 --task.ema_momentum 0.8 {DIFFUSION} {FEW}")
+        run(f"train triplane-diffusion-tiny --steps 1000 --task.ema_momentum 0.8 {DIFFUSION} {FEW}")
         return Path("runs/triplane-vae-tiny").absolute(), Path("runs/triplane-diffusion-tiny").absolute()
 
 
