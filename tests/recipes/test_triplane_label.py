@@ -106,6 +106,11 @@ def test_a_doubtful_row_is_refused_by_its_line(tmp_path, text):
         read_geometry(write(tmp_path / "a.xyz", text))
 
 
+def test_faces_under_another_name_are_not_taken_for_a_point_cloud(tmp_path):
+    with pytest.raises(InputError, match=r"a\.ply: its faces have no list named vertex_indices"):
+        read_geometry(write(tmp_path / "a.ply", TEXTS["ply"].replace("vertex_indices", "corners")))
+
+
 @pytest.mark.parametrize("unit", [1e-9, 1e9])
 def test_the_file_holds_the_shape_in_a_unit_frame(tmp_path, unit):
     label(tmp_path, "a.obj", obj_text(BOX * unit + 1e7 * unit, QUADS))

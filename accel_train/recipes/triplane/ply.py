@@ -39,6 +39,8 @@ def parse_ply(data: bytes) -> tuple[np.ndarray, Any]:
     if not {"x", "y", "z"} <= vertex.keys():
         raise ValueError("it has no vertices with x, y and z")
     vertices = np.stack([vertex[axis] for axis in "xyz"], 1).astype(np.float64)
+    if any(map(len, face.values())) and not {"vertex_indices", "vertex_index"} & face.keys():
+        raise ValueError("its faces have no list named vertex_indices. Rename it in the header, or export it again.")
     return vertices, face.get("vertex_indices", face.get("vertex_index", []))
 
 
