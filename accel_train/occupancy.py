@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from accelerate import Accelerator
 
 Decode = Callable[[Any, Tensor], Tensor]
+
+
+def queries_at_once(device: torch.device) -> int:
+    """A CPU decodes fastest what fits its cache, and a GPU a lot at once."""
+    return 2**14 if device.type == "cpu" else 2**19
 
 
 def _tally(logits: Tensor, labels: Tensor) -> Tensor:
@@ -40,8 +45,8 @@ def _tally_in_chunks(decode: Decode, latents: Any, points: Tensor, labels: Tenso
             f"points must be [shapes, queries, 3] with one label each, not {list(points.shape)} "
             f"with labels {list(labels.shape)}"
         )
-    if chunk_size is None:  # a CPU is fastest on what fits its cache, a GPU on a lot at once
-        chunk_size = max(1, (2**14 if points.is_cpu else 2**19) // len(points))
+    if chunk_size is None:
+        chunk_size = max(1, queries_at_once(points.device) // len(points))
     elif chunk_size < 1:
         raise InputError(f"chunk_size must be positive, not {chunk_size}")
     tally = points.new_zeros((len(points), 4), dtype=torch.int64)
@@ -65,11 +70,12 @@ def occupancy_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return _scores(_tally(logits, labels))
 
 
-def score_queries(
-    decode: Decode, latents: Any, points: Tensor, labels: Tensor, chunk_size: int | None = None
-) -> dict[str, Tensor]:
-    """`occupancy_scores` of `decode(latents, points)`, decoding `chunk_size` queries of each shape at a time."""
-    return _scores(_tally_in_chunks(decode, latents, points, labels, chunk_size))
+def score_shapes(decode: Decode, shapes: Iterable[tuple[Any, Tensor, Tensor]]) -> dict[str, Tensor]:
+    """`occupancy_scores` of shapes, each its latents, points [Q, 3] and labels [Q], with one host read for all."""
+    tallies = [
+        _tally_in_chunks(decode, latents, points[None], labels[None], None) for latents, points, labels in shapes
+    ]
+    return _scores(torch.cat(tallies))
 
 
 @torch.no_grad()

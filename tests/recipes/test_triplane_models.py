@@ -12,6 +12,7 @@ from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import RolloutConv, plane_coordinates, read, resize, stack, unstack
 from accel_train.recipes.triplane.render import render
 from accel_train.recipes.triplane.surfaces import extract_mesh, surface_scores
+from accel_train.rehearsal import HostReads
 
 CPU = torch.device("cpu")
 
@@ -68,6 +69,17 @@ def test_the_vae_loss_is_the_published_sum():
     kl = torch.distributions.kl_divergence(normal(mean, (logvar / 2).exp()), normal(0, 1)).mean()
     errors = -torch.distributions.Bernoulli(logits=logits).log_prob(labels.float())
     torch.testing.assert_close(terms["loss"], errors[:, :5].mean() + 0.1 * errors[:, 5:].mean() + 0.025 * kl)
+
+
+def test_scoring_a_batch_reads_back_once_and_names_the_broken_shape():
+    vae, planes = TriplaneVAE(4, 2, width=4, unet_depth=0), torch.zeros(3, 4, 6, 2)
+    batch = {"points": torch.zeros(3, 5, 3), "labels": torch.ones(3, 5, dtype=torch.bool)}
+    with HostReads() as reads:
+        vae.scores(planes, batch)
+    assert len(reads.found) == 1
+    planes[2] = torch.nan
+    with pytest.raises(InputError, match=r"NaN logits for shapes \[2\]"):
+        vae.scores(planes, batch)
 
 
 def test_a_halved_posterior_is_that_of_the_mean_of_four_cells():

@@ -206,30 +206,31 @@ class TriplaneDiffusion(at.Task):
             noise = torch.randn(len(scans), *self.latent_shape)
         return edm.heun(guided, noise.to(scans.device), steps or self.sampling_steps)
 
-    def _noise(self, batch: Batch, purpose: object) -> Tensor:
+    def _noise(self, shape_seeds: list[int], purpose: object) -> Tensor:
         """Noise that depends on each shape alone, and not on its batch, its position or the device."""
-        seeds = (derive_seed(self.sampling_seed, purpose, shape_seed(row.cpu().numpy())) for row in batch["labels"])
+        seeds = (derive_seed(self.sampling_seed, purpose, seed) for seed in shape_seeds)
         noise = [torch.randn(self.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        return torch.stack(noise).to(batch["par_points"].device)
+        return torch.stack(noise).to(self.denoiser.position.device)
 
-    def _held_out_loss(self, batch: Batch) -> Tensor:
+    def _held_out_loss(self, batch: Batch, seeds: list[int]) -> Tensor:
         network = self.ema or self.denoiser
-        clean, condition = draw(*self._posterior(batch), self._noise(batch, "latent")), self._condition(network, batch)
+        clean, condition = draw(*self._posterior(batch), self._noise(seeds, "latent")), self._condition(network, batch)
         quantiles = torch.special.ndtri((torch.arange(_LOSS_LEVELS) + 0.5) / _LOSS_LEVELS)
         rows = []
         for number, level in enumerate((self.noise_mean + self.noise_std * quantiles).exp().tolist()):
             sigma = clean.new_full((len(clean),), level)
-            denoised = _denoise(network, clean + level * self._noise(batch, number), sigma, condition)
+            denoised = _denoise(network, clean + level * self._noise(seeds, number), sigma, condition)
             rows.append(edm.losses(denoised, clean, sigma))
         return torch.stack(rows).mean(0)
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         """Scores of one sample of each shape. `iou_vae` is the VAE's own IoU given the whole surface: the ceiling."""
         self._check_batch(batch)
-        triplanes = self.sample(batch, self._noise(batch, "sample"))
+        seeds = _shape_seeds(batch)
+        triplanes = self.sample(batch, self._noise(seeds, "sample"))
         rows = self.vae.scores(triplanes, batch)
         rows["iou_vae"] = self.vae.scores(self.vae.encode(batch["surface"])[0], batch)["iou"]
-        rows["loss"] = self._held_out_loss(batch)
+        rows["loss"] = self._held_out_loss(batch, seeds)
         if self.surface_metrics:
             scores = [
                 surface_scores(
@@ -242,7 +243,8 @@ class TriplaneDiffusion(at.Task):
 
     def preview(self, batch: Batch) -> dict[str, Any]:
         batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}
-        meshes = [self.vae.mesh(one, self.mesh_resolution) for one in self.sample(batch, self._noise(batch, "sample"))]
+        triplanes = self.sample(batch, self._noise(_shape_seeds(batch), "sample"))
+        meshes = [self.vae.mesh(triplane, self.mesh_resolution) for triplane in triplanes]
         scans = [render(points.cpu().numpy(), SCAN) for points in batch["par_points"]]
         rows = [scans, [render(mesh, PREDICTION) for mesh in meshes], truth_pictures(batch)]
         return {"completions": sheet(rows), "completion": meshes[0]}
@@ -293,6 +295,10 @@ class TriplaneDiffusion(at.Task):
             meshes = [self.vae.mesh(triplane, resolution or self.mesh_resolution) for triplane in triplanes]
             write_outputs(outputs, scan, SCAN, meshes, frame)
         return [path for _, outputs in jobs for path in outputs]
+
+
+def _shape_seeds(batch: Batch) -> list[int]:
+    return [shape_seed(labels.cpu().numpy()) for labels in batch["labels"]]
 
 
 def _denoise(network: Denoiser, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:

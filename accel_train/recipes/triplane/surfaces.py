@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError, require
+from accel_train.occupancy import queries_at_once
 from accel_train.previews import Mesh
 from accel_train.recipes.triplane.geometry import BOUND, sample_surface
 
@@ -25,9 +26,8 @@ def check_resolution(name: str, resolution: int) -> None:
 def extract_mesh(field: Callable[[Tensor], Tensor], resolution: int, device: torch.device) -> Mesh:
     """The closed surface at which `field(points [Q, 3])` crosses zero, by marching cubes. It may have no faces."""
     axis = torch.linspace(-BOUND, BOUND, resolution, device=device)
-    chunk = 2**14 if device.type == "cpu" else 2**19
     volume = np.full((resolution + 2,) * 3, -1e3, np.float32)  # an empty border closes what touches the cube
-    for slab, xs in enumerate(axis.split(thickness := max(1, chunk // resolution**2))):
+    for slab, xs in enumerate(axis.split(thickness := max(1, queries_at_once(device) // resolution**2))):
         logits = field(torch.cartesian_prod(xs, axis, axis)).float().cpu().numpy()
         volume[1 + slab * thickness :][: len(xs), 1:-1, 1:-1] = logits.reshape(-1, resolution, resolution)
     if np.isnan(volume.max()):

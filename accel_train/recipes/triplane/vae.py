@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import accel_train as at
 from accel_train.errors import InputError
-from accel_train.occupancy import score_queries
+from accel_train.occupancy import score_shapes
 from accel_train.previews import Mesh
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.formats import check_points, read_geometry
@@ -136,10 +136,7 @@ class TriplaneVAE(at.Task):
     def scores(self, triplanes: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Each shape's `iou` and `accuracy` on the batch's queries, and `iou_baseline`, that of a full cube."""
         shapes = zip(self._features(triplanes).split(3), batch["points"], batch["labels"], strict=True)
-        rows = [
-            score_queries(self.decoder.logits, planes, points[None], labels[None]) for planes, points, labels in shapes
-        ]
-        scores = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
+        scores = score_shapes(self.decoder.logits, shapes)
         return scores | {"iou_baseline": torch.stack([labels.float().mean() for labels in batch["labels"]])}
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
