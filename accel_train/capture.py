@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_train.console import say
-from accel_train.nested import leaves, map_leaves, map_tensors
+from accel_train.nested import map_leaves, map_tensors, tensors
 from accel_train.objective import Counts
 from accel_train.rehearsal import host_state, noting_waits, rehearse
 from accel_train.step import Reading, Step
@@ -103,7 +103,7 @@ class Captured:
         if key not in self.graphs:
             return self._warm_up(key, data, counts, size, first, last)
         graph = self.graphs[key]
-        for static, fresh in zip(graph.inputs, _tensors((data, counts)), strict=True):
+        for static, fresh in zip(graph.inputs, tensors((data, counts)), strict=True):
             static.copy_(fresh)
         graph.replay()
         return Reading(graph.result.layout, graph.result.values.clone())
@@ -150,7 +150,7 @@ class Captured:
 
     def _record(self, key: Any, data: Any, counts: Counts | None, *position: Any) -> None:
         static = map_tensors(torch.clone, (data, counts))
-        inputs = _tensors(static)  # now, as a Task may replace entries of its batch
+        inputs = tensors(static)  # now, as a Task may replace entries of its batch
         groups = self.step.optimization.optimizer.param_groups
         for group in groups:  # the fused kernel is the same either way, but torch insists, and warns if left on
             group["capturable"] = True
@@ -175,10 +175,6 @@ class Captured:
             say(f"cuda_graph: running uncaptured, because {reason}")
         self.is_on = self.step.keep_gradients = False
         self.graphs.clear()
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _signature(leaf: Any) -> Any:

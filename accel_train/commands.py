@@ -127,7 +127,7 @@ def _write_table(path: Path, rows: list[list[Any]]) -> None:
 
 def inspect(path: str) -> None:
     folder = RunFolder(path)
-    is_checkpoint = (folder.path / format.MANIFEST).exists() or format.step_of(folder.path) is not None
+    is_checkpoint = format.is_checkpoint(folder.path)
     checkpoints = [folder.path] if is_checkpoint and folder.path.is_dir() else list(folder.checkpoints().values())
     if not checkpoints and not folder.set_aside():
         find_checkpoint(path)  # which says what is wrong

@@ -6,19 +6,22 @@ import types
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from accel_train.config import TrainConfig
 from accel_train.errors import InputError
-from accel_train.nested import leaves
+from accel_train.nested import tensors
 from accel_train.processes import Processes
 
 MAX_STATIC_SHAPES = 3
 
 
+def _launcher_backend(processes: Processes) -> str:
+    return processes.accelerator.state.dynamo_plugin.backend.value.lower()
+
+
 def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
     """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
-    launcher = processes.accelerator.state.dynamo_plugin.backend.value.lower()
+    launcher = _launcher_backend(processes)
     if launcher != "no":
         if config.compile not in (None, True, launcher):
             raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {config.compile}")
@@ -29,7 +32,7 @@ def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
 
 
 def is_compiled(config: TrainConfig, processes: Processes) -> bool:
-    return bool(config.compile) or processes.accelerator.state.dynamo_plugin.backend.value.lower() != "no"
+    return bool(config.compile) or _launcher_backend(processes) != "no"
 
 
 class Compiled:
@@ -48,7 +51,7 @@ class Compiled:
     def __call__(self, batch: Any, method: str | None = None) -> Any:
         if method is not None:
             return self._eager(batch, method)
-        shape = [leaf.shape for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+        shape = [tensor.shape for tensor in tensors(batch)]
         if shape not in self._shapes and len(self._shapes) < MAX_STATIC_SHAPES:
             self._shapes.append(shape)
         return (self._static if shape in self._shapes else self._general)(batch)

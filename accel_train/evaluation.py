@@ -66,17 +66,16 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        device = self.processes.device
         modes = [(module, module.training) for module in self.task.modules()]
         guard = BufferGuard(self.task)
         guard.remember()
         self.processes.copy_from_main(guard.buffers())  # what a checkpoint holds is what gets scored
         self.task.eval()
         try:
-            with undisturbed(device):
+            with undisturbed(self.processes.device):
                 yield
         finally:
-            guard.restore(torch.ones((), dtype=torch.bool, device=device))
+            guard.restore()
             self.task.sample_indices = ()
             self.task.train(modes[0][1])
             for module, training in modes:

@@ -42,3 +42,8 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def tensors(value: Any) -> list[Tensor]:
+    """The tensors among the leaves, in order."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]

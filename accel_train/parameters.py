@@ -7,7 +7,7 @@ from torch import nn
 
 from accel_train.console import Rows, Tabular
 from accel_train.errors import InputError, abridged
-from accel_train.names import Patterns, matches, named_parameters, plain_namer, select, unwrap
+from accel_train.names import Patterns, as_list, matches, named_parameters, plain_namer, select, unwrap
 
 _INPUT_TABLES = ("*_token", "*_tokens", "*pos_embed*", "*position_embed*", "*patch_embed*")
 
@@ -111,7 +111,7 @@ def _distances_from_output(module: nn.Module) -> dict[str, int]:
         layers: list[Any] = list(owner.layer_patterns())
         distances = dict.fromkeys(names, 0)
         for index, patterns in enumerate(layers):
-            patterns = [f"{path}.{p}".lstrip(".") for p in ([patterns] if isinstance(patterns, str) else patterns)]
+            patterns = [f"{path}.{p}".lstrip(".") for p in as_list(patterns)]
             distances |= dict.fromkeys(select(names, patterns, "layer_patterns()"), len(layers) - 1 - index)
         return distances
     if not (stack := blocks(module)):

@@ -172,7 +172,7 @@ def discarded(task: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for undo in undoers:
             undo()
-        guard.restore(torch.ones((), dtype=torch.bool, device=device))
+        guard.restore()
 
 
 def _generator_states(device: torch.device) -> dict[str, Any]:

@@ -58,7 +58,12 @@ class BufferGuard:
         return [(pack.before.isfinite() & ~pack.now.isfinite()).any() for pack in packs]
 
     @torch.no_grad()
-    def restore(self, condition: Tensor) -> None:
+    def restore(self) -> None:
+        for pack in self._packs:
+            torch._foreach_copy_(pack.read(), pack.before_views)
+
+    @torch.no_grad()
+    def restore_if(self, condition: Tensor) -> None:
         for pack in self._packs:
             buffers = pack.read()
             torch.where(condition.to(pack.now.device), pack.before, pack.now, out=pack.now)

@@ -30,7 +30,7 @@ from accel_train.tracking import Tracking
 
 
 class Session:
-    """Runs on every process. `earlier` is the last session's engine, if that ended with its state whole.
+    """Runs on every process. `earlier` is the engine of the Trainer's previous `fit()`, if that left its state whole.
 
     If it did not, the Task's weights are no longer those to start from: it `is_spoilt`.
     """

@@ -138,9 +138,8 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
 def _is_own_dataset(cls: type) -> bool:
     """A plain class that is read by index, from the user's project. In libraries, such classes also open files."""
     home = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "site-packages")
-    is_library = {"site-packages", "dist-packages"} & set(home.parts) or cls.__module__.split(".")[
-        0
-    ] in sys.stdlib_module_names
+    package = cls.__module__.split(".")[0]
+    is_library = {"site-packages", "dist-packages"} & set(home.parts) or package in sys.stdlib_module_names
     return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not is_library
 
 
@@ -281,9 +280,8 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
         elif isinstance(value, str) and origin is not tuple:
             value = [value]
         if isinstance(value, list | tuple):
-            fixed = (
-                origin is tuple and len(inner) > 1 and inner[-1] is not ...
-            )  # people write tuple[int] for any length
+            # People write tuple[int] for any length.
+            fixed = origin is tuple and len(inner) > 1 and inner[-1] is not ...
             hints = inner if fixed else [inner[0] if inner else Any] * len(value)
             if len(hints) == len(value):
                 items = [convert(item, hints[i], f"{key}[{i}]", trusted) for i, item in enumerate(value)]

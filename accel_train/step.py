@@ -101,7 +101,7 @@ class Step:
             return True
         if self._is_updating or any(name.endswith("_extra_state") for name in self.task.state_dict()):
             return False
-        self.guard.restore(torch.ones((), dtype=torch.bool, device=self.device))
+        self.guard.restore()
         return True
 
     def _begin(self) -> None:
@@ -134,7 +134,7 @@ class Step:
             reshard(self.model, self.processes)
             call_unless(skip, self._after_update, self.all_parameters)
         if self.guard:
-            self.guard.restore(skip)
+            self.guard.restore_if(skip)
         if scaler is not None:
             scaler.update()
         self.failures.add_(1).mul_(failed)

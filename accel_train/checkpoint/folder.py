@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from accel_train.checkpoint.format import MANIFEST, Damaged, fsync, read_manifest, step_of, verify
+from accel_train.checkpoint.format import MANIFEST, Damaged, fsync, is_checkpoint, read_manifest, step_of, verify
 from accel_train.console import warn
 from accel_train.errors import InputError, RunError
 
@@ -156,7 +156,7 @@ def _close_locks_in_forks() -> None:
 def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
     """A verified checkpoint: the one at `path`, or the newest whole or best one of the run there. Changes nothing."""
     folder = RunFolder(path)
-    if (folder.path / MANIFEST).exists() or (step_of(folder.path) is not None and folder.path.is_dir()):
+    if is_checkpoint(folder.path) and folder.path.is_dir():
         verify(folder.path)
         return folder.path
     if not folder.path.exists():

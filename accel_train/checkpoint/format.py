@@ -191,3 +191,8 @@ def folder_name(step: int) -> str:
 def step_of(path: Path) -> int | None:
     match = re.fullmatch(r"step-([0-9]+)", path.name)
     return int(match[1]) if match else None
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a path stands for one checkpoint, whole or not, by its manifest or by its name."""
+    return (path / MANIFEST).exists() or step_of(path) is not None

@@ -38,7 +38,7 @@ def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, 
     """A state dict by the names that it was saved under. `prefix` may choose among several in a pickle."""
     path = Path(source).expanduser()
     if path.is_dir():
-        if (path / format.MANIFEST).exists() or format.step_of(path) is not None or RunFolder(path).is_run():
+        if format.is_checkpoint(path) or RunFolder(path).is_run():
             return module_state(format.read(find_checkpoint(path)))
         candidates = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
         candidates = candidates or sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))

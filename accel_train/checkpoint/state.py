@@ -210,8 +210,7 @@ def load_checkpoint(
     With `missing_ok`, a run that has never saved gives step 0. One whose checkpoints are all damaged is an error.
     """
     folder = RunFolder(path)
-    is_checkpoint = format.step_of(folder.path) is not None or (folder.path / format.MANIFEST).exists()
-    if missing_ok and not is_checkpoint and not folder.checkpoints() and not folder.set_aside():
+    if missing_ok and not format.is_checkpoint(folder.path) and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, None, None)
     found = find_checkpoint(path)
     contents = format.read(found)

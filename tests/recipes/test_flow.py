@@ -11,12 +11,12 @@ from recipes.vision import (
     bundled,
     refusal,
     run,
-    saved,
     scores,
     trained_optimizer,
     write_chairs,
 )
 from torch.utils.data import default_collate
+from toys import saved
 
 import accel_train as at
 from accel_train.recipes.flow import RAFT, DCEIFlow, FlyingChairs2, MovingLayers

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from recipes.vision import assert_continues, batch_of, bundled, refusal, run, saved, scores, trained_optimizer
+from recipes.vision import assert_continues, batch_of, bundled, refusal, run, scores, trained_optimizer
 from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch.utils.data import default_collate
+from toys import saved
 
 import accel_train as at
 from accel_train.recipes.jepa import IJEPA, Images, Patterns

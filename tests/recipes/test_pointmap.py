@@ -9,10 +9,11 @@ import skimage.data
 import torch
 import trimesh
 from PIL import Image
-from recipes.vision import assert_continues, assert_near, batch_of, bundled, refusal, run, saved, trained_optimizer
+from recipes.vision import assert_continues, assert_near, batch_of, bundled, refusal, run, trained_optimizer
 from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 from torch.utils.data import default_collate
+from toys import saved
 
 import accel_train as at
 from accel_train.recipes.pointmap import Co3D, DUSt3R, PosedFrames, Rooms

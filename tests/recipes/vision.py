@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import Dataset, default_collate
+from toys import saved
 
 from accel_train.cli import main
 from accel_train.config import config_from
@@ -75,10 +76,6 @@ def scores(run_dir):
     """The last logged value of each key."""
     rows = Path(run_dir, "metrics.jsonl").read_text().splitlines()
     return {key: value for row in rows for key, value in json.loads(row).items()}
-
-
-def saved(run_dir, file="model"):
-    return load_file(max(Path(run_dir, "checkpoints").glob("step-*")) / f"{file}.safetensors")
 
 
 def batch_of(dataset, count=2):

@@ -48,6 +48,10 @@ def _padded(maps: Tensor, mode: str) -> Tensor:
     )
 
 
+def _as_input(image: Tensor) -> Tensor:
+    return _padded(image, "replicate") * (2 / 255) - 1
+
+
 def _need(batch: Any, keys: list[str], remedy: str) -> None:
     if missing := [key for key in keys if not isinstance(batch, Mapping) or key not in batch]:
         raise InputError(f"the samples have no {', '.join(missing)}. {remedy}")
@@ -74,10 +78,10 @@ class _RecurrentFlow(Task):
         self.freeze_presets = {name: preset for name, preset in parts.items() if preset}
 
     def _features(self, image: Tensor) -> Tensor:
-        return self.fnet(_padded(image, "replicate") * (2 / 255) - 1)
+        return self.fnet(_as_input(image))
 
     def _refine(self, image: Tensor, first: Tensor, second: Tensor, event_features: Tensor | None = None) -> Tensor:
-        context = self.cnet(_padded(image, "replicate") * (2 / 255) - 1)
+        context = self.cnet(_as_input(image))
         correlation = Correlation(first, second, self.levels, self.radius)
         flows = self.update_block(correlation, context, event_features, self.iterations)
         return flows[..., : image.shape[2], : image.shape[3]]
