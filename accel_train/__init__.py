@@ -8,14 +8,15 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from accel_train.checkpoint.state import load_checkpoint, save_checkpoint
     from accel_train.checkpoint.weights import load_weights
-    from accel_train.config import TrainConfig
+    from accel_train.config.settings import TrainConfig
     from accel_train.errors import InputError, RunError
-    from accel_train.freezing import ema_update, freeze
-    from accel_train.metrics import Mean
-    from accel_train.occupancy import evaluate_occupancy, occupancy_scores
-    from accel_train.parameters import parameter_groups
-    from accel_train.previews import Mesh
-    from accel_train.runs import Run, load, plot_runs
+    from accel_train.evaluation.occupancy import evaluate_occupancy, occupancy_scores
+    from accel_train.mean import Mean
+    from accel_train.optim.ema import ema_update
+    from accel_train.optim.freezing import freeze
+    from accel_train.optim.groups import parameter_groups
+    from accel_train.reporting.previews import Mesh
+    from accel_train.reporting.runs import Run, load, plot_runs
     from accel_train.schedules import Constant, Cosine, Linear, OneCycle, Schedule, apply_schedules
     from accel_train.task import Supervised, Task
     from accel_train.trainer import Trainer
@@ -52,14 +53,15 @@ __all__ = [
 _HOMES = {
     "checkpoint.state": ["load_checkpoint", "save_checkpoint"],
     "checkpoint.weights": ["load_weights"],
-    "config": ["TrainConfig"],
+    "config.settings": ["TrainConfig"],
     "errors": ["InputError", "RunError"],
-    "freezing": ["ema_update", "freeze"],
-    "metrics": ["Mean"],
-    "occupancy": ["evaluate_occupancy", "occupancy_scores"],
-    "parameters": ["parameter_groups"],
-    "previews": ["Mesh"],
-    "runs": ["Run", "load", "plot_runs"],
+    "optim.ema": ["ema_update"],
+    "optim.freezing": ["freeze"],
+    "mean": ["Mean"],
+    "evaluation.occupancy": ["evaluate_occupancy", "occupancy_scores"],
+    "optim.groups": ["parameter_groups"],
+    "reporting.previews": ["Mesh"],
+    "reporting.runs": ["Run", "load", "plot_runs"],
     "schedules": ["Constant", "Cosine", "Linear", "OneCycle", "Schedule", "apply_schedules"],
     "task": ["Supervised", "Task"],
     "trainer": ["Trainer"],

@@ -10,10 +10,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from accel_train.config.specs import describe, is_opaque
 from accel_train.errors import InputError
-from accel_train.metrics import Mean, as_mean
-from accel_train.nested import map_tensors
-from accel_train.specs import describe, is_opaque
+from accel_train.mean import Mean, as_mean
+from accel_train.runtime.nested import map_tensors
 
 _NO_PARAMETER = torch.empty(0)
 

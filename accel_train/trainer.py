@@ -14,16 +14,16 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from accel_train.compiling import compile_backend
-from accel_train.config import TrainConfig
-from accel_train.engine import Engine
+from accel_train.config.settings import TrainConfig
+from accel_train.data.loader import check_dataset
 from accel_train.errors import InputError, require
-from accel_train.evaluation import named_sets
-from accel_train.loading import check_dataset
-from accel_train.processes import Processes
-from accel_train.runs import Run
-from accel_train.session import Session
+from accel_train.evaluation.scores import named_sets
+from accel_train.reporting.runs import Run
+from accel_train.runtime.compiling import compile_backend
+from accel_train.runtime.processes import Processes
 from accel_train.task import Task
+from accel_train.training.session import Session
+from accel_train.training.state import Engine
 
 
 class Trainer:

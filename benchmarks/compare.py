@@ -17,7 +17,7 @@ import torch
 from cases import CASES
 from loops import GPU, LOOPS
 
-from accel_train.console import text_table
+from accel_train.runtime.console import text_table
 
 
 def measure(case, loop, setting):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset
 
 import accel_train as at
-from accel_train.sampling import stream
+from accel_train.data.order import stream
 
 GPU = torch.cuda.is_available()
 MODES = {"compiled": "default", "graphs": "reduce-overhead"}

@@ -11,7 +11,7 @@ import torch
 from cases import CASES
 
 import accel_train as at
-from accel_train.console import text_table
+from accel_train.runtime.console import text_table
 
 
 class Generated(torch.utils.data.Dataset):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest", "accel_train.commands"])
+_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest", "accel_train.cli.commands"])
 
 
 def free_port():

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 from toys import EVERYTHING, Averaged, Masked, Points, Regression, TwoMasks, assert_same_run, fit, rows, trainer
 
 import accel_train as at
-from accel_train import capture, optimization
-from accel_train.rehearsal import HostReads
+from accel_train.optim import scheduling as optimization
+from accel_train.training import capture
+from accel_train.training.rehearsal import HostReads
 
 
 class Tape(TorchDispatchMode):

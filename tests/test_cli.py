@@ -12,8 +12,8 @@ from toys import Points, Regression, assert_identical, assert_same_run, rows, sa
 
 import accel_train as at
 from accel_train.cli import main
-from accel_train.config import config_from
-from accel_train.config_file import bundled, dump_config, override, parse_options, read_config
+from accel_train.config.files import bundled, dump_config, override, parse_options, read_config
+from accel_train.config.settings import config_from
 
 CONFIG = """\
 task: {class_path: toys.Regression, init_args: {width: 5}}

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from toys import Points, Regression, assert_identical, saved
 
 from accel_train.cli import main
-from accel_train.sampling import stream
+from accel_train.data.order import stream
 
 CONFIG = """
 task: {class_path: toys.Regression, init_args: {width: 4}}  # so that shapes alone cannot tell the tensors apart

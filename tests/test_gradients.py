@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from toys import Masked, Points, Regression, TwoMasks, assert_identical, fit, rows, saved, trainer
 
 import accel_train as at
-from accel_train.sampling import stream
+from accel_train.data.order import stream
 
 SGD = partial(torch.optim.SGD, momentum=0.9)  # Adam would hide a gradient of the wrong size
 

@@ -15,7 +15,7 @@ from ranks import Job, free_port
 from toys import Regression, fit, saved, saved_steps
 
 from accel_train.cli import main
-from accel_train.config_file import bundled
+from accel_train.config.files import bundled
 
 CONFIG = """
 task: {class_path: toys.Masked, init_args: {dropout: 0.2}}

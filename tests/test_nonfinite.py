@@ -21,7 +21,7 @@ from toys import (
 )
 
 import accel_train as at
-from accel_train.sampling import stream
+from accel_train.data.order import stream
 
 ORDER = stream(0, 48, 0, 48)[0]
 CULPRIT = ORDER[2 * 8 + 5]  # in step 3, and in the second rank's micro-batch

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from accel_train.loading import Loader
-from accel_train.sampling import Plan, seed_all, stream
+from accel_train.data.loader import Loader
+from accel_train.data.order import Plan, stream
+from accel_train.data.seeds import seed_all
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ from toys import Points, Regression, fit, rows
 
 import accel_train as at
 from accel_train.cli import main
-from accel_train.config_file import bundled
+from accel_train.config.files import bundled
 
 
 def records(path):
@@ -100,7 +100,7 @@ def test_a_resumed_job_continues_the_run_and_keeps_replayed_steps():
 
 
 def without_a_key():
-    from accel_train import trackers
+    from accel_train.reporting import trackers
 
     os.environ |= {"HOME": os.getcwd(), "NETRC": "absent"}
     for name in ("WANDB_MODE", "WANDB_API_KEY"):

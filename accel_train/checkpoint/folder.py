@@ -13,8 +13,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from accel_train.checkpoint.format import MANIFEST, Damaged, fsync, is_checkpoint, read_manifest, step_of, verify
-from accel_train.console import warn
 from accel_train.errors import InputError, RunError
+from accel_train.runtime.console import warn
 
 _LOCK = ".accel_train.lock"
 _CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}

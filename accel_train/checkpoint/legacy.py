@@ -24,10 +24,10 @@ from accel_train.checkpoint.sources import (
 )
 from accel_train.checkpoint.state import collect, placed, restore_module
 from accel_train.checkpoint.writer import Writer
-from accel_train.console import warn
 from accel_train.errors import InputError
-from accel_train.names import matches, named_parameters, plain_state
-from accel_train.parameters import parameter_groups
+from accel_train.optim.groups import parameter_groups
+from accel_train.runtime.console import warn
+from accel_train.runtime.names import matches, named_parameters, plain_state
 
 
 @dataclass

@@ -23,7 +23,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, find_checkpoint
 from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
-from accel_train.names import WRAPPER_SEGMENTS
+from accel_train.runtime.names import WRAPPER_SEGMENTS
 
 _WEIGHT_FILES = (
     "model.safetensors",

@@ -16,10 +16,10 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, find_checkpoint
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents, decode, encode
 from accel_train.checkpoint.writer import Writer
+from accel_train.config.specs import describe
 from accel_train.errors import InputError, abridged
-from accel_train.names import is_sharded, named_parameters, plain_namer, plain_state, unwrap
-from accel_train.nested import map_tensors
-from accel_train.specs import describe
+from accel_train.runtime.names import is_sharded, named_parameters, plain_namer, plain_state, unwrap
+from accel_train.runtime.nested import map_tensors
 from accel_train.task import Task
 
 # How an optimizer computes belongs to the machine that it runs on, and its parameters to the module.

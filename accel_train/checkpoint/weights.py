@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from accel_train.checkpoint.sources import read_weights, strip_wrappers
 from accel_train.checkpoint.state import copy_into, differs_in_shape
-from accel_train.console import Rows, Tabular
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.freezing import freeze_names
-from accel_train.names import Patterns, as_list, matches, plain_namer, plain_state, select, unwrap
+from accel_train.optim.freezing import freeze_names
+from accel_train.runtime.console import Rows, Tabular
+from accel_train.runtime.names import Patterns, as_list, matches, plain_namer, plain_state, select, unwrap
 
 
 @dataclass(repr=False)

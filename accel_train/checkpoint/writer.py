@@ -12,7 +12,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MODEL, OPTIMIZER, Contents
 from accel_train.errors import RunError, abridged
-from accel_train.names import is_sharded
+from accel_train.runtime.names import is_sharded
 
 
 class Writer:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from accel_train.config.text import decode_text
 from accel_train.errors import InputError
-from accel_train.text import decode_text
 
 MAX_BYTES = 256 * 2**20
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #DIV/0!

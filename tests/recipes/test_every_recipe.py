@@ -6,7 +6,7 @@ from ranks import on_ranks
 from toys import assert_same_run, rows, saved
 
 from accel_train.cli import main
-from accel_train.config_file import bundled
+from accel_train.config.files import bundled
 
 FEW_POINTS = (
     "--val_data.queries 500 --val_data.truth_points 500 --val_data.surface_points 1000 --task.mesh_resolution 9"

@@ -13,11 +13,11 @@ from torch.utils.data import Dataset, default_collate
 from toys import saved
 
 from accel_train.cli import main
-from accel_train.config import config_from
+from accel_train.config.settings import config_from
+from accel_train.config.specs import build, describe
 from accel_train.recipes.flow import MovingLayers
 from accel_train.recipes.flow.events import simulate
 from accel_train.recipes.flow.files import write_flo
-from accel_train.specs import build, describe
 from accel_train.task import loss_terms
 
 

@@ -9,12 +9,12 @@ from typing import Literal
 import numpy as np
 from torch.utils.data import Dataset
 
-from accel_train.console import warn
 from accel_train.errors import InputError
 from accel_train.recipes.flow import files, samples
 from accel_train.recipes.flow.events import READERS, read_events, simulate, voxelize
 from accel_train.recipes.folders import files_under
 from accel_train.recipes.images import SUFFIXES, jitter_colors, read_image
+from accel_train.runtime.console import warn
 
 _PARTS = {"img_0": SUFFIXES, "img_1": SUFFIXES, "flow_01": files.READERS, "flow_10": files.READERS, "event": READERS}
 _NAME = re.compile(rf"(.+)-({'|'.join(_PARTS)})")

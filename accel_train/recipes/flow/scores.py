@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from accel_train.metrics import Mean
+from accel_train.mean import Mean
 
 # Middlebury's wheel (Baker et al., 2011): six colours, and the steps from each to the next.
 _WHEEL = (((1, 0, 0), 15), ((1, 1, 0), 6), ((0, 1, 0), 4), ((0, 1, 1), 11), ((0, 0, 1), 13), ((1, 0, 1), 6))

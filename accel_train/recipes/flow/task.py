@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train.errors import InputError
-from accel_train.metrics import Mean
-from accel_train.previews import write_png
+from accel_train.mean import Mean
 from accel_train.recipes.flow import events, scores
 from accel_train.recipes.flow.files import write_flo
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
@@ -21,6 +20,7 @@ from accel_train.recipes.flow.samples import BACKWARD, FORWARD
 from accel_train.recipes.folders import output_stems, spare_inputs
 from accel_train.recipes.images import find_images, read_image
 from accel_train.recipes.sheets import sheet
+from accel_train.reporting.previews import write_png
 from accel_train.task import Task
 
 Tensors = Mapping[str, Tensor]

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train.errors import InputError, suggest
-from accel_train.freezing import ema_update
-from accel_train.metrics import Mean
-from accel_train.previews import write_png
+from accel_train.mean import Mean
+from accel_train.optim.ema import ema_update
 from accel_train.recipes.folders import spare_inputs
 from accel_train.recipes.images import find_images, read_image
 from accel_train.recipes.jepa.data import MEAN, STD, square
@@ -22,6 +21,7 @@ from accel_train.recipes.jepa.masks import BlockMasks
 from accel_train.recipes.jepa.model import Encoder, Predictor, pick, resize_positions
 from accel_train.recipes.jepa.probes import effective_rank, probe_scores
 from accel_train.recipes.sheets import sheet
+from accel_train.reporting.previews import write_png
 from accel_train.task import Task
 
 # Width, depth, heads, MLP width and the predictor's depth.

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from accel_train.console import warn
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.folders import files_under
 from accel_train.recipes.images import is_image, opened
 from accel_train.recipes.tables import read_lines, read_table
+from accel_train.runtime.console import warn
 
 _KINDS = {
     **dict.fromkeys(["color", "rgb", "image", "images"], "image"),

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_train.errors import InputError
-from accel_train.metrics import Mean
-from accel_train.previews import write_png
+from accel_train.mean import Mean
 from accel_train.recipes.folders import spare_inputs
 from accel_train.recipes.images import find_images, read_image
 from accel_train.recipes.pointmap import geometry, views
@@ -19,6 +18,7 @@ from accel_train.recipes.pointmap.clouds import depth_colors, write_ply
 from accel_train.recipes.pointmap.views import View
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.transformer import Block, DecoderBlock, PatchEmbed, Rotary, grid_positions, layer_norm
+from accel_train.reporting.previews import write_png
 from accel_train.task import Task
 
 Outputs = tuple[dict[str, Tensor], dict[str, Tensor]]

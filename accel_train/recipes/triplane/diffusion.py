@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import accel_train as at
+from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
@@ -31,7 +32,6 @@ from accel_train.recipes.triplane.vae import (
     load_vae,
     truth_pictures,
 )
-from accel_train.sampling import derive_seed
 
 MAX_SAMPLES = 64
 _LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level

@@ -12,8 +12,8 @@ from typing import IO
 
 import numpy as np
 
+from accel_train.config.text import decode_text
 from accel_train.errors import InputError, abridged
-from accel_train.text import decode_text
 
 MAX_BYTES = 2**31
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError
-from accel_train.previews import Mesh
+from accel_train.reporting.previews import Mesh
 
 BOUND = 1.1  # queries fill the cube ±BOUND
 NEAR_SPREADS = (0.015, 0.06)  # standard deviations of the near queries' distance from the surface

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_train.console import warn
 from accel_train.errors import InputError
-from accel_train.previews import Mesh, write_obj, write_png
 from accel_train.recipes.folders import files_under, output_stems, spare_inputs
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.formats import is_geometry
 from accel_train.recipes.triplane.render import PREDICTION, render
+from accel_train.reporting.previews import Mesh, write_obj, write_png
+from accel_train.runtime.console import warn
 
 
 def plan_outputs(inputs: Sequence[Path], out: Path, samples: int = 1) -> list[tuple[Path, list[Path]]]:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from accel_train.console import warn
 from accel_train.errors import InputError
-from accel_train.previews import Mesh
 from accel_train.recipes.folders import files_under
 from accel_train.recipes.triplane.files import cache_folder, reading, writing
 from accel_train.recipes.triplane.formats import MESH_FORMATS, is_mesh, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
 from accel_train.recipes.triplane.repair import repair, winding_numbers
+from accel_train.reporting.previews import Mesh
+from accel_train.runtime.console import warn
 
 MIN_FILL = 0.001
 MIN_CONFIDENCE = 0.9

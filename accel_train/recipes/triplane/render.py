@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train.errors import require
-from accel_train.previews import Mesh
 from accel_train.recipes.triplane.geometry import area_vectors
+from accel_train.reporting.previews import Mesh
 
 pcu = require("point_cloud_utils", "triplane")
 spatial = require("scipy.spatial", "triplane")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from accel_train.errors import require
-from accel_train.previews import Mesh
 from accel_train.recipes.triplane.geometry import area_vectors
+from accel_train.reporting.previews import Mesh
 
 pcu = require("point_cloud_utils", "triplane")
 sparse = require("scipy.sparse", "triplane")

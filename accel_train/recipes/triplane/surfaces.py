@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError, require
-from accel_train.occupancy import queries_at_once
-from accel_train.previews import Mesh
+from accel_train.evaluation.occupancy import queries_at_once
 from accel_train.recipes.triplane.geometry import BOUND, sample_surface
+from accel_train.reporting.previews import Mesh
 
 measure = require("skimage.measure", "triplane")
 spatial = require("scipy.spatial", "triplane")

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 import accel_train as at
 from accel_train.errors import InputError
-from accel_train.occupancy import score_shapes
-from accel_train.previews import Mesh
+from accel_train.evaluation.occupancy import score_shapes
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.formats import check_points, read_geometry
 from accel_train.recipes.triplane.geometry import frame_of, pick, sample_surface
@@ -23,6 +22,7 @@ from accel_train.recipes.triplane.networks import Decoder, PointEncoder, VoxelEn
 from accel_train.recipes.triplane.planes import UNet, resize, stack
 from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
 from accel_train.recipes.triplane.surfaces import check_resolution, extract_mesh
+from accel_train.reporting.previews import Mesh
 
 Batch = Mapping[str, Any]
 PREVIEW_SHAPES = 6

@@ -1,0 +1,191 @@
+"""Config files and command-line overrides, as people type and save them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from accel_train.config.text import decode_text
+from accel_train.errors import InputError, suggest
+
+MAX_CONFIG_BYTES = 4 * 2**20
+MAX_CONFIG_VALUES = 500_000
+
+
+class _Int(int):
+    """A number that remembers how it was typed, in case text was meant: a folder called 03001627, say."""
+
+    text: str
+
+
+class _Float(float):
+    text: str
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, so that 1e-4 is a number while `no`, dates and 12:30 are text. Duplicate keys are errors."""
+
+    yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def _number(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    if re.fullmatch(r"0[0-9]+", node.value):
+        return node.value  # an id; where a number is wanted, it is still read as one
+    digits = re.sub(r"\.(?=[a-z]{3})", "", node.value.lower().replace("_", ""))
+    number = _Int(digits) if node.tag.endswith("int") else _Float(digits)
+    plain = int(number) if isinstance(number, int) else float(number)
+    number.text = node.value
+    return plain if str(plain) == node.value else number
+
+
+for _kind, _pattern in {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9][0-9_]*",
+    "float": r"[-+]?((\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
+
+
+def _parse(text: str, source: object) -> Any:
+    budget = MAX_CONFIG_VALUES
+
+    def unshared(value: Any) -> Any:  # an override must not reach through an alias
+        nonlocal budget
+        if (budget := budget - 1) < 0:
+            raise InputError(f"{source} holds more than {MAX_CONFIG_VALUES:,} values, counting aliases")
+        if isinstance(value, dict):
+            return {key: unshared(item) for key, item in value.items()}
+        return [unshared(item) for item in value] if isinstance(value, list) else value
+
+    try:
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+        if len(documents) > 1:
+            raise InputError(f"{source} holds several YAML documents. Remove the --- between them.")
+        return unshared(documents[0]) if documents else None
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint = " Keep only one of them." if "duplicate" in str(error.problem) else hint
+        raise InputError(f"{source}{where}: {error.problem}.{hint}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from error
+
+
+def bundled() -> dict[str, Path]:
+    """The configs that ship with the package, by name."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    paths = [*sorted(folder.glob("*.yaml"), key=lambda path: path.stem), *sorted(folder.glob("*/*.*"))]
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The values in a YAML file, or in the bundled config of that name."""
+    path = Path(source).expanduser()
+    if not path.exists() or path.is_dir():
+        known = {name: file for name, file in bundled().items() if "/" not in name}
+        if (name := source.removesuffix(".yaml")) in known:
+            path = known[name]
+        elif (path / "config.yaml").is_file():
+            return read_config(str(path / "config.yaml")) | {"run_dir": str(path)}
+        else:
+            raise InputError(f"{source} is neither a config file nor a bundled config. {suggest(source, known)}")
+    with path.open("rb") as file:
+        data = file.read(MAX_CONFIG_BYTES + 1)
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 4 MiB, which no config is. Name a YAML file.")
+    text = decode_text(data)
+    text = re.sub(r"[ \t\xa0]+(?=\r|\n|$)|\x1a$", "", text)
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])[\t\xa0]+|[\t\xa0]+(?=#)", lambda blank: " " * len(blank[0]), text)
+    values = _parse(text, path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`")
+    return values
+
+
+def parse_options(words: Sequence[str]) -> dict[str, Any]:
+    """`--key value`, `--key=value` and a bare `--switch`, with values read as YAML."""
+    options: dict[str, Any] = {}
+    pending = list(words)
+    while pending:
+        word = pending.pop(0)
+        if not word.startswith("--") or word == "--":
+            raise InputError(f"unexpected argument {word!r}. Write --key value, and a list as '[a, b]'.")
+        key, has_value, text = word[2:].partition("=")
+        if not has_value:
+            text = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        head, dot, rest = key.partition(".")
+        key = head.replace("-", "_") + dot + rest
+        # A path or a pattern may hold #, : or *, so only what looks like YAML is read as YAML.
+        is_yaml = re.fullmatch(r"(?s)\[.*\]|\{.*\}|[-+.]?\w[\w.+-]*", text)
+        options[key] = _parse(text, f"--{key}") if is_yaml else text
+    return options
+
+
+def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Set dotted keys in place. Inside a {class_path, init_args}, `init_args.` may be left out."""
+    for key, value in options.items():
+        parts = key.split(".")
+        node: Any = values
+        if parts[0] in ("lr_scales", "weight_decay_scales") and len(parts) > 2:
+            parts = [parts[0], ".".join(parts[1:])]
+        while parts:
+            name: Any = parts.pop(0)
+            if isinstance(node, list):
+                if not name.isdigit() or int(name) >= len(node):
+                    raise InputError(f"--{key}: {name!r} is not a position in a list of {len(node)}")
+                name = int(name)
+            elif "class_path" in node and name not in ("class_path", "init_args"):
+                parts, name = [name, *parts], "init_args"
+            current = node[name] if isinstance(node, list) else node.get(name)
+            if not parts:
+                if name == "class_path" and current not in (None, value):
+                    node.pop("init_args", None)  # they were another class's
+                node[name] = value
+            elif isinstance(current, dict | list):
+                node = current
+            else:
+                node[name] = _expanded(name, current, key)
+                node = node[name]
+    if "steps" in options or "epochs" in options:  # one replaces the other
+        values.update({unit: None for unit in ("steps", "epochs") if unit not in options})
+    return values
+
+
+def _expanded(name: Any, short: Any, key: str) -> dict[str, Any]:
+    """The mapping that a short form stands for, so that one of its entries can be set."""
+    if name == "optimizer" or (name in ("task", "train_data", "val_data") and short):
+        return {"class_path": short or "torch.optim.AdamW"}
+    if isinstance(short, str) and name in ("wandb", "load_weights"):
+        return {"project" if name == "wandb" else "path": short}
+    if short is None or isinstance(short, bool) or key.endswith(".class_path"):
+        return {}
+    raise InputError(f"--{key}: {name} is {short!r}, which has no entries. Set --{name} as a whole.")
+
+
+def dump_config(values: Mapping[str, Any]) -> str:
+    """YAML that `read_config` reads back unchanged."""
+
+    class Dumper(yaml.SafeDumper):
+        def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:  # quote what either reader takes for non-text
+            ours = _Loader("").resolve(kind, value, implicit)
+            return super().resolve(kind, value, implicit) if ours.endswith(":str") else ours
+
+    return yaml.dump(dict(values), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=120)

@@ -1,0 +1,202 @@
+"""The settings of a run. The text under each field is its help on the command line."""
+
+from __future__ import annotations
+
+import functools
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from accel_train.config.specs import check_arguments, class_path, convert, import_class, split_spec
+from accel_train.errors import InputError
+from accel_train.schedules import ScheduleLike
+
+
+@dataclass
+class WeightSource:
+    """One entry of the config's `load_weights`: the arguments of the function of that name."""
+
+    path: str
+    into: str = ""
+    prefix: str = ""
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    strict: bool = True
+    freeze: bool = False
+    copy: bool = True
+
+
+@dataclass
+class WandbOptions:
+    """The config's `wandb`. What is left out comes from the WANDB_* variables."""
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: list[str] | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+    upload_best: bool = False
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    """How to train. A step is one optimizer update, and a batch is all of its samples, over all processes."""
+
+    task: dict[str, Any] | None = None
+    """In a config file, the Task: {class_path: ..., init_args: {...}}."""
+    train_data: dict[str, Any] | None = None
+    """In a config file, the training dataset, in the same form."""
+    val_data: dict[str, Any] | None = None
+    """In a config file, the evaluation dataset, or several by name."""
+    run_dir: Path | str | None = None
+    """The run's folder. A run that is there already is continued. Default: a fresh folder under runs/."""
+    steps: int | None = None
+    """The length of the run, in optimizer updates."""
+    epochs: float | None = None
+    """The length in passes over the data, in place of steps. Rounded up to a whole step."""
+    batch_size: int = 32
+    """Samples per step, over all processes."""
+    micro_batch_size: int | Literal["auto"] | None = None
+    """Samples per forward pass; auto finds the largest that fits. Default: batch_size / processes."""
+    seed: int = 0
+    """Decides data order and all noise, and on the command line the initial weights."""
+
+    optimizer: Any = "torch.optim.AdamW"
+    """Any torch optimizer: a name, {class_path, init_args}, or in Python a class or a function of the groups."""
+    lr: ScheduleLike = 1e-3
+    """The learning rate: a number or a schedule."""
+    lr_reference_batch_size: int | None = None
+    """If set, the learning rate is multiplied by batch_size / this."""
+    weight_decay: ScheduleLike = 0.0
+    """A number or a schedule. Biases and 1-D tensors are exempt."""
+    schedules: dict[str, ScheduleLike] = field(default_factory=dict)
+    """Further scheduled values: optimizer fields (beta1, momentum), or names that the Task reads."""
+    no_decay: list[str] = field(default_factory=list)
+    """Patterns of further parameters without weight decay."""
+    layer_decay: float | None = None
+    """Each layer's learning rate is this times that of the layer after it."""
+    lr_scales: dict[str, float] = field(default_factory=dict)
+    """Factors on the learning rate, by pattern."""
+    weight_decay_scales: dict[str, float] = field(default_factory=dict)
+    """Factors on the weight decay, by pattern. They override the exemptions, so {"*": 1} decays everything."""
+    clip_norm: float | None = None
+    """The largest L2 norm of a step's gradient."""
+    freeze: list[str] = field(default_factory=list)
+    """Patterns of parameters to freeze, or the Task's presets."""
+    update_frozen_statistics: bool = False
+    """Let frozen BatchNorm layers go on using and updating batch statistics."""
+    load_weights: str | WeightSource | list[str | WeightSource] | None = None
+    """Weights to start from: a path or Hub name, a mapping of load_weights' arguments, or a list of those."""
+
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """fp32, bf16 or fp16. Default: the launcher's --mixed_precision, or fp32."""
+    tf32: bool = True
+    """Allow TensorFloat-32 in float32 matrix products and convolutions on a GPU."""
+    compile: bool | str | None = None
+    """Compile the forward pass and loss: true, or a torch.compile backend. Default: the launcher's choice."""
+    cuda_graph: bool = False
+    """Replay each step as a CUDA graph."""
+    channels_last: bool = False
+    """Keep 4-D weights and float inputs in channels-last memory format."""
+    activation_checkpointing: bool | list[str] = False
+    """Recompute activations in the backward pass: true for every block, or patterns of modules."""
+    workers: int = 0
+    """Loader processes for each training process."""
+    profile: bool = False
+    """Write a torch.profiler trace of a few steps into the run's folder."""
+
+    log_every: int = 50
+    """Steps between reports. Only reports, evaluations and saves wait for the device."""
+    eval_every: int | None = None
+    """Steps between evaluations. The last step always logs, evaluates and saves."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step."""
+    eval_batch_size: int | None = None
+    """Samples per forward pass in evaluation. Default: the micro-batch size."""
+    save_every: int | None = 1000
+    """Steps between checkpoints."""
+    save_every_minutes: float | None = None
+    """Also save when this much time has passed since the last checkpoint."""
+    keep: int | None = 3
+    """How many of the newest checkpoints to keep; null keeps all."""
+    keep_every: int | None = None
+    """Also save, and keep for good, at every multiple of this step."""
+    best_metric: str | None = None
+    """Also save, and keep, the checkpoint with the best value of this key, such as val/iou."""
+    best_mode: Literal["min", "max"] | None = None
+    """Whether best_metric should be low (min) or high (max). It can be left out for a loss."""
+    stop_after: int | None = None
+    """Save and stop after this step. Schedules are unchanged, and the run can be continued."""
+    max_nonfinite_steps: int = 5
+    """Stop when this many steps in a row were skipped for a NaN or infinity; 1 stops at the first."""
+    allow_changes: bool | list[str] = False
+    """Continue a run although settings that alter its mathematics differ: true, or the keys that may."""
+    wandb: bool | str | WandbOptions = False
+    """Log to W&B: true, a project name, or a mapping of project, entity, name, group, tags, mode, upload_best."""
+    tensorboard: bool = False
+    """Log to TensorBoard, under the run's folder."""
+
+    def __post_init__(self) -> None:
+        for name, hint in typing.get_type_hints(TrainConfig).items():
+            if name != "optimizer":
+                setattr(self, name, convert(getattr(self, name), hint, name))
+        self.optimizer = _optimizer_spec(self.optimizer)
+        self._check_ranges()
+        if (self.steps is None) == (self.epochs is None):
+            raise InputError("give the length of the run as exactly one of steps and epochs")
+        for name in self.schedules.keys() & {"lr", "weight_decay"}:
+            raise InputError(f"schedules.{name} has a key of its own: set {name} at the top level")
+        if self.best_metric and not self.best_mode and not self.best_metric.endswith("loss"):
+            raise InputError(f"set best_mode to min or max, to say which end of {self.best_metric} is better")
+        if isinstance(self.wandb, WandbOptions) and self.wandb.upload_best and not self.best_metric:
+            raise InputError("wandb.upload_best needs best_metric, to know which weights are best")
+
+    def _check_ranges(self) -> None:
+        may_be_zero = ("lr", "weight_decay", "workers")
+        for name, value in vars(self).items():
+            if name == "seed" or isinstance(value, bool) or not isinstance(value, int | float):
+                continue
+            if not math.isfinite(value) or value < 0 or (value == 0 and name not in may_be_zero):
+                optional = "None" in str(TrainConfig.__annotations__[name])
+                remedy = ". Set it to null (None in Python) to do without." if optional else ""
+                wanted = "0 or more" if name in may_be_zero else "positive"
+                raise InputError(f"{name} must be {wanted} and finite, not {value}{remedy}")
+
+    def total_steps(self, samples: int) -> int:
+        """The length of a run on a dataset of this size."""
+        return self.steps or max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
+
+
+def config_from(values: Mapping[str, Any], *, trusted: bool = True) -> TrainConfig:
+    """A TrainConfig from a config file's values, with a suggestion for a misspelt key."""
+    values = dict(values)
+    specs = {"optimizer": values.pop("optimizer")} if "optimizer" in values else {}  # not to be built yet
+    for key in ("task", "train_data", "val_data"):
+        if isinstance(values.get(key), str):
+            values[key] = {"class_path": values[key]}
+    return TrainConfig(**check_arguments(TrainConfig, values, "", trusted=trusted), **specs)
+
+
+def _optimizer_spec(optimizer: Any) -> Any:
+    """The optimizer as a checked spec where it can be one, and otherwise as the function that was given."""
+    if isinstance(optimizer, Optimizer):
+        raise InputError("optimizer must be a class or functools.partial, not an instance: the Trainer builds it")
+    if isinstance(optimizer, str | Mapping):
+        path, given = split_spec(optimizer, "optimizer")
+        cls = import_class(path, "optimizer", Optimizer)
+    elif isinstance(optimizer, functools.partial) and not optimizer.args:
+        cls, given = optimizer.func, optimizer.keywords
+    elif callable(optimizer):
+        cls, given = optimizer, {}
+    else:
+        raise InputError(f"optimizer must be a name such as SGD, or {{class_path, init_args}}, not {optimizer!r}")
+    if callable(optimizer) and not (isinstance(cls, type) and cls.__module__.startswith("torch.")):
+        return optimizer
+    return {"class_path": class_path(cls), "init_args": check_arguments(cls, given, "optimizer", supplied=["params"])}

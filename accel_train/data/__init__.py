@@ -1,0 +1,1 @@
+"""Which samples a step sees, their seeds, and how they reach the device."""

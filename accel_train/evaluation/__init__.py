@@ -1,0 +1,1 @@
+"""One pass over a dataset, and the scores that are built on it."""

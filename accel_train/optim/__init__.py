@@ -1,0 +1,1 @@
+"""Parameter groups, freezing, moving averages, and building and scheduling optimizers."""

@@ -1,0 +1,65 @@
+"""How fast a run goes, and where its time and memory went."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from accel_train.data.loader import Loader
+from accel_train.runtime.console import say, warn
+from accel_train.runtime.processes import Processes
+
+
+class Pace:
+    """Speed since the last report, without the time spent on evaluation."""
+
+    def __init__(self, loader: Loader, processes: Processes, batch_size: int, step: int) -> None:
+        self.loader, self.processes, self.batch_size = loader, processes, batch_size
+        self._step, self._time = step, time.perf_counter()
+        self._starved_s, self._has_warned = 0.0, False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._time += time.perf_counter() - start
+
+    def report(self, step: int) -> dict[str, float]:
+        """Every process must call this, once the device has caught up. The worst process's figures are reported."""
+        now, device = time.perf_counter(), self.processes.device
+        elapsed_s, samples = now - self._time, (step - self._step) * self.batch_size
+        if device.type == "cuda":
+            memory = torch.cuda.max_memory_allocated(device)
+        else:
+            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        wait_us, memory = self.processes.largest([int(self.loader.wait_s * 1e6), memory])
+        self._step, self._time, self.loader.wait_s = step, now, 0.0
+        wait_s = wait_us / 1e6
+        self._starved_s = self._starved_s + elapsed_s if wait_s > elapsed_s / 2 else 0.0
+        if self._starved_s > 1 and not self._has_warned and self.processes.is_main:
+            self._has_warned = True
+            warn(
+                f"{wait_s / elapsed_s:.0%} of the time is spent waiting for data. Raise workers, or cache the samples."
+            )
+        return {"samples_per_s": samples / elapsed_s, "data_wait_s": wait_s, "peak_memory_mb": memory / 2**20}
+
+
+@contextlib.contextmanager
+def profiling(folder: Path, steps_left: int) -> Iterator[Callable[[], None]]:
+    """Trace up to five steps, after the first ten where the run is long enough. Yields what to call after each."""
+
+    def write(profiler: torch.profiler.profile) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(folder / "trace.json"))
+        say(f"wrote {folder / 'trace.json'}, which Perfetto and chrome://tracing open")
+
+    before = max(0, min(10, steps_left - 5))
+    schedule = torch.profiler.schedule(wait=max(0, before - 1), warmup=min(1, before), active=5, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True) as profiler:
+        yield profiler.step

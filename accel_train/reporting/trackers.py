@@ -1,0 +1,138 @@
+"""W&B and TensorBoard, through Accelerate's trackers."""
+
+from __future__ import annotations
+
+import math
+import netrc
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from accelerate import Accelerator
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+from accel_train.config.settings import WandbOptions
+from accel_train.errors import require
+from accel_train.evaluation.scores import Evaluation
+from accel_train.reporting import history
+from accel_train.reporting.previews import Mesh, as_pixels
+from accel_train.runtime.console import say
+
+MAX_TABLE_ROWS = 10_000
+
+
+def wandb_run_id(run_dir: Path, saved: str | None) -> str:
+    """The id of the W&B run that this folder continues. A file keeps it too, for a crash before the first save."""
+    note = run_dir / "wandb-id"
+    noted = note.read_text().strip() if note.exists() else None
+    run_id = saved or noted or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+    if not noted:
+        note.write_text(f"{run_id}\n")
+    return run_id
+
+
+def _has_credentials() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    import wandb
+
+    settings = wandb.setup().settings
+    path = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    host = urlparse(settings.base_url).netloc
+    return bool(settings.api_key or (path.exists() and netrc.netrc(str(path)).hosts.get(host)))
+
+
+class Wandb:
+    def __init__(self, options: WandbOptions, run_dir: Path, run_id: str, config: dict[str, Any]) -> None:
+        import wandb
+
+        self.wandb, self.upload_best, environment = wandb, options.upload_best, os.environ
+        mode = environment.get("WANDB_MODE")
+        mode = mode if mode in ("offline", "disabled", "dryrun") else options.mode or mode
+        if mode in (None, "online") and not _has_credentials():  # settled now, or the client would prompt
+            mode = "offline"
+            say("W&B: no API key was found, so the run is logged offline. Upload it later with `wandb sync`.")
+        self.tracker = WandBTracker(
+            options.project or environment.get("WANDB_PROJECT") or "accel-train",
+            id=run_id,
+            name=options.name or environment.get("WANDB_NAME") or run_dir.name,
+            dir=environment.get("WANDB_DIR") or run_dir,
+            mode=mode,
+            resume="allow" if mode in (None, "online") else None,
+            config=config,
+            allow_val_change=True,
+            reinit="create_new",  # a run that the user has open is theirs
+            **{key: value for key in ("entity", "group", "tags") if (value := getattr(options, key))},
+        )
+        self.tracker.start()
+        self.run = self.tracker.tracker
+        # W&B drops a row whose own step is lower than the last, as replayed steps' are. So we bring our own axis.
+        self.run.define_metric("*", step_metric="step")
+        self._extremes: dict[str, float] = {}
+        for row in history.read(run_dir / "metrics.jsonl"):
+            self._note_extremes(row)
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.tracker.log(row)
+        if self._note_extremes(row):
+            self.run.summary.update(self._extremes)
+
+    def _note_extremes(self, row: dict[str, Any]) -> bool:
+        """Both ends of each score, as only the user knows which is the better."""
+        scores = {k: v for k, v in row.items() if k.startswith("val/") and v is not None and not math.isnan(v)}
+        for key, value in scores.items():
+            for pick in (min, max):
+                name = f"{pick.__name__}/{key}"
+                self._extremes[name] = pick(value, self._extremes.get(name, value))
+        return bool(scores)
+
+    def log_media(self, axes: dict[str, Any], evaluation: Evaluation, files: dict[str, Path]) -> None:
+        media: dict[str, Any] = {}
+        for name, path in files.items():
+            media[name] = (self.wandb.Object3D if path.suffix == ".obj" else self.wandb.Image)(str(path))
+        for prefix, table in evaluation.tables.items():
+            header, *rows = table()
+            media[f"{prefix}/per_sample"] = self.wandb.Table(columns=header, data=rows[:MAX_TABLE_ROWS])
+        if media:
+            self.tracker.log(axes | media)
+
+    def log_best(self, best: dict[str, Any]) -> None:
+        self.run.summary.update({f"best/{best['metric']}": best["value"], "best/step": best["step"]})
+
+    def upload(self, weights: Path, best: dict[str, Any]) -> None:
+        if self.upload_best:
+            artifact = self.wandb.Artifact(f"best-{self.run.id}", type="model", metadata=best)
+            artifact.add_file(str(weights))
+            self.run.log_artifact(artifact, aliases=["best"])
+
+    def finish(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
+
+
+class UsersOwn:
+    """The trackers that the user started on their own Accelerator. They get the numbers, and stay open."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.accelerator.log(row, step=row["step"])
+
+
+class TensorBoard:
+    def __init__(self, run_dir: Path, first_step: int) -> None:
+        require("tensorboard", "tensorboard")
+        self.tracker = TensorBoardTracker("tensorboard", run_dir, purge_step=first_step)
+        self.tracker.start()
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.tracker.log({key: value for key, value in row.items() if key != "step"}, step=row["step"])
+
+    def log_media(self, axes: dict[str, Any], evaluation: Evaluation, files: dict[str, Path]) -> None:
+        pictures = {n: as_pixels(item)[None] for n, item in evaluation.previews.items() if not isinstance(item, Mesh)}
+        self.tracker.log_images(pictures, step=axes["step"], dataformats="NHWC")
+
+    def finish(self, failed: bool) -> None:
+        self.tracker.finish()

@@ -1,0 +1,177 @@
+"""The Accelerator, checked against what the launcher asked for, and agreement between its processes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch import Tensor
+
+from accel_train.errors import InputError, RunError
+from accel_train.runtime.console import in_notebook
+
+T = TypeVar("T")
+_UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+
+
+class Processes:
+    """Wraps the user's Accelerator, or builds one. Every process must call the methods, in the same order."""
+
+    def __init__(self, accelerator: Accelerator | None = None, precision: str | None = None) -> None:
+        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        self._private: dict[Any, dict[str, Any]] = {}
+        if accelerator is None:
+            accelerator = self._build(launched, precision)
+        self.accelerator = accelerator
+        self.device: torch.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
+        self.rank: int = accelerator.process_index
+        self.count: int = accelerator.num_processes
+        self.is_main = self.rank == 0
+        self.is_sharded: bool = accelerator.is_fsdp2
+        self.precision: str = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+        self._check(launched, precision)
+        self.host_group = _host_group(dist.group.WORLD) if self.count > 1 else None
+
+    def _build(self, launched: int, precision: str | None) -> Accelerator:
+        asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # the launcher exports "no" by default
+        if precision and asked not in ("no", precision):
+            raise InputError(f"the launcher's --mixed_precision {asked} contradicts precision: {precision}. Drop one.")
+        precision = precision or asked
+        cpu = launched > 1 and not (torch.cuda.is_available() or torch.xpu.is_available())
+        if cpu and multiprocessing.parent_process():
+            torch.set_num_threads(1)  # a forked child hangs in its parent's thread pool
+        elif launched == 1 and in_notebook():
+            _spare_forked_children()
+        self._private = {AcceleratorState: {}, GradientState: {}, PartialState: {}}
+        with self.active():
+            try:
+                accelerator = Accelerator(cpu=cpu, mixed_precision="no" if precision == "fp32" else precision)
+            except ValueError as error:
+                raise InputError(f"Accelerate cannot start with precision {precision}: {error}") from error
+            accelerator.gradient_accumulation_steps = 1  # an environment variable overrides the argument
+        if launched > 1 and not PartialState._shared_state:  # for the script's own `is_main_process`
+            PartialState._shared_state.update(self._private[PartialState])
+        return accelerator
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Make Accelerate see our Accelerator's state.
+
+        Accelerate keeps one state per interpreter and refuses to change its precision. Ours lives apart and is
+        swapped in only while we work, so that Trainers and the user's own Accelerators never disturb each other.
+        """
+        outside = {cls: cls._shared_state for cls in self._private}
+        for cls, state in self._private.items():
+            cls._shared_state = state
+        try:
+            yield
+        finally:
+            for cls, state in outside.items():
+                cls._shared_state = state
+
+    def _check(self, launched: int, precision: str | None) -> None:
+        accelerator = self.accelerator
+        if launched > 1 and launched != self.count:
+            raise InputError(
+                f"{launched} processes were launched, but the Accelerator joins {self.count}. "
+                "On a machine with no GPU, build it with cpu=True, or let the Trainer build it."
+            )
+        if precision and precision != self.precision:
+            raise InputError(f"the Accelerator runs in {self.precision}, which contradicts precision: {precision}")
+        if self.precision not in ("fp32", "bf16", "fp16") or (self.precision == "fp16" and accelerator.scaler is None):
+            raise InputError(f"precision {self.precision} is not available on {self.device.type}. Use bf16 or fp32.")
+        kind = accelerator.distributed_type
+        if kind in _UNSUPPORTED or (kind == DistributedType.FSDP and not self.is_sharded):
+            raise InputError(f"{kind.value} is not supported. Launch with DDP, or with FSDP and fsdp_version: 2.")
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def together(self, function: Callable[[], T]) -> list[T]:
+        """Every process's result of a function that has no collectives. If one fails, all raise."""
+        try:
+            result = function()
+        except Exception as error:
+            is_ours = isinstance(error, InputError | RunError)
+            self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
+            raise
+        outcomes: list[tuple[Any, Any]] = self.gather((result, None))
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Call the function on the main process. All get its result, or all raise."""
+        return self.together(function if self.is_main else lambda: None)[0]  # type: ignore[return-value]
+
+    def main_first(self, function: Callable[[], T]) -> T:
+        """Call the function on the main process and then on the others, so that a cache is filled once."""
+        results: list[T] = []
+        self.on_main(lambda: results.append(function()))
+        return results[0] if self.is_main else function()
+
+    def largest(self, numbers: Sequence[int], timeout_s: float | None = None) -> Sequence[int]:
+        """The maximum of each number over all processes."""
+        if self.count == 1:
+            return numbers
+        shared = torch.tensor(numbers)
+        work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
+        work.wait(datetime.timedelta(seconds=timeout_s)) if timeout_s else work.wait()
+        return shared.tolist()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of a device tensor over all processes, left on the device."""
+        if self.count > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def leave(self) -> None:
+        """End a program: wait for the others, so that none is cut off, and close the process group at exit."""
+        if self.count > 1:
+            self.gather(None)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
+        """Give every process the main one's values."""
+        for tensor in tensors if self.count > 1 else ():
+            shared = tensor.detach().contiguous()
+            dist.broadcast(shared, 0)
+            if shared.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
+                tensor.detach().copy_(shared)
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: object) -> Any:
+    """Decisions travel over gloo, so that agreeing on them never waits for a device.
+
+    Its timeout is long because the others wait here while the main process fills a dataset's cache. A process that
+    dies closes its connections, which ends the wait at once.
+    """
+    try:
+        return dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
+    except RuntimeError as error:
+        remedy = "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+        raise RunError(f"the processes could not connect over gloo ({error}). {remedy}") from error
+
+
+@functools.cache
+def _spare_forked_children() -> None:
+    """`notebook_launcher` forks, and its children would hang in the threads that our training starts."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
