@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from accel_train.checkpoint.state import load_checkpoint, save_checkpoint
+    from accel_train.checkpoint.plain import load_checkpoint, save_checkpoint
+    from accel_train.checkpoint.tasks import load
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config.settings import TrainConfig
     from accel_train.errors import InputError, RunError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from accel_train.optim.freezing import freeze
     from accel_train.optim.groups import parameter_groups
     from accel_train.reporting.previews import Mesh
-    from accel_train.reporting.runs import Run, load, plot_runs
+    from accel_train.reporting.runs import Run, plot_runs
     from accel_train.schedules import Constant, Cosine, Linear, OneCycle, Schedule, apply_schedules
     from accel_train.task import Supervised, Task
     from accel_train.trainer import Trainer
@@ -51,17 +52,18 @@ __all__ = [
 
 # Names are imported on first use, so that `accel-train --help` does not wait for torch.
 _HOMES = {
-    "checkpoint.state": ["load_checkpoint", "save_checkpoint"],
+    "checkpoint.plain": ["load_checkpoint", "save_checkpoint"],
+    "checkpoint.tasks": ["load"],
     "checkpoint.weights": ["load_weights"],
     "config.settings": ["TrainConfig"],
     "errors": ["InputError", "RunError"],
+    "evaluation.occupancy": ["evaluate_occupancy", "occupancy_scores"],
+    "mean": ["Mean"],
     "optim.ema": ["ema_update"],
     "optim.freezing": ["freeze"],
-    "mean": ["Mean"],
-    "evaluation.occupancy": ["evaluate_occupancy", "occupancy_scores"],
     "optim.groups": ["parameter_groups"],
     "reporting.previews": ["Mesh"],
-    "reporting.runs": ["Run", "load", "plot_runs"],
+    "reporting.runs": ["Run", "plot_runs"],
     "schedules": ["Constant", "Cosine", "Linear", "OneCycle", "Schedule", "apply_schedules"],
     "task": ["Supervised", "Task"],
     "trainer": ["Trainer"],

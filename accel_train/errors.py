@@ -7,11 +7,29 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """A setting, file or Task that cannot be used. The message names the cause and the remedy."""
+    """A setting, file or Task that cannot be used. The message names the cause and the remedy.
+
+    Example:
+        >>> import accel_train as at
+        >>> try:
+        ...     at.TrainConfig(steps=100, batch_size=0)
+        ... except at.InputError as error:
+        ...     print(error)
+        batch_size must be positive and finite, not 0
+    """
 
 
 class RunError(RuntimeError):
-    """A run that had to stop, for example on a full disk. Its checkpoints are intact."""
+    """A run that had to stop, for example on a full disk. Its checkpoints are intact.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> try:
+        ...     at.save_checkpoint("runs/diverged", torch.nn.PReLU(init=torch.nan), step=7)
+        ... except at.RunError as error:
+        ...     print(str(error).partition(".")[0])
+        step 7 was not saved, because weight hold non-finite values
+    """
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

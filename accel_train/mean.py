@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +23,18 @@ class Part(NamedTuple):
 class Mean:
     """`total / count`, left undivided so that the division can use the count of the whole batch.
 
-    Both are scalars, and `count` may be zero. Means can be scaled, and added to each other and to plain scalars.
-    To optimize a sum whose terms do not share one count object, the Task must define `counts`.
+    Means can be scaled, and added to each other and to plain scalars. To optimize a sum whose terms do not share one
+    count object, the Task must define `counts`.
+
+    Args:
+        total: a scalar, such as the error summed over the valid pixels.
+        count: a scalar without a gradient, such as the number of valid pixels. It may be zero.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> error, valid = torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False])
+        >>> at.Mean((error * valid).sum(), valid.sum()).value
+        tensor(2.)
     """
 
     def __init__(self, total: Tensor | float, count: Tensor | float) -> None:
@@ -108,6 +120,13 @@ def reciprocal(count: Tensor | float) -> Tensor | float:
     return 1 / count if count else 0.0
 
 
+def on_device(value: Tensor | float, device: torch.device) -> Tensor:
+    """A float32 scalar, made without a copy from the host."""
+    if isinstance(value, Tensor) and value.device.type == device.type:
+        return value.detach().reshape(()).float()
+    return torch.full((), float(value), device=device)
+
+
 def _scalar(value: Any, name: str) -> Tensor:
     if isinstance(value, int | float):
         return torch.tensor(float(value))
@@ -122,19 +141,30 @@ def as_mean(value: Any, name: str) -> Mean:
     return value if isinstance(value, Mean) else Mean._of((Part(_scalar(value, name), None),))
 
 
+@dataclass
+class _Sum:
+    total: float = 0.0
+    count: float = 0.0
+
+
 class Sums:
-    """Running totals and counts by name, in float64 on the host. `state` is plain JSON."""
+    """The running total and count of each part of some Means, by name, in float64 on the host."""
 
-    def __init__(self, state: dict[str, list[list[float]]] | None = None) -> None:
-        self.state = state or {}
+    def __init__(self, saved: Mapping[str, list[list[float]]] | None = None) -> None:
+        self._sums = {name: [_Sum(*pair) for pair in pairs] for name, pairs in (saved or {}).items()}
 
-    def add(self, name: str, part: int, total: float, count: float) -> None:
-        parts = self.state.setdefault(name, [])
-        parts.extend([0.0, 0.0] for _ in range(part + 1 - len(parts)))
-        parts[part][0] += total
-        parts[part][1] += count
+    def add(self, name: str, position: int, total: float, count: float) -> None:
+        sums = self._sums.setdefault(name, [])
+        while len(sums) <= position:
+            sums.append(_Sum())
+        sums[position].total += total
+        sums[position].count += count
 
     def means(self, empty: float = math.nan) -> dict[str, float]:
         """Each name's mean, or `empty` where nothing was counted."""
-        quotients = {name: [total / count for total, count in parts if count] for name, parts in self.state.items()}
+        quotients = {name: [s.total / s.count for s in sums if s.count] for name, sums in self._sums.items()}
         return {name: sum(terms) if terms else empty for name, terms in quotients.items()}
+
+    def as_json(self) -> dict[str, list[list[float]]]:
+        """What the constructor takes."""
+        return {name: [[s.total, s.count] for s in sums] for name, sums in self._sums.items()}

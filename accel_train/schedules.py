@@ -17,7 +17,16 @@ BETAS = ("beta1", "beta2")
 
 
 class Schedule:
-    """Maps `(step, total_steps)` to a float. `step` counts finished updates, so the first update is step 0."""
+    """Maps `(step, total_steps)` to a float. `step` counts finished updates, so the first update is step 0.
+
+    Example:
+        >>> import accel_train as at
+        >>> class Halving(at.Schedule):
+        ...     def __call__(self, step, total_steps):
+        ...         return 0.5 ** (4 * step // total_steps)
+        >>> [Halving()(step, 100) for step in (0, 25, 99)]
+        [1.0, 0.5, 0.125]
+    """
 
     def __call__(self, step: int, total_steps: int) -> float:
         raise NotImplementedError
@@ -79,7 +88,18 @@ class _WarmedUp(Schedule):
 
 @dataclass(frozen=True)
 class Constant(_WarmedUp):
-    """`value` throughout, after an optional linear warm-up from `warmup_start`."""
+    """One value throughout, after an optional linear warm-up.
+
+    Args:
+        value: what the warm-up leads to.
+        warmup_start: what it starts from.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
+
+    Example:
+        >>> import accel_train as at
+        >>> [at.Constant(1.0, warmup_steps=4)(step, 100) for step in (0, 2, 4, 99)]
+        [0.0, 0.5, 1.0, 1.0]
+    """
 
     value: float
     _: KW_ONLY
@@ -111,9 +131,20 @@ class _Ramp(_WarmedUp):
 
 @dataclass(frozen=True)
 class Linear(_Ramp):
-    """A linear warm-up from `warmup_start` to `start`, then a straight line that reaches `end` at `total_steps`.
+    """An optional linear warm-up, then a straight line.
 
-    `offset` is added to the step, and `stretch` multiplies the length: with 1.25 the run ends 80% of the way along.
+    Args:
+        start: the value after the warm-up.
+        end: the value at `total_steps`, which may lie above `start`.
+        warmup_start: what the warm-up starts from.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
+        offset: added to the step.
+        stretch: multiplies the length. With 1.25, the run ends 80% of the way along.
+
+    Example:
+        >>> import accel_train as at
+        >>> [at.Linear(1.0, 0.5)(step, 100) for step in (0, 50, 100)]
+        [1.0, 0.75, 0.5]
     """
 
     def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
@@ -122,10 +153,20 @@ class Linear(_Ramp):
 
 @dataclass(frozen=True)
 class Cosine(_Ramp):
-    """A linear warm-up from `warmup_start` to `start`, then half a cosine that reaches `end` at `total_steps`.
+    """An optional linear warm-up, then half a cosine.
 
-    `offset` is added to the step (I-JEPA counts from 1). `stretch` multiplies the length, which is then rounded down
-    (I-JEPA's `ipe_scale`). `end` may lie above `start`.
+    Args:
+        start: the value after the warm-up.
+        end: the value at `total_steps`, which may lie above `start`.
+        warmup_start: what the warm-up starts from.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
+        offset: added to the step. I-JEPA counts from 1.
+        stretch: multiplies the length, which is then rounded down, as I-JEPA's `ipe_scale` does.
+
+    Example:
+        >>> import accel_train as at
+        >>> [at.Cosine(1.0, warmup_steps=20)(step, 100) for step in (10, 20, 60, 100)]
+        [0.5, 1.0, 0.5, 0.0]
     """
 
     def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
@@ -136,8 +177,18 @@ class Cosine(_Ramp):
 class OneCycle(_WarmedUp):
     """Half a cosine from `start` to `peak`, and another to `end` at the last step (Smith and Topin, 2017).
 
-    The defaults are those of torch's OneCycleLR: 30% warm-up, from peak/25, to peak/250000.
-    Its β₁ is `OneCycle(0.85, start=0.95, end=0.95)`.
+    The defaults are those of torch's OneCycleLR. Its β₁ is `OneCycle(0.85, start=0.95, end=0.95)`.
+
+    Args:
+        peak: the value at the end of the warm-up.
+        start: the first value. Default: peak / 25.
+        end: the last value. Default: peak / 250,000.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the rise. Default: 30% of the run.
+
+    Example:
+        >>> import accel_train as at
+        >>> [round(at.OneCycle(1.0)(step, 100), 4) for step in (0, 29, 99)]
+        [0.04, 1.0, 0.0]
     """
 
     peak: float
@@ -170,6 +221,20 @@ def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedul
 
     Each group multiplies `lr` by its `lr_scale` and `weight_decay` by its `weight_decay_scale`. A group that has no
     such scale and starts without decay stays at 0.
+
+    Args:
+        optimizer: any torch optimizer, prepared by Accelerate or not.
+        step: the number of finished updates.
+        total_steps: the length of the run.
+        schedules: a number, a Schedule or a function of `(step, total_steps)` for each field.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> optimizer = torch.optim.AdamW(at.parameter_groups(torch.nn.Linear(4, 2), lr_scales={"bias": 0.5}))
+        >>> at.apply_schedules(optimizer, 50, 100, lr=at.Linear(0.2))
+        {'lr': 0.1}
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.1, 0.05]
     """
     values = {name: value_at(schedule, step, total_steps) for name, schedule in schedules.items()}
     for name in values:
@@ -181,7 +246,8 @@ def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedul
     for group in optimizer.param_groups:
         for name, value in values.items():
             if name in BETAS:
-                group["betas"] = (value, group["betas"][1]) if name == "beta1" else (group["betas"][0], value)
+                beta1, beta2 = group["betas"][:2]
+                group["betas"] = (value, beta2) if name == "beta1" else (beta1, value)
                 continue
             if name == "lr":
                 value *= group.get("lr_scale", 1.0)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from accel_train.config.specs import describe, is_opaque
+from accel_train.config.describing import Rebuildable
 from accel_train.errors import InputError
 from accel_train.mean import Mean, as_mean
 from accel_train.runtime.nested import map_tensors
@@ -24,6 +23,10 @@ class Scheduled(dict[str, Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self.read: set[str] = set()  # so that a misspelt schedule does not go unnoticed
+
+    def fill(self, values: Mapping[str, float], device: torch.device) -> None:
+        """Hold these values, as new tensors."""
+        self.update({name: torch.tensor(value, device=device) for name, value in values.items()})
 
     def __getitem__(self, name: str) -> Tensor:
         self._note(name)
@@ -41,7 +44,7 @@ class Scheduled(dict[str, Tensor]):
         raise InputError(f"the Task reads scheduled[{name!r}], but the config's `schedules` has no {name!r}. Add it.")
 
 
-class Task(nn.Module):
+class Task(Rebuildable):
     """Subclass this, and define `predict` and `loss`. All else is optional.
 
     These methods are used where a subclass has them:
@@ -64,16 +67,28 @@ class Task(nn.Module):
         sample_indices: in `evaluate` and `preview`, the dataset indices of the batch's samples.
         init_args: the constructor's arguments as plain values, from which `load` rebuilds the Task.
             A constructor may replace entries, for instance a path by the sizes that it read there.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> class Denoise(at.Task):
+        ...     def __init__(self, width: int = 4):
+        ...         super().__init__()
+        ...         self.net = torch.nn.Linear(width, width)
+        ...     def predict(self, batch):
+        ...         return self.net(batch + 0.1 * torch.randn_like(batch))
+        ...     def loss(self, outputs, batch):
+        ...         return (outputs - batch).square().mean()
+        >>> at.Trainer(Denoise(), torch.randn(64, 4), at.TrainConfig(steps=10)).fit().step
+        10
     """
 
     freeze_presets: Mapping[str, Sequence[str]] = {}
     sample_indices: Sequence[int] = ()
     scheduled: Scheduled
-    init_args: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        task = super().__new__(cls)
-        vars(task).update(scheduled=Scheduled(), init_args=_by_name(cls, args, kwargs))
+        task = super().__new__(cls, *args, **kwargs)
+        vars(task)["scheduled"] = Scheduled()
         return task
 
     def predict(self, batch: Any) -> Any:
@@ -98,20 +113,14 @@ class Task(nn.Module):
         """The same as `predict`. The Trainer does not call it, so a subclass may give it any signature."""
         return self.predict(batch)
 
-
-def _by_name(cls: type[Task], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments with the defaults filled in. A call that does not fit is left for `__init__` to refuse."""
-    named: dict[str, Any] = {}
-    for position, parameter in enumerate(list(inspect.signature(cls.__init__).parameters.values())[1:]):
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            if args[position:]:
-                named[parameter.name] = {"object": f"*{describe(args[position:])}"}
-            args = ()
-        elif position < len(args):
-            named[parameter.name] = args[position]
-        elif parameter.default is not parameter.empty and not is_opaque(describe(parameter.default)):
-            named[parameter.name] = parameter.default
-    return describe(named | kwargs)
+    @contextlib.contextmanager
+    def _looking_at(self, sample_indices: Sequence[int]) -> Iterator[None]:
+        """Set `sample_indices` for a call of `evaluate` or `preview`."""
+        self.sample_indices = sample_indices
+        try:
+            yield
+        finally:
+            self.sample_indices = ()
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -131,7 +140,19 @@ def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
 
 
 class Supervised(Task):
-    """The Task for `(input, target)` pairs: it minimizes `loss_fn(model(input), target)`."""
+    """The Task for `(input, target)` pairs: it minimizes `loss_fn(model(input), target)`.
+
+    Args:
+        model: any module.
+        loss_fn: returns what `Task.loss` may: a mean over the samples, a Mean, or a dict of them.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> task = at.Supervised(torch.nn.Linear(4, 3), torch.nn.functional.cross_entropy)
+        >>> pairs = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.randint(3, (64,)))
+        >>> "train/loss" in at.Trainer(task, pairs, at.TrainConfig(epochs=2)).fit().metrics
+        True
+    """
 
     def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Any]) -> None:
         super().__init__()

@@ -1,10 +1,9 @@
-"""The Trainer puts the thin modules together."""
+"""The Trainer, and its loop."""
 
 from __future__ import annotations
 
 import atexit
 import dataclasses
-import itertools
 import os
 import time
 import weakref
@@ -14,23 +13,45 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
-from accel_train.data.loader import check_dataset
+from accel_train.data.datasets import IndexedDataset, check_dataset, named_sets
 from accel_train.errors import InputError, require
-from accel_train.evaluation.scores import named_sets
 from accel_train.reporting.runs import Run
 from accel_train.runtime.compiling import compile_backend
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
-from accel_train.training.session import Session
-from accel_train.training.state import Engine
+from accel_train.training import due
+from accel_train.training.job import Job
+from accel_train.training.recovery import restore_or_start
+from accel_train.training.session import claim_run, has_work, open_session
+from accel_train.training.state import RunState
+from accel_train.training.step import take_step
+
+_Steps = Generator[int, None, None]
 
 
 class Trainer:
-    """Trains a Task on a map-style dataset, or continues the run in `config.run_dir`.
+    """Trains a Task, or continues the run that is in `config.run_dir`.
 
-    `val_data` is a dataset or a dict of named ones. With several processes, each builds the same Trainer and calls
-    the same methods.
+    With several processes, each builds the same Trainer and calls the same methods.
+
+    Args:
+        task: what to train.
+        train_data: anything with `__len__` and `__getitem__`.
+        config: how to train. The Trainer keeps a copy.
+        val_data: a dataset to evaluate on, or a dict of them by name.
+        accelerator: your own, with its accumulation left at 1. Default: one that is built from the config.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> pairs = [(x, 2 * x) for x in torch.linspace(-1, 1, 32)[:, None]]
+        >>> task = at.Supervised(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss)
+        >>> trainer = at.Trainer(task, pairs, at.TrainConfig(run_dir="runs/double", steps=200, lr=0.1))
+        >>> trainer.fit().step
+        200
+        >>> round(task.model.weight.item(), 2)
+        2.0
     """
 
     def __init__(
@@ -44,24 +65,20 @@ class Trainer:
     ) -> None:
         if not isinstance(task, Task):
             raise InputError(f"{type(task).__name__} is not a Task. Subclass Task, or use Supervised(model, loss_fn).")
-        check_dataset(train_data, "train_data")
-        self.task, self._data, self._sets = task, train_data, named_sets(val_data)
-        self.config = config = dataclasses.replace(config)
-        if config.best_metric and not self._sets:
-            raise InputError(f"best_metric is {config.best_metric}, but there is no val_data to measure it on")
-        if config.best_metric and not config.best_metric.startswith(prefixes := tuple(f"{p}/" for p in self._sets)):
-            raise InputError(f"best_metric must start with {' or '.join(prefixes)}, not be {config.best_metric!r}")
-        if config.tensorboard:
-            require("tensorboard", "tensorboard")
-        self._processes = processes = Processes(accelerator, config.precision)
-        self.accelerator = processes.accelerator
+        self.task = task
+        self._train_data = check_dataset(train_data, "train_data")
+        self._val_sets = named_sets(val_data)
+        config = dataclasses.replace(config)  # checks it again, in case a field was assigned to
+        _check_config(config, self._val_sets)
+        self._processes = Processes(accelerator, config.precision)
+        self.accelerator = self._processes.accelerator
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
-        compile_backend(config, processes)
-        self.run_dir = config.run_dir = processes.on_main(lambda: _choose_folder(config.run_dir, task))
-        self._engine: Engine | None = None
-        self._is_spoilt = False
-        self._live: Any = lambda: None
+        compile_backend(config.compile, self._processes)
+        self.run_dir = self._processes.on_main(lambda: _choose_folder(config.run_dir, task))
+        self.config = dataclasses.replace(config, run_dir=self.run_dir)
+        self._state: RunState | None = None
+        self._open_loop: weakref.ref[_Steps] | None = None
 
     def fit(self) -> Run:
         """Train to the end, or to `stop_after`."""
@@ -71,44 +88,73 @@ class Trainer:
 
     def steps(self) -> Iterator[int]:
         """Train, yielding the number of finished steps after each. Leaving the loop early saves the run."""
-        _close(self._live)
-        steps = self._steps()
-        self._live = weakref.ref(steps)
-        atexit.register(_close, self._live)  # while there is still an interpreter to save with
+        _close(self._open_loop)
+        steps = _with_active(self._processes, self._loop())
+        self._open_loop = weakref.ref(steps)
+        atexit.register(_close, self._open_loop)  # while there is still an interpreter to save with
         return steps
 
-    def _steps(self) -> Generator[int, None, None]:
+    def _loop(self) -> _Steps:
         config = dataclasses.replace(self.config, run_dir=self.run_dir)
-        inputs = self.task, self._data, self._sets, config, self._processes
-        self._session = session = Session(*inputs, self._engine, self._is_spoilt)
-        self._engine, steps = None, session.steps()
-        try:
-            while True:
-                with self._processes.active():
-                    step = next(steps, None)
-                if step is None:
-                    return
-                yield step
-        finally:
-            del self._session  # and with it the writer's copy of the state
-            try:
-                with self._processes.active():
-                    steps.close()
-            finally:
-                self._engine = session.engine if session.is_whole else None
-                self._is_spoilt = session.is_spoilt and not session.is_whole
+        job = Job(self.task, self._train_data, self._val_sets, config, self._processes, RunFolder(self.run_dir))
+        with claim_run(job):
+            state = self._state = restore_or_start(job, self._state)
+            if not has_work(state):
+                return
+            with open_session(state) as session:  # saves at the end, also after a signal or a failure
+                for batch in session.batches():
+                    take_step(state, batch)
+                    session.note_step()
+                    if due.log(state):
+                        session.log()
+                    if due.evaluation(state):
+                        session.evaluate()
+                    yield state.step
+                    if session.should_stop():
+                        break
+                    if due.save(state) or session.is_save_overdue:
+                        session.saver.save_in_background()
 
 
-def _close(reference: Any) -> None:
-    if (steps := reference()) is not None:
+def _with_active(processes: Processes, steps: _Steps) -> _Steps:
+    """The same steps, with our Accelerator's state in place while they run and not while the caller's code does."""
+    try:
+        while True:
+            with processes.active():
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+    finally:
+        with processes.active():
+            steps.close()
+
+
+def _close(loop: weakref.ref[_Steps] | None) -> None:
+    if loop is not None and (steps := loop()) is not None:
         steps.close()
 
 
+def _check_config(config: TrainConfig, val_sets: dict[str, IndexedDataset]) -> None:
+    if config.best_metric:
+        prefixes = tuple(f"{prefix}/" for prefix in val_sets)
+        if not prefixes:
+            raise InputError(f"best_metric is {config.best_metric}, but there is no val_data to measure it on")
+        if not config.best_metric.startswith(prefixes):
+            raise InputError(f"best_metric must start with {' or '.join(prefixes)}, not be {config.best_metric!r}")
+    if config.tensorboard:
+        require("tensorboard", "tensorboard")
+
+
 def _choose_folder(run_dir: Path | str | None, task: Task) -> Path:
+    """The config's folder, or a fresh one under runs/. Each trial of a W&B sweep gets one of its own."""
     stem = Path(run_dir or Path("runs", type(task).__name__.lower())).absolute()
-    if (sweep := os.environ.get("WANDB_SWEEP_ID")) and (trial := os.environ.get("WANDB_RUN_ID")):
+    sweep, trial = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    if sweep and trial:
         return stem if stem.name == trial else stem.with_name(f"{stem.name}-{sweep}") / trial
     if run_dir:
         return stem
-    names = (Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}") for _ in itertools.count())
-    return next(path for path in names if not path.exists())
+    while True:
+        fresh = Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        if not fresh.exists():
+            return fresh

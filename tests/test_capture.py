@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves
 from toys import EVERYTHING, Averaged, Masked, Points, Regression, TwoMasks, assert_same_run, fit, rows, trainer
 
 import accel_train as at
-from accel_train.optim import scheduling as optimization
-from accel_train.training import capture
-from accel_train.training.rehearsal import HostReads
+from accel_train.optim import scheduling
+from accel_train.runtime import graphs
+from accel_train.runtime.host_reads import HostReads
+
+UPDATE = 3  # the graphs that follow those of the forward and backward passes: clip, judge and update
 
 
 class Tape(TorchDispatchMode):
@@ -53,15 +55,15 @@ def replays(request, monkeypatch):
     """Makes capture possible, and counts how often each graph is replayed."""
     counts, device = [], "cuda" if request.param == "cuda" else "cpu"
 
-    class Counting(capture.CudaGraphs if device == "cuda" else Tape):
+    class Counting(graphs.CudaGraphs if device == "cuda" else Tape):
         def record(self, function):
             (replay, result), index = super().record(function), len(counts)
             counts.append(0)
             return lambda: counts.__setitem__(index, counts[index] + 1) or replay(), result
 
     monkeypatch.setenv("ACCELERATE_USE_CPU", str(device == "cpu"))
-    monkeypatch.setitem(capture.BACKENDS, device, Counting)
-    monkeypatch.setattr(optimization, "DEVICE_SCALARS", {device})
+    monkeypatch.setitem(graphs.BACKENDS, device, Counting)
+    monkeypatch.setattr(scheduling, "DEVICE_SCALARS", {device})
     return counts
 
 
@@ -74,23 +76,23 @@ def both_ways(make_task, data=None, **settings):
     assert_same_run("run", "uncaptured")
 
 
-@pytest.mark.parametrize(("micro", "graphs"), [(8, 1), (3, 3)])
-def test_with_schedules_ema_dropout_evaluation_a_nan_and_a_resume(replays, micro, graphs):
+@pytest.mark.parametrize(("micro", "before", "after"), [(8, [6], [4]), (3, [15, 6], [11, 4])])
+def test_with_schedules_ema_dropout_evaluation_a_nan_and_a_resume(replays, micro, before, after):
     data = Points(100, noisy=True)
     data.x[5] = torch.nan
     both_ways(Averaged, data, micro_batch_size=micro, **EVERYTHING)
-    assert replays == [6] * graphs + [4] * graphs
+    assert replays == before + [6] * (UPDATE + 1) + after + [4] * (UPDATE + 1)  # with one for after_update
     assert rows()[-2]["train/skipped_steps"] >= 1
 
 
 def test_with_declared_counts(replays):
     both_ways(TwoMasks, micro_batch_size=4, weight_decay=0.1)
-    assert replays == [6, 6, 4, 4]
+    assert replays == [15] + [6] * UPDATE + [11] + [4] * UPDATE
 
 
 def test_decay_from_a_device_scalar_equals_the_optimizers_own(replays, monkeypatch):
     fit(task := Masked(), cuda_graph=True, **EVERYTHING)
-    monkeypatch.setattr(optimization, "DEVICE_SCALARS", set())
+    monkeypatch.setattr(scheduling, "DEVICE_SCALARS", set())
     fit(plain := Masked(), run_dir="plain", **EVERYTHING)
     torch.testing.assert_close(task.state_dict(), plain.state_dict())
 
@@ -101,11 +103,11 @@ class Ragged(Points):
 
 
 def test_recurring_shapes_get_a_graph_each_up_to_a_limit(replays, monkeypatch):
-    monkeypatch.setattr(capture, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
     fit(Masked(), Ragged(), run_dir="uncaptured", steps=40)
     fit(Masked(), Ragged(), cuda_graph=True, steps=40)
     assert_same_run("run", "uncaptured")
-    assert len(replays) == 2 and min(replays) > 1
+    assert len(replays) == 2 + UPDATE and min(replays) > 1
 
 
 class Awkward(Regression):
@@ -170,7 +172,7 @@ def test_an_attribute_changed_from_the_loop_is_noticed(replays):
         for step in running.steps():
             running.task.net[3].p = 0.5 if step < 7 else 0.1
     assert_same_run("run", "uncaptured")
-    assert replays == [4, 4]
+    assert replays == [4] * (1 + UPDATE) * 2
 
 
 def test_without_a_gpu_the_switch_says_so_and_changes_nothing(capsys, monkeypatch):
@@ -217,4 +219,20 @@ def test_state_inside_a_helper_object_is_noticed(replays, counts_calls):
         for step in running.steps():
             running.task.settings.weights[0] = 1 if step < 7 else 2
     assert_same_run("run", "uncaptured")
-    assert replays == ([] if counts_calls else [4, 4])
+    assert replays == ([] if counts_calls else [4] * (1 + UPDATE) * 2)
+
+
+class SometimesUnused(Regression):
+    def __init__(self):
+        super().__init__()
+        self.extra = torch.nn.Parameter(torch.ones(3, 3))
+
+    def predict(self, batch):
+        outputs = super().predict(batch)
+        return outputs @ self.extra if len(batch["padding"]) > 1 else outputs
+
+
+@pytest.mark.parametrize("micro", [8, 4])
+def test_a_parameter_that_only_some_shapes_use_does_not_decay_in_the_others(replays, micro, capsys):
+    both_ways(SometimesUnused, Ragged(), val_data=None, micro_batch_size=micro, weight_decay=0.5)
+    assert "batches of different shapes use different parameters" in capsys.readouterr().err

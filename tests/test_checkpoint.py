@@ -124,7 +124,7 @@ def test_a_newer_format_is_refused_and_left_in_place():
 
 def test_a_manifest_cannot_point_outside():
     checkpoint = fit(Regression()).last_checkpoint
-    files = format.read_manifest(checkpoint)["files"]
+    files = json.loads((checkpoint / "manifest.json").read_text())["files"]
     rewrite(checkpoint, files=files | {"../../config.yaml": files["model.safetensors"]})
     with pytest.raises(ValueError, match="not a checkpoint's own"):
         at.load(checkpoint)

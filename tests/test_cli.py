@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -209,6 +210,15 @@ def test_help_covers_every_key_without_importing_torch():
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"  --{field.name}\n " in text for field in dataclasses.fields(at.TrainConfig))
+
+
+def test_the_help_of_label_has_each_option_with_its_default(capsys):
+    from accel_train.recipes.triplane.label import label_folder
+
+    with pytest.raises(SystemExit):
+        main(["label", "--help"])
+    shown = dict(re.findall(r"--(\w+) .*\(default: (.*)\)", capsys.readouterr().out))
+    assert shown == {name: str(default) for name, default in label_folder.__kwdefaults__.items()}
 
 
 def test_bundled_configs_are_valid_and_can_be_copied_out(capsys):

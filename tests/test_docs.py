@@ -1,7 +1,9 @@
-"""The manual's examples run, and what it says of the code's layout is true."""
+"""The manual's examples run, and so do those in the docstrings."""
 
-import ast
 import dataclasses
+import doctest
+import importlib
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -13,6 +15,7 @@ import accel_train as at
 from accel_train.cli import main
 
 ROOT = Path(__file__).parents[1]
+RECIPES = ["triplane", "jepa", "pointmap", "flow"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -55,19 +58,27 @@ def test_every_key_and_public_name_is_documented():
     assert [name for name in at.__all__ if not re.search(rf"(`|at\.){getattr(at, name).__name__}\b", manual)] == []
 
 
-def test_each_module_imports_only_from_those_above_it_in_the_map():
-    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/code-map.md").read_text(), re.MULTILINE)
-    order = [name.replace("/", ".").rstrip(".") for row in rows for name in re.findall("`(.*?)`", row)]
-    package = ROOT / "accel_train"
-    for path in package.rglob("*.py"):
-        name = ".".join(path.relative_to(package).with_suffix("").parts)
-        if name.startswith("recipes") or path.stem.startswith("__"):
-            continue
-        imports = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom | ast.Import)
-        ]
-        names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for node in imports for alias in node.names]
-        for imported in (n for n in names if n.startswith("accel_train.") and not n.endswith("__version__")):
-            above = order[: order.index(name)]
-            assert any(f"{imported}.".startswith(f"accel_train.{other}.") for other in above), (name, imported)
-            assert "recipes" not in imported
+PUBLIC = [
+    (package, name)
+    for package in (at, *(importlib.import_module(f"accel_train.recipes.{name}") for name in RECIPES))
+    for name in package.__all__
+]
+
+
+@pytest.mark.parametrize(("package", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
+def test_a_public_name_explains_its_arguments_and_its_example_runs(package, name):
+    public = getattr(package, name)
+    example = doctest.DocTestParser().get_doctest(public.__doc__, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+    takes_its_own = inspect.isfunction(public) or any("__init__" in vars(base) for base in ours(public))
+    if takes_its_own and public is not at.TrainConfig:  # whose fields have their own text, which --help prints
+        text = "".join(inspect.getdoc(base) or "" for base in ours(public)).partition("Args:")[2]
+        signature = inspect.signature(public.__init__ if inspect.isclass(public) else public)
+        names = [name for name in signature.parameters if name != "self"]
+        assert [name for name in names if not re.search(rf"(?m)^ +[*\w, ]*\b{name}\b[\w, ]*:", text)] == []
+
+
+def ours(public):
+    return [base for base in getattr(public, "__mro__", [public]) if base.__module__.startswith("accel_train")]

@@ -1,5 +1,7 @@
 """Promise 3: the gradient is that of the one big batch, however it is split."""
 
+import copy
+import gc
 from functools import partial
 
 import pytest
@@ -80,13 +82,18 @@ def test_three_processes_equal_the_big_batch():
             check(kind, micro)
 
 
+def ddp_wrapper_of(task):
+    wrappers = (item for item in gc.get_objects() if type(item) is torch.nn.parallel.DistributedDataParallel)
+    return next(wrapper for wrapper in wrappers if task in wrapper.modules())
+
+
 def count_reductions():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     calls, running = [], trainer(Masked(), batch_size=16, micro_batch_size=2)
     for step in running.steps():
         if step == 1:
-            model = running._session.engine.model
+            model = ddp_wrapper_of(running.task)
             model.register_comm_hook(None, lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket))
     return len(calls)
 
@@ -111,12 +118,22 @@ def test_adamw_with_schedules_is_bitwise_plain_pytorch():
     assert_identical(saved("run"), dict(weights))
 
 
-def test_a_batch_with_nothing_valid_changes_nothing():
-    data, task = Points(), Masked()
-    data.mask[:] = False
-    fit(task, data, micro_batch_size=3)
-    assert_identical(task.state_dict(), Masked().state_dict())
-    assert (rows()[0]["train/loss"], rows()[0]["train/skipped_steps"]) == (0, 0)
+def test_a_batch_with_nothing_valid_is_a_step_with_a_gradient_of_zero():
+    """So momentum and weight decay still move the weights, as they do in plain PyTorch."""
+    data, task, plain = Points(16), Masked(), Masked()
+    valid, empty = stream(0, 16, 0, 8)[0], stream(0, 16, 8, 16)[0]
+    data.mask[empty] = False
+    running = trainer(task, data, steps=2, micro_batch_size=3, optimizer=SGD, log_every=1)
+    first, second = (copy.deepcopy(task.state_dict()) for _ in running.steps())
+
+    optimizer = SGD(plain.parameters(), lr=0.05)
+    plain_loss(plain, default_collate([data[index] for index in valid])).backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    torch.testing.assert_close(second, plain.state_dict())
+    assert not torch.equal(first["net.0.weight"], second["net.0.weight"])
+    assert [rows()[1][f"train/{key}"] for key in ("loss", "grad_norm", "skipped_steps")] == [0, 0, 0]
 
 
 def test_the_logged_loss_is_weighted_by_its_counts():

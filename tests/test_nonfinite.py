@@ -6,6 +6,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from ranks import Job, on_ranks
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from toys import (
     EVERYTHING,
     Averaged,
@@ -46,10 +47,11 @@ class Spoilt(Averaged):
 
 
 def states(task, **settings):
-    running, seen = trainer(task, Points(48), micro_batch_size=4, **EVERYTHING, **settings), {}
-    for step in running.steps():
-        optimizer = running._session.engine.optimization.optimizer
-        seen[step] = copy.deepcopy((task.state_dict(), optimizer.state_dict()["state"]))
+    """The Task's state and the optimizer's, after each step."""
+    running, seen, stepped = trainer(task, Points(48), micro_batch_size=4, **EVERYTHING, **settings), {}, []
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer)):
+        for step in running.steps():
+            seen[step] = copy.deepcopy((task.state_dict(), stepped[-1].state_dict()["state"]))
     return seen
 
 

@@ -3,7 +3,7 @@ import torch
 from ranks import on_ranks
 
 import accel_train as at
-from accel_train.training.rehearsal import HostReads
+from accel_train.runtime.host_reads import HostReads
 
 
 def test_scores_worked_by_hand():

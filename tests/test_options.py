@@ -214,7 +214,7 @@ def test_activation_checkpointing_under_a_loss_on_the_networks_gradient():
 
 
 def with_new_tf32_switch():
-    from accel_train.training.preparation import tensor_float_32
+    from accel_train.runtime.precision import tensor_float_32
 
     matmul, seen = torch.backends.cuda.matmul, []
     for allowed in (True, False):

@@ -116,13 +116,13 @@ def test_with_no_key_it_goes_offline_and_says_so():
 
 
 def failing():
+    import wandb
     from toys import trainer
 
     tracked(run_dir="never-started", wandb="a/name?that:is#refused")
-    running = trainer(Regression(), wandb=True, log_every=1)
-    for step in running.steps():
+    for step in trainer(Regression(), wandb=True, log_every=1).steps():
         if step == 2:
-            running._session.tracking._trackers["W&B"].run.finish()
+            wandb.setup().most_recent_active_run.finish()
 
 
 def test_a_failure_of_wandb_never_ends_training():

@@ -12,7 +12,16 @@ import shutil
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from accel_train.checkpoint.format import MANIFEST, Damaged, fsync, is_checkpoint, read_manifest, step_of, verify
+from accel_train.checkpoint.format import (
+    MANIFEST,
+    Damaged,
+    folder_name,
+    fsync,
+    is_checkpoint,
+    read_manifest,
+    step_of,
+    verify,
+)
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import warn
 
@@ -22,11 +31,17 @@ _held: set[int] = set()
 
 
 class RunFolder:
+    """The paths of a run, and what may be done to them. Building one touches nothing."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.checkpoint_dir = self.path / "checkpoints"
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        """Where the checkpoint of this step is, or would be."""
+        return self.checkpoint_dir / folder_name(step)
 
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first, whole or not."""
@@ -46,8 +61,10 @@ class RunFolder:
         A writer of `checkpoints_only` may share the folder with the files of the user's own loop.
         """
         was_run = self.is_run()
-        holds_files = self.path.is_dir() and any(entry.name not in _CLUTTER for entry in self.path.iterdir())
-        holds_files = bool(self.checkpoints()) if checkpoints_only else holds_files
+        if checkpoints_only:
+            holds_files = bool(self.checkpoints())
+        else:
+            holds_files = self.path.is_dir() and any(entry.name not in _CLUTTER for entry in self.path.iterdir())
         if not was_run and (holds_files or self.path.is_file()):
             raise InputError(f"{self.path} exists and is not a run of accel_train. Choose another run_dir.")
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
@@ -91,36 +108,40 @@ class RunFolder:
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
 
-    def newest_whole(self) -> tuple[Path | None, list[Path]]:
-        """The newest whole checkpoint, and the damaged ones after it. None only if the run never saved."""
-        damaged = []
+    def newest_whole(self) -> Path | None:
+        """The newest checkpoint that is not damaged. None only if the run never saved."""
         for path in reversed(self.checkpoints().values()):
             try:
                 verify(path)
             except Damaged as error:
                 warn(str(error))
-                damaged.append(path)
             else:
-                return path, damaged
-        if damaged or self.set_aside():
+                return path
+        if self.checkpoints() or self.set_aside():
             raise Damaged(
                 f"every checkpoint in {self.checkpoint_dir} is damaged. Restore one from a backup, "
                 "or choose another run_dir to start again."
             )
-        return None, []
+        return None
 
-    def tidy(self, damaged: list[Path]) -> None:
-        """Set damaged checkpoints aside, and clear away what a kill left half written or half deleted."""
-        for path in damaged:
-            names = (path.with_name(f"damaged-{path.name}" + f"-{n}" * (n > 1)) for n in itertools.count(1))
-            os.rename(path, aside := next(name for name in names if not name.exists()))
+    def tidy(self, newest_whole: int | None) -> None:
+        """Set aside the damaged checkpoints after this step, and clear what a kill left half written or deleted."""
+        for step, path in self.checkpoints().items():
+            if newest_whole is None or step <= newest_whole:
+                continue
+            suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+            names = (path.with_name(f"damaged-{path.name}{suffix}") for suffix in suffixes)
+            aside = next(name for name in names if not name.exists())
+            os.rename(path, aside)
             warn(f"set {path.name} aside as {aside}")
         for path in [*self.checkpoint_dir.glob(".writing-step-*"), *self.checkpoint_dir.glob(".deleting-step-*")]:
             shutil.rmtree(path)
 
-    def prune(self, keep: int | None, keep_every: int | None = None, spare: Container[int | None] = ()) -> None:
+    def prune(self, keep: int | None, keep_every: int | None = None, spare: Container[int] = ()) -> None:
         """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
-        for step, path in list(self.checkpoints().items())[:-keep] if keep else ():
+        if keep is None:
+            return
+        for step, path in list(self.checkpoints().items())[:-keep]:
             if step in spare or (keep_every and step % keep_every == 0):
                 continue
             doomed = path.with_name(f".deleting-{path.name}")
@@ -161,12 +182,12 @@ def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
         return folder.path
     if not folder.path.exists():
         raise InputError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
-    newest, _ = folder.newest_whole()
+    newest = folder.newest_whole()
     if newest is None:
         raise InputError(f"{path} holds no checkpoint. Give the folder of a run that has saved, or of a checkpoint.")
     if not best:
         return newest
-    step = (read_manifest(newest).get("best") or {}).get("step")
-    if step not in folder.checkpoints():
+    chosen = read_manifest(newest).best
+    if chosen is None or chosen.step not in folder.checkpoints():
         raise InputError(f"{path} has no best checkpoint. A run keeps one if best_metric is set.")
-    return find_checkpoint(folder.checkpoints()[step])
+    return find_checkpoint(folder.checkpoints()[chosen.step])

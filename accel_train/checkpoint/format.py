@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
+from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError, RunError
 
-FORMAT_VERSION = 1
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 MAX_MANIFEST_BYTES = 256 * 2**20
 
@@ -31,56 +29,19 @@ class Damaged(InputError):
 
 @dataclass
 class Contents:
-    """What a checkpoint holds, in memory: the manifest's own entries, and tensors by file and name."""
+    """What a checkpoint holds, in memory: the manifest, and tensors by file and name."""
 
-    manifest: dict[str, Any]
+    manifest: Manifest
     tensors: dict[str, dict[str, Tensor]]
     frozen: frozenset[str] = frozenset()  # parameters that may hold infinities, as a mask does
 
 
-def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON, with its tensors moved into `tensors` under names that start with `path`."""
-    if isinstance(value, Tensor | np.ndarray):
-        tensors[path] = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        return {"$tensor" if isinstance(value, Tensor) else "$array": path}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else {"$tuple": items}
-    if isinstance(value, Mapping):
-        if all(isinstance(key, str) and not key.startswith("$") and "/" not in key for key in value):
-            return {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
-        return {"$pairs": encode([list(pair) for pair in value.items()], path, tensors)}
-    raise InputError(f"cannot save {path}, a {type(value).__name__}. Keep state in tensors, numbers, text and lists.")
-
-
-def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The inverse of `encode`."""
-    if isinstance(value, list):
-        return [decode(item, tensors) for item in value]
-    match value:
-        case {"$tensor": name}:
-            return tensors[name].clone()
-        case {"$array": name}:
-            return tensors[name].numpy().copy()
-        case {"$tuple": items}:
-            return tuple(decode(items, tensors))
-        case {"$pairs": pairs}:
-            return dict(decode(pairs, tensors))
-        case dict():
-            return {key: decode(item, tensors) for key, item in value.items()}
-    return value
-
-
-def _fingerprint(path: Path) -> dict[str, Any]:
+def _fingerprint(path: Path) -> FileRecord:
     with path.open("rb") as file:
-        return {"bytes": os.fstat(file.fileno()).st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        return FileRecord(os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def _checksum(manifest: Mapping[str, Any]) -> str:
+def _checksum(manifest: JsonObject) -> str:
     entries = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
@@ -114,11 +75,10 @@ def write(target: Path, contents: Contents) -> None:
         staging.mkdir(parents=True)
         files = {}
         for name, tensors in contents.tensors.items():
-            if tensors or name == MODEL or (name == OPTIMIZER and "optimizer" in contents.manifest):
+            if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.optimizer):
                 write_tensors(staging / name, tensors)
                 files[name] = _fingerprint(staging / name)
-        manifest = {"format_version": FORMAT_VERSION, "files": files, **contents.manifest}
-        _write_manifest(staging / MANIFEST, manifest)
+        _write_manifest(staging / MANIFEST, dataclasses.replace(contents.manifest, files=files))
         fsync(staging)
         os.rename(staging, target)
         fsync(target.parent)
@@ -130,18 +90,20 @@ def write(target: Path, contents: Contents) -> None:
         ) from error
 
 
-def _write_manifest(path: Path, manifest: dict[str, Any]) -> None:
-    path.write_text(json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1))
+def _write_manifest(path: Path, manifest: Manifest) -> None:
+    entries = manifest.to_json()
+    path.write_text(json.dumps(entries | {"sha256": _checksum(entries)}, indent=1))
     fsync(path)
 
 
-def amend(folder: Path, **entries: Any) -> None:
-    """Change entries of a manifest, in one step."""
-    _write_manifest(staging := folder / f".writing-{MANIFEST}", read_manifest(folder) | entries)
+def replace_manifest(folder: Path, manifest: Manifest) -> None:
+    """Give a checkpoint another manifest, in one step."""
+    staging = folder / f".writing-{MANIFEST}"
+    _write_manifest(staging, manifest)
     os.replace(staging, folder / MANIFEST)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     """A checkpoint's manifest, checked against its own checksum. The tensor files are not looked at."""
     path = folder / MANIFEST
     if not path.is_file() or path.stat().st_size > MAX_MANIFEST_BYTES:
@@ -160,18 +122,18 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
     if MODEL not in manifest["files"] or manifest["files"].keys() - {MODEL, OPTIMIZER, EXTRA}:
         raise Damaged(f"{folder} is damaged: {MANIFEST} names files that are not a checkpoint's own")
-    return manifest
+    return Manifest.from_json(manifest)
 
 
-def verify(folder: Path) -> dict[str, Any]:
+def verify(folder: Path) -> Manifest:
     """The manifest of a checkpoint whose files are all whole."""
     manifest = read_manifest(folder)
-    for name, expected in manifest["files"].items():
+    for name, expected in manifest.files.items():
         path = folder / name
         if not path.is_file():
             raise Damaged(f"{folder} is damaged: {name} is missing")
-        if (size := path.stat().st_size) != expected["bytes"]:
-            raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected['bytes']:,}")
+        if (size := path.stat().st_size) != expected.bytes:
+            raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected.bytes:,}")
         if _fingerprint(path) != expected:
             raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
     return manifest
@@ -180,8 +142,8 @@ def verify(folder: Path) -> dict[str, Any]:
 def read(folder: Path) -> Contents:
     """The contents of a checkpoint that `verify` has passed. Tensors are mapped, and read only when used."""
     manifest = read_manifest(folder)
-    names = (MODEL, OPTIMIZER, EXTRA)
-    return Contents(manifest, {name: load_file(folder / name) if name in manifest["files"] else {} for name in names})
+    tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
+    return Contents(manifest, tensors | {name: load_file(folder / name) for name in manifest.files})
 
 
 def folder_name(step: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.sources import (
     WEIGHT_KEYS,
     read_pickle,
@@ -24,6 +26,7 @@ from accel_train.checkpoint.sources import (
 )
 from accel_train.checkpoint.state import collect, placed, restore_module
 from accel_train.checkpoint.writer import Writer
+from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError
 from accel_train.optim.groups import parameter_groups
 from accel_train.runtime.console import warn
@@ -60,8 +63,8 @@ def read(path: Path) -> Legacy:
         return Legacy(path, strip_wrappers(read_weights(path)))
     saved = read_pickle(path)
     legacy = Legacy(path, strip_wrappers(weights_in(saved, path)))
-    parts = state_dicts_in(saved).keys()
-    if parts & set(WEIGHT_KEYS) and (others := sorted(parts - set(WEIGHT_KEYS))):
+    keys = state_dicts_in(saved).keys()
+    if keys & set(WEIGHT_KEYS) and (others := sorted(keys - set(WEIGHT_KEYS))):
         warn(f"{path} also holds {', '.join(others)}, which is not converted. load_weights reads it, given as prefix.")
     optimizers = [saved.get(key) for key in ("optimizer", "opt", "optimizer_state_dict")]
     optimizers += saved.get("optimizer_states", [])[:1]  # Lightning
@@ -80,8 +83,8 @@ def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, Tensor) and not getattr(value, "ndim", 0)
 
 
-def _origin(legacy: Legacy) -> dict[str, Any]:
-    return {"converted": {"file": legacy.path.name, "epochs": legacy.epochs}}
+def _origin(legacy: Legacy) -> JsonObject:
+    return {"file": legacy.path.name, "epochs": legacy.epochs}
 
 
 def weights_only(legacy: Legacy, step: int | None) -> Contents:
@@ -90,7 +93,7 @@ def weights_only(legacy: Legacy, step: int | None) -> Contents:
     if step is None and legacy.updates() is None and legacy.epochs:
         warn(f"{legacy.epochs:g} epochs cannot be turned into steps without --config or --step, so the step is 0")
     step = (legacy.updates() or 0) if step is None else step
-    manifest = {"step": step, "extra": None, "module_state": {}, "parameters": [], **_origin(legacy)}
+    manifest = Manifest(step=step, converted=_origin(legacy))
     return Contents(manifest, {MODEL: legacy.weights, OPTIMIZER: {}, EXTRA: {}})
 
 
@@ -106,19 +109,23 @@ def for_task(
     stored = {aliases[name]: weights[name] for name in weights if name in aliases}
     weights |= {name: stored[p] for name, p in aliases.items() if p in stored}  # tied ones may be stored once
     weights |= {n: t for n, t in current.items() if n not in weights and matches(n, "*num_batches_tracked")}
-    restore_module(Contents({"module_state": {}}, {MODEL: weights, EXTRA: {}}), task)
+    restore_module(Contents(Manifest(step=0), {MODEL: weights, EXTRA: {}}), task)
 
     if step is None:
-        by_epoch = legacy.epochs is not None and legacy.steps is None
-        step = round((legacy.epochs or 0) * steps_per_epoch()) if by_epoch else legacy.updates() or 0
+        step = legacy.updates() or 0
+        if legacy.epochs is not None and legacy.steps is None:
+            step = round(legacy.epochs * steps_per_epoch())
     if legacy.optimizer:
         # A file whose names are sorted, as safetensors', no longer shows the order of the parameters.
         order = list(aliases) if legacy.path.is_dir() else [name for name in weights if name in aliases]
-        named = {aliases[name]: name for name in reversed(order)}
-        _adopt(legacy, {name: aliases[name] for name in order if named[aliases[name]] == name}, task, optimizer, lead)
+        first_names: dict[nn.Parameter, str] = {}
+        for name in order:
+            first_names.setdefault(aliases[name], name)
+        _adopt(legacy, {name: parameter for parameter, name in first_names.items()}, task, optimizer, lead)
     contents = collect(task, optimizer if legacy.optimizer else None, step)
-    contents.manifest |= _origin(legacy) | {"scaler": dict(legacy.scaler) if legacy.scaler else None}
-    return contents
+    scaler = dict(legacy.scaler) if legacy.scaler else None
+    manifest = dataclasses.replace(contents.manifest, converted=_origin(legacy), scaler=scaler)
+    return dataclasses.replace(contents, manifest=manifest)
 
 
 def _adopt(legacy: Legacy, every: dict[str, nn.Parameter], task: nn.Module, optimizer: Optimizer, lead: str) -> None:
@@ -174,17 +181,17 @@ def _groupings(
         yield [decayed, exempt] if groups[0].get("weight_decay") else [exempt, decayed]
         yield [decayed, exempt] if names[0] in decayed else [exempt, decayed]
         # One pair of groups for each network: all the decayed ones, then all the exempt ones.
-        yield [part for half in (decayed, exempt) for part in _split(half, lambda name: name.split(".")[0])]
+        yield [group for half in (decayed, exempt) for group in _split(half, lambda name: name.split(".")[0])]
         if len({group.get("lr_scale", 1) for group in groups}) > 1:  # layer decay, in first-seen order
             scales = {n: g["lr_scale"] for g in parameter_groups(task, layer_decay=0.5) for n in g["param_names"]}
             yield _split(names, lambda name: (scales.get(name), is_exempt(name)))  # noqa: B023
 
 
-def _split(names: list[str], key: Callable[[str], Any]) -> list[list[str]]:
-    parts: dict[Any, list[str]] = {}
+def _split(names: list[str], key: Callable[[str], object]) -> list[list[str]]:
+    groups: dict[object, list[str]] = {}
     for name in names:
-        parts.setdefault(key(name), []).append(name)
-    return list(parts.values())
+        groups.setdefault(key(name), []).append(name)
+    return list(groups.values())
 
 
 def write(folder: RunFolder, contents: Contents) -> None:

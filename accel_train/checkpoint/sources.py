@@ -9,7 +9,7 @@ import os
 import pathlib
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, find_checkpoint
 from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.names import WRAPPER_SEGMENTS
+from accel_train.runtime.compat import WRAPPER_SEGMENTS
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -157,20 +157,20 @@ def weights_in(saved: Any, path: Path, prefix: str = "") -> dict[str, Any]:
     """The weights in a pickle: a bare state dict, one under a usual key, or several, each under its key as prefix."""
     if _is_state_dict(saved):
         return dict(saved)
-    parts = state_dicts_in(saved)
-    for key in () if prefix.partition(".")[0] in parts else WEIGHT_KEYS:
-        if key in parts:
-            return dict(parts[key])
-    if not parts:
+    state_dicts = state_dicts_in(saved)
+    for key in () if prefix.partition(".")[0] in state_dicts else WEIGHT_KEYS:
+        if key in state_dicts:
+            return dict(state_dicts[key])
+    if not state_dicts:
         raise InputError(f"{path} holds no state dict, at its top level or one below")
-    return {f"{key}.{name}": t for key, part in parts.items() for name, t in strip_wrappers(part).items()}
+    return {f"{key}.{name}": t for key, weights in state_dicts.items() for name, t in strip_wrappers(weights).items()}
 
 
-def strip_wrappers(weights: Mapping[str, Any], own_names: Any = ()) -> dict[str, Any]:
+def strip_wrappers(weights: Mapping[str, Any], own_names: Container[str] = ()) -> dict[str, Any]:
     """Without the `module.` and `_orig_mod.` that DDP and torch.compile add, unless a name is in `own_names`."""
 
     def strip(name: str) -> str:
-        name = ".".join(part for part in name.split(".") if part not in WRAPPER_SEGMENTS)
+        name = ".".join(segment for segment in name.split(".") if segment not in WRAPPER_SEGMENTS)
         while name.startswith("module.") and name not in own_names:
             name = name.removeprefix("module.")
         return name

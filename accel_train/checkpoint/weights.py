@@ -14,6 +14,7 @@ from accel_train.checkpoint.sources import read_weights, strip_wrappers
 from accel_train.checkpoint.state import copy_into, differs_in_shape
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
+from accel_train.runtime.compat import EXTRA_STATE
 from accel_train.runtime.console import Rows, Tabular
 from accel_train.runtime.names import Patterns, as_list, matches, plain_namer, plain_state, select, unwrap
 
@@ -50,13 +51,23 @@ def load_weights(
         module: any module, wrapped or not. Its `adapt_weights(weights)`, if it has one, sees the weights first.
         path: a run, a checkpoint, a safetensors file, a sharded one's folder or index, a `.pth`, or a Hub name.
         into: the submodule that receives the weights.
-        prefix: take only what lies under this name in the file, and drop that part of the names.
+        prefix: take only what lies under this name in the file, and drop it from the names.
         include: patterns of the only names to load, after renaming and relative to `into`.
         exclude: patterns of names to leave out. What is not included, or excluded, does not count as missing.
         rename: {old: new} for the start of names, in whole segments. The first rule that applies is used.
         strict: fail if anything is missing, unexpected or of another shape.
         freeze: freeze exactly what was loaded.
         copy: if false, only match the names, which with `freeze` freezes them as they are.
+
+    Returns:
+        A report with the lists `loaded`, `missing`, `unexpected` and `mismatched`, which prints as a table.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> torch.save(torch.nn.Linear(4, 8).state_dict(), "trunk.pth")
+        >>> model = torch.nn.ModuleDict({"encoder": torch.nn.Linear(4, 8), "head": torch.nn.Linear(8, 2)})
+        >>> at.load_weights(model, "trunk.pth", into="encoder", freeze=True).loaded
+        ['encoder.weight', 'encoder.bias']
     """
     target = _submodule(module, into)
     current = plain_state(target)
@@ -100,10 +111,10 @@ def load_weights(
 
 def _submodule(module: nn.Module, name: str) -> nn.Module:
     plain = plain_namer(module)
-    parts = {plain(path): part for path, part in module.named_modules(remove_duplicate=False)}
-    if name not in parts:
-        raise InputError(f"into: the module has no submodule {name!r}. {suggest(name, filter(None, parts))}")
-    return unwrap(parts[name])
+    submodules = {plain(path): child for path, child in module.named_modules(remove_duplicate=False)}
+    if name not in submodules:
+        raise InputError(f"into: the module has no submodule {name!r}. {suggest(name, filter(None, submodules))}")
+    return unwrap(submodules[name])
 
 
 def _renamed(weights: dict[str, Any], rules: Mapping[str, str]) -> dict[str, Any]:
@@ -129,7 +140,7 @@ def _identity(value: Any) -> object:
 
 def _is_optional(name: str) -> bool:
     """State that files of weights alone do not carry."""
-    return matches(name, "*num_batches_tracked") or name.endswith("_extra_state")
+    return matches(name, "*num_batches_tracked") or name.endswith(EXTRA_STATE)
 
 
 def _check_ties(names: list[str], weights: dict[str, Any], current: dict[str, Any], path: object) -> None:

@@ -12,7 +12,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MODEL, OPTIMIZER, Contents
 from accel_train.errors import RunError, abridged
-from accel_train.runtime.names import is_sharded
+from accel_train.runtime.sharding import unsharded
 
 
 class Writer:
@@ -33,8 +33,7 @@ class Writer:
         devices = set()
         for file, tensors in contents.tensors.items():
             for name, tensor in tensors.items():
-                if is_sharded(tensor):
-                    tensor = tensor.full_tensor()  # type: ignore[attr-defined]
+                tensor = unsharded(tensor)
                 if not self.is_main:
                     continue
                 buffer = earlier.pop((file, name), None)
@@ -49,8 +48,8 @@ class Writer:
 
     def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
         """Write a snapshot, and call `then` only once it is safe on the disk."""
-        step = snapshot.manifest["step"]
-        weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest["parameters"]}
+        step = snapshot.manifest.step
+        weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest.parameters}
         checked = weights | snapshot.tensors[OPTIMIZER]
         if broken := [name for name, tensor in checked.items() if not _is_sound(tensor, name in snapshot.frozen)]:
             raise RunError(
@@ -59,7 +58,7 @@ class Writer:
             )
         if self.folder.metrics_file.exists():
             format.fsync(self.folder.metrics_file)  # a checkpoint must not get ahead of its log
-        format.write(self.folder.checkpoint_dir / format.folder_name(step), snapshot)
+        format.write(self.folder.checkpoint(step), snapshot)
         then()
 
     def start(self, snapshot: Contents, then: Callable[[], None], in_background: bool) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from accel_train.config.describing import JsonObject, describe
 from accel_train.config.settings import TrainConfig
-from accel_train.config.specs import describe
 from accel_train.errors import InputError
 
 MATHEMATICS = (
@@ -35,14 +37,20 @@ MATHEMATICS = (
 )
 
 
-def settings(config: TrainConfig, task: Any, samples: int, trainable: list[str]) -> dict[str, Any]:
+def settings(config: TrainConfig, task: nn.Module, samples: int, trainable: list[str]) -> JsonObject:
     """All that decides a run's mathematics, as JSON. The config's precision and micro-batch size must be resolved."""
     values = {key: describe(getattr(config, key)) for key in MATHEMATICS}
     values |= {"task": describe(task), "train_data": describe(config.train_data or {}) | {"length": samples}}
     return values | {"trainable": trainable}
 
 
-def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterator[tuple[str, Any, Any]]:
+class _Difference(NamedTuple):
+    key: str
+    before: Any
+    after: Any
+
+
+def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterator[_Difference]:
     """In an open mapping, a key that one side lacks is no difference: later releases may add settings."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in {**old, **new}:
@@ -54,12 +62,12 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                 opens = inner == "train_data" or (name == "init_args" and key != "optimizer")
                 yield from _differences(old[name], new[name], inner, opens)
             elif not is_open:
-                yield f"{key}.{name}", old.get(name), new.get(name)
+                yield _Difference(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
-        yield key, old, new
+        yield _Difference(key, old, new)
 
 
-def check(old: dict[str, Any], new: dict[str, Any], config: TrainConfig) -> list[str]:
+def check(old: JsonObject, new: JsonObject, config: TrainConfig) -> list[str]:
     """Describe what differs, and refuse what the config does not allow."""
     arguments = (config.train_data or {}).get("init_args") or {}
     moved = {f"train_data.{name}" for name, value in arguments.items() if isinstance(value, Path)}

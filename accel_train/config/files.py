@@ -142,20 +142,20 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
 def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Set dotted keys in place. Inside a {class_path, init_args}, `init_args.` may be left out."""
     for key, value in options.items():
-        parts = key.split(".")
+        path = key.split(".")
         node: Any = values
-        if parts[0] in ("lr_scales", "weight_decay_scales") and len(parts) > 2:
-            parts = [parts[0], ".".join(parts[1:])]
-        while parts:
-            name: Any = parts.pop(0)
+        if path[0] in ("lr_scales", "weight_decay_scales") and len(path) > 2:
+            path = [path[0], ".".join(path[1:])]
+        while path:
+            name: Any = path.pop(0)
             if isinstance(node, list):
                 if not name.isdigit() or int(name) >= len(node):
                     raise InputError(f"--{key}: {name!r} is not a position in a list of {len(node)}")
                 name = int(name)
             elif "class_path" in node and name not in ("class_path", "init_args"):
-                parts, name = [name, *parts], "init_args"
+                path, name = [name, *path], "init_args"
             current = node[name] if isinstance(node, list) else node.get(name)
-            if not parts:
+            if not path:
                 if name == "class_path" and current not in (None, value):
                     node.pop("init_args", None)  # they were another class's
                 node[name] = value
@@ -177,7 +177,7 @@ def _expanded(name: Any, short: Any, key: str) -> dict[str, Any]:
         return {"project" if name == "wandb" else "path": short}
     if short is None or isinstance(short, bool) or key.endswith(".class_path"):
         return {}
-    raise InputError(f"--{key}: {name} is {short!r}, which has no entries. Set --{name} as a whole.")
+    raise InputError(f"--{key}: {name} is {short!r}, which has no entries. Set all of --{name}.")
 
 
 def dump_config(values: Mapping[str, Any]) -> str:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from accel_train.config.specs import check_arguments, class_path, convert, import_class, split_spec
+from accel_train.config.describing import class_path
+from accel_train.config.specs import check_arguments, convert, import_class, split_spec
 from accel_train.errors import InputError
 from accel_train.schedules import ScheduleLike
 
@@ -47,7 +48,17 @@ class WandbOptions:
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """How to train. A step is one optimizer update, and a batch is all of its samples, over all processes."""
+    """How to train. A step is one optimizer update, and a batch is all of its samples, over all processes.
+
+    The arguments are the fields below, all by keyword, and exactly one of `steps` and `epochs` is needed. They are
+    checked and converted at once. docs/configuration.md lists them.
+
+    Example:
+        >>> import accel_train as at
+        >>> config = at.TrainConfig(epochs=10, batch_size=256, micro_batch_size=64, lr=at.Cosine(3e-4, warmup_epochs=1))
+        >>> config.total_steps(samples=50_000)
+        1954
+    """
 
     task: dict[str, Any] | None = None
     """In a config file, the Task: {class_path: ..., init_args: {...}}."""

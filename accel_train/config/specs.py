@@ -1,16 +1,12 @@
-"""Objects as plain values and back: `{class_path, init_args}`, checked against the constructor's annotations."""
+"""Building objects from `{class_path, init_args}`, checked against the constructor's annotations."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import enum
-import functools
-import hashlib
 import importlib
 import inspect
 import os
-import re
 import sys
 import types
 import typing
@@ -24,6 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from accel_train.config.describing import JsonObject, Rebuildable, describe, is_opaque, is_spec
 from accel_train.errors import InputError, suggest
 from accel_train.schedules import Schedule
 
@@ -33,77 +30,12 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
 
-def class_path(cls: Any) -> str:
-    """The shortest dotted name of a class, which for ours is the public one."""
-    parts, name = cls.__module__.split("."), cls.__qualname__
-    for end in range(1, len(parts)):
-        package = ".".join(parts[:end])
-        if getattr(sys.modules.get(package), name, None) is cls:
-            return f"{package}.{name}"
-    return ".".join([*parts, name])
-
-
-def describe(value: Any) -> Any:
-    """`value` as JSON. What could not be rebuilt from JSON becomes `{"object": its name}`."""
-    if isinstance(value, enum.Enum):
-        return describe(value.value)
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool):
-        return value
-    for plain in (int, float, str):
-        if isinstance(value, plain):
-            return plain(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, torch.dtype):
-        return {"object": str(value)}
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: describe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
-        return {"class_path": class_path(type(value)), "init_args": fields} if isinstance(value, Schedule) else fields
-    if isinstance(value, nn.Module) and isinstance(getattr(value, "init_args", None), dict):
-        return {"class_path": class_path(type(value)), "init_args": value.init_args}
-    if isinstance(value, Schedule):
-        return describe(vars(value).get("_spec") or {"object": f"{type(value).__name__}{describe(vars(value))}"})
-    if isinstance(value, functools.partial):
-        return {"object": f"{describe(value.func).get('object')}{describe([value.args, value.keywords])}"}
-    if isinstance(value, nn.Module):
-        parts = [[type(part).__name__, part.extra_repr(), _plain_attributes(part)] for part in value.modules()]
-        settings = re.sub(r" at 0x[0-9a-f]+", "", repr(parts))
-        return {"object": f"{type(value).__name__} {hashlib.sha256(settings.encode()).hexdigest()[:12]}"}
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return {"object": type(value).__name__, "attributes": describe(vars(value))}
-    name = getattr(value, "__name__", None)
-    return {"object": name} if name else {"object": type(value).__name__, "attributes": _plain_attributes(value)}
-
-
-def _plain_attributes(value: Any) -> dict[str, Any]:
-    """What an object's settings look like from outside, so that a resume notices a change."""
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_") and k != "training"}
-    return {name: item for name, item in public.items() if isinstance(item, int | float | str)}
-
-
-def is_spec(value: Any) -> bool:
-    return isinstance(value, Mapping) and "class_path" in value
-
-
-def is_opaque(value: Any) -> bool:
-    """Whether `describe` met something in `value` that it could only name."""
-    if isinstance(value, Mapping):
-        return set(value) in ({"object"}, {"object", "attributes"}) or any(map(is_opaque, value.values()))
-    return isinstance(value, list) and any(map(is_opaque, value))
-
-
 def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool = True) -> Any:
     """The class at a dotted path, looked for in the current folder too.
 
     A path that comes from a checkpoint is not `trusted`: it can only name a Task, dataset, schedule or optimizer.
     """
-    if not isinstance(path, str) or not all(part.isidentifier() for part in path.split(".")):
+    if not isinstance(path, str) or not all(segment.isidentifier() for segment in path.split(".")):
         raise InputError(f"{key}.class_path must be a dotted name such as my_project.MyClass, not {path!r}")
     module_name, _, name = path.rpartition(".")
     module_name = module_name or _SHORT_NAMES.get(base or object, "accel_train")
@@ -127,7 +59,7 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
         known = (word for word in dir(module) if word[0].isupper())
         raise InputError(f"{key}: cannot import {path}, as {module_name} has no {name}. {suggest(name, known)}")
     if not trusted:
-        allowed = (importlib.import_module("accel_train").Task, Dataset, Schedule, Optimizer)
+        allowed = (Rebuildable, Dataset, Schedule, Optimizer)
         if not (isinstance(cls, type) and (issubclass(cls, allowed) or _is_own_dataset(cls))):
             raise refusal
     if base and not (isinstance(cls, type) and issubclass(cls, base)):
@@ -162,7 +94,7 @@ def build(spec: Any, key: str, base: type | None = None, *, trusted: bool = True
     return build_resolved(spec, key, base, trusted=trusted)[0]
 
 
-def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bool = True) -> tuple[Any, dict]:
+def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bool = True) -> tuple[Any, JsonObject]:
     """The object, and its spec with defaults filled in and paths absolute."""
     path, given = split_spec(spec, key)
     cls = import_class(path, key, base, trusted=trusted)
@@ -179,7 +111,12 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     resolved = {name: value for name, value in describe(defaults).items() if not is_opaque(value)}
     for name, value in arguments.items():
         plain = describe(value)
-        resolved[name] = value if isinstance(value, Path) else given[name] if is_opaque(plain) else plain
+        if isinstance(value, Path):
+            resolved[name] = value
+        elif is_opaque(plain):
+            resolved[name] = given[name]
+        else:
+            resolved[name] = plain
     spec = {"class_path": path, "init_args": resolved}
     if isinstance(built, Schedule) and not dataclasses.is_dataclass(built):
         vars(built)["_spec"] = spec
@@ -191,7 +128,9 @@ def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     function = target.__init__ if inspect.isclass(target) else target
     if function is nn.Module.__init__ or function is object.__init__:
         return {}, False
-    parameters = list(inspect.signature(function).parameters.values())[isinstance(target, type) :]
+    parameters = list(inspect.signature(function).parameters.values())
+    if inspect.isclass(target):
+        del parameters[:1]  # self
     scope = getattr(inspect.unwrap(function), "__globals__", {})
     named = {}
     for parameter in parameters:
@@ -275,9 +214,8 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
         if value in inner:
             return value
     elif origin in (list, tuple, Sequence):
-        if isinstance(value, str) and inner and inner[-1] is not str and origin is tuple:
-            value = [value] if inner[-1] is ... else value
-        elif isinstance(value, str) and origin is not tuple:
+        has_any_length = origin is not tuple or inner[-1:] == (...,)
+        if isinstance(value, str) and has_any_length:
             value = [value]
         if isinstance(value, list | tuple):
             # People write tuple[int] for any length.

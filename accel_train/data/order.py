@@ -1,9 +1,10 @@
 """Which samples a step sees, and their seeds: pure functions of the seed and the step.
 
-Checkpoints hold no loader or generator state, so every number here is part of the checkpoint format.
+Checkpoints hold no loader or generator state, so every number here is wanted of the checkpoint format.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,10 +51,10 @@ def stream(seed: int, length: int, start: int, stop: int) -> tuple[list[int], li
     indices: list[int] = []
     seeds: list[int] = []
     for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
-        part = slice(max(start - block * _BLOCK, 0), stop - block * _BLOCK)
+        wanted = slice(max(start - block * _BLOCK, 0), stop - block * _BLOCK)
         block_indices, block_seeds = _block(seed, length, block)
-        indices += block_indices[part]
-        seeds += block_seeds[part]
+        indices += block_indices[wanted]
+        seeds += block_seeds[wanted]
     return indices, seeds
 
 
@@ -64,7 +65,7 @@ class Draw(NamedTuple):
     sample_seeds: Sequence[int]
     collate_seed: int
     forward_seed: int
-    is_padding: bool = False  # a repeat with no weight, run only so that this process takes part in collectives
+    is_padding: bool = False  # a repeat with no weight, run only so that this process takes wanted in collectives
 
     @property
     def size(self) -> int:
@@ -72,10 +73,17 @@ class Draw(NamedTuple):
         return 0 if self.is_padding else len(self.indices)
 
 
-def deal(micro_batches: int, rank: int, ranks: int, at_least: int) -> list[tuple[int, bool]]:
-    """This rank's turns as (number, is_padding), padded to `at_least` with repeats of the first."""
-    mine = [(number, False) for number in range(rank, micro_batches, ranks)]
-    return mine + [(0, True)] * (at_least - len(mine))
+class Turn(NamedTuple):
+    """A micro-batch that a rank runs: its number within the batch, and whether it is only padding."""
+
+    number: int
+    is_padding: bool
+
+
+def deal(micro_batches: int, rank: int, ranks: int, at_least: int) -> list[Turn]:
+    """This rank's turns, padded to `at_least` with repeats of the batch's first micro-batch."""
+    mine = [Turn(number, is_padding=False) for number in range(rank, micro_batches, ranks)]
+    return mine + [Turn(0, is_padding=True)] * (at_least - len(mine))
 
 
 class Plan:
@@ -88,8 +96,8 @@ class Plan:
         self, seed: int, length: int, batch_size: int, micro_batch_size: int, rank: int, ranks: int, lockstep: bool
     ) -> None:
         self.seed, self.length, self.batch_size, self.micro_batch_size = seed, length, batch_size, micro_batch_size
-        self.micro_batches = -(-batch_size // micro_batch_size)
-        self.turns = deal(self.micro_batches, rank, ranks, -(-self.micro_batches // ranks) if lockstep else 1)
+        self.micro_batches = math.ceil(batch_size / micro_batch_size)
+        self.turns = deal(self.micro_batches, rank, ranks, math.ceil(self.micro_batches / ranks) if lockstep else 1)
 
     def draws(self, start_step: int, stop_step: int) -> Iterator[Draw]:
         for step in range(start_step, stop_step):
@@ -103,8 +111,8 @@ class Plan:
 
 def evaluation_draws(length: int, size: int, rank: int, ranks: int, lockstep: bool, seed: int = 0) -> Iterator[Draw]:
     """Every sample once over all ranks, in order, seeded by its index and not by the run or the step."""
-    batches = -(-length // size)
-    for number, is_padding in deal(batches, rank, ranks, -(-batches // ranks) if lockstep else 0):
+    batches = math.ceil(length / size)
+    for number, is_padding in deal(batches, rank, ranks, math.ceil(batches / ranks) if lockstep else 0):
         indices = list(range(number * size, min((number + 1) * size, length)))
         seeds = [derive_seed(seed, "evaluation", index) for index in indices]
         yield Draw(indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding)

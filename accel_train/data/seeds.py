@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 
-def derive_seed(*parts: object) -> int:
+def derive_seed(*keys: object) -> int:
     """A 64-bit hash, so that neighbouring seeds, steps and purposes share no stream."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little")
 
 
 def seed_python(seed: int) -> None:

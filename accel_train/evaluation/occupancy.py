@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from accel_train.data.loader import Loader, check_dataset, name_samples
-from accel_train.data.order import evaluation_draws
-from accel_train.data.seeds import seed_all, undisturbed
+from accel_train.data.datasets import check_dataset, name_samples
+from accel_train.data.reader import MicroBatch
 from accel_train.errors import InputError
+from accel_train.evaluation.passes import Pass
 from accel_train.runtime.processes import Processes
 
 if TYPE_CHECKING:
@@ -33,7 +33,8 @@ def _tally(logits: Tensor, labels: Tensor) -> Tensor:
             f"logits and labels must both be [shapes, queries], not {list(logits.shape)} and {list(labels.shape)}"
         )
     logits, labels = logits.flatten(1), labels.flatten(1)
-    predicted, true = logits >= 0, labels if labels.dtype == torch.bool else labels > 0.5
+    predicted = logits >= 0
+    true = labels if labels.dtype == torch.bool else labels > 0.5
     both, either = (predicted & true).sum(1), (predicted | true).sum(1)
     return torch.stack([both, either, torch.full_like(both, logits.shape[1]), logits.amax(1).isnan().long()], dim=1)
 
@@ -67,6 +68,15 @@ def occupancy_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Per-shape `iou` and `accuracy` [B] from logits and 0/1 labels [B, Q].
 
     Occupied means logit ≥ 0, an empty union scores 1, and a NaN logit is an error.
+
+    Args:
+        logits: one for each of the Q queries of B shapes.
+        labels: true, or above 0.5, where a query is inside.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> at.occupancy_scores(torch.tensor([[2.0, 1.0, -1.0, -3.0]]), torch.tensor([[1, 0, 0, 0]]))
+        {'iou': tensor([0.5000]), 'accuracy': tensor([0.7500])}
     """
     return _scores(_tally(logits, labels))
 
@@ -79,7 +89,6 @@ def score_shapes(decode: Decode, shapes: Iterable[tuple[Any, Tensor, Tensor]]) -
     return _scores(torch.cat(tallies))
 
 
-@torch.no_grad()
 def evaluate_occupancy(
     reconstruct: Callable[[Any], Any],
     decode: Decode,
@@ -105,23 +114,26 @@ def evaluate_occupancy(
 
     Returns:
         The floats `iou` and `accuracy`, and the tensors `per_shape_iou` and `per_shape_accuracy` in dataset order.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> balls = [{"points": points, "labels": points.norm(dim=1) <= 1} for points in torch.randn(3, 1000, 3)]
+        >>> at.evaluate_occupancy(lambda batch: 1.0, lambda radius, points: radius - points.norm(dim=2), balls)["iou"]
+        1.0
     """
     check_dataset(dataset, "the dataset")
     if batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
+
+    def tally_batch(batch: MicroBatch) -> Tensor:
+        shapes = batch.data
+        if not isinstance(shapes, Mapping) or not {"points", "labels"} <= shapes.keys():
+            raise InputError('each sample must be a dict with the keys "points" and "labels"')
+        return _tally_in_chunks(decode, reconstruct(shapes), shapes["points"], shapes["labels"], chunk_size)
+
     processes = Processes(accelerator)
-    device = processes.device
-    draws = evaluation_draws(len(dataset), batch_size, processes.rank, processes.count, processes.is_sharded, seed)
-    tally = torch.zeros(len(dataset), 4, dtype=torch.int64, device=device)
-    with processes.active(), undisturbed(device), Loader(dataset, draws, device, workers) as loader:
-        for batch, draw in loader:
-            if not isinstance(batch, Mapping) or not {"points", "labels"} <= batch.keys():
-                raise InputError('each sample must be a dict with the keys "points" and "labels"')
-            seed_all(draw.forward_seed, device)
-            with processes.accelerator.autocast():
-                counts = _tally_in_chunks(decode, reconstruct(batch), batch["points"], batch["labels"], chunk_size)
-            if draw.size:
-                tally[draw.indices[0] : draw.indices[-1] + 1] = counts
-    scores = _scores(processes.sum(tally).cpu().double(), lambda rows: name_samples(dataset, rows))
+    with processes.active():
+        tallies = Pass(processes, batch_size, workers, seed=seed).over(dataset, tally_batch)
+    scores = _scores(torch.cat(tallies).double(), lambda rows: name_samples(dataset, rows))
     means = {key: values.mean().item() for key, values in scores.items()}
     return means | {f"per_shape_{key}": values.float() for key, values in scores.items()}

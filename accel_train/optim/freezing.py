@@ -3,16 +3,26 @@
 import functools
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from accel_train.runtime.compat import Norm
 from accel_train.runtime.names import Patterns, as_list, named_tensors, select, unwrap
 
 
 def freeze(module: nn.Module, patterns: Patterns = "*", *, update_statistics: bool = False) -> list[str]:
     """Stop training what the patterns, or names in the module's `freeze_presets`, select. Returns the tensors' names.
 
-    A BatchNorm that is left with nothing to train stays in eval mode, even after `.train()`, unless
-    `update_statistics` is set. Call this before `accelerator.prepare` and before building the optimizer.
+    Call this before `accelerator.prepare` and before building the optimizer.
+
+    Args:
+        module: any module, wrapped or not.
+        patterns: globs on a tensor's name, or on that of a module above it. One that matches nothing is an error.
+        update_statistics: unless this is set, a BatchNorm with nothing left to train stays in eval mode for good.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        >>> at.freeze(net, "0")
+        ['0.weight', '0.bias']
     """
     presets = getattr(unwrap(module), "freeze_presets", {})
     hint = f" The presets are: {', '.join(presets)}." if presets else ""
@@ -31,15 +41,30 @@ def freeze_names(module: nn.Module, names: set[str], update_statistics: bool) ->
             tensor.requires_grad_(False)
             tensor.grad = None
     for norm in module.modules():
-        if isinstance(norm, _NormBase) and norm.track_running_stats:
-            own = [*norm.parameters(), *norm.buffers()]
-            if chosen.isdisjoint(own) or any(tensor.requires_grad for tensor in own):
-                continue
-            if not update_statistics:
-                vars(norm)["train"] = functools.partial(_stay_in_eval, norm)  # a partial survives deepcopy
-                norm.training = False
-            elif vars(norm).pop("train", None):
-                norm.train(module.training)
+        if not isinstance(norm, Norm) or not norm.track_running_stats:
+            continue
+        own = [*norm.parameters(), *norm.buffers()]
+        if chosen.isdisjoint(own) or any(tensor.requires_grad for tensor in own):
+            continue
+        if not update_statistics:
+            hold_in_eval(norm)
+        elif is_held_in_eval(norm):
+            release_from_eval(norm)
+            norm.train(module.training)
+
+
+def hold_in_eval(norm: nn.Module) -> None:
+    """Keep a module in eval mode, even after `.train()`."""
+    vars(norm)["train"] = functools.partial(_stay_in_eval, norm)  # a partial survives deepcopy
+    norm.eval()
+
+
+def is_held_in_eval(norm: nn.Module) -> bool:
+    return "train" in vars(norm)
+
+
+def release_from_eval(norm: nn.Module) -> None:
+    vars(norm).pop("train", None)
 
 
 def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:

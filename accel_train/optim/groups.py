@@ -7,7 +7,7 @@ from torch import nn
 
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import Rows, Tabular
-from accel_train.runtime.names import Patterns, as_list, matches, named_parameters, plain_namer, select, unwrap
+from accel_train.runtime.names import Patterns, as_list, blocks, matches, named_parameters, plain_namer, select, unwrap
 
 _INPUT_TABLES = ("*_token", "*_tokens", "*pos_embed*", "*position_embed*", "*patch_embed*")
 
@@ -47,6 +47,13 @@ def parameter_groups(
             `layer_patterns()`, or else are: the input side with tokens and position tables, each block, and the rest.
         lr_scales: factors by pattern, on top of layer decay. The last pattern that matches wins.
         weight_decay_scales: factors by pattern, in place of the exemptions. The last pattern that matches wins.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> groups = at.parameter_groups(torch.nn.Linear(4, 2), weight_decay=0.05)
+        >>> [(group["param_names"], group["weight_decay"]) for group in groups]
+        [(['weight'], 0.05), (['bias'], 0.0)]
+        >>> optimizer = torch.optim.AdamW(groups)
     """
     every = named_parameters(module, aliases=True)
     exempt = {every[name] for name in select(every, no_decay, "no_decay") | _own_exemptions(module, every)}
@@ -80,50 +87,50 @@ def _own_exemptions(module: nn.Module, every: dict[str, nn.Parameter]) -> set[st
     plain = plain_namer(module)
     patterns = [
         f"{plain(path)}.{pattern}".lstrip(".")
-        for path, part in module.named_modules()
-        for pattern in getattr(part, "no_weight_decay", tuple)()
+        for path, child in module.named_modules()
+        for pattern in getattr(child, "no_weight_decay", tuple)()
     ]
     return {name for name in every for pattern in patterns if matches(name, pattern)}
 
 
-def blocks(module: nn.Module) -> list[str]:
-    """The names of a network's repeated blocks: the entries of its outermost ModuleLists and uniform Sequentials."""
-    stacks: dict[str, list[str]] = {}
-    mixed: dict[str, list[str]] = {}
-    plain = plain_namer(module)
-    for path, part in module.named_modules():
-        path = plain(path)
-        if isinstance(part, nn.ModuleList | nn.Sequential) and not any(f"{path}.".startswith(s) for s in stacks):
-            entries = {name: child for name, child in part.named_children() if any(True for _ in child.parameters())}
-            alike = len(entries) > 1 and len({type(unwrap(child)) for child in entries.values()}) == 1
-            found = stacks if alike or isinstance(part, nn.ModuleList) else mixed
-            found[f"{path}.".lstrip(".")] = list(entries)
-    stacks = stacks or dict(list(mixed.items())[:1])
-    return [prefix + name for prefix, entries in stacks.items() for name in entries]
-
-
 def _distances_from_output(module: nn.Module) -> dict[str, int]:
+    """For each parameter, how many layers lie after its own."""
     names = list(named_parameters(module, aliases=True))
-    owners = [(path, part) for path, part in unwrap(module).named_modules() if hasattr(part, "layer_patterns")]
-    owners.sort(key=lambda owner: not any(parameter.requires_grad for parameter in owner[1].parameters()))
-    if owners:
-        path, owner = owners[0]
-        layers: list[Any] = list(owner.layer_patterns())
-        distances = dict.fromkeys(names, 0)
-        for index, patterns in enumerate(layers):
-            patterns = [f"{path}.{p}".lstrip(".") for p in as_list(patterns)]
-            distances |= dict.fromkeys(select(names, patterns, "layer_patterns()"), len(layers) - 1 - index)
-        return distances
-    if not (stack := blocks(module)):
-        raise InputError("layer_decay found no list of blocks in the module. Define layer_patterns() on it.")
-    # A wholly frozen stack, such as an EMA's or a teacher's, does not stand between the trained one and its loss.
-    trainable = [name for name, parameter in named_parameters(module).items() if parameter.requires_grad]
-    live = {block.rpartition(".")[0] for block in stack if any(name.startswith(f"{block}.") for name in trainable)}
-    stack = [block for block in stack if block.rpartition(".")[0] in live] or stack
+    owners = {path: child for path, child in unwrap(module).named_modules() if hasattr(child, "layer_patterns")}
+    if not owners:
+        return _distances_by_blocks(module, names)
+    trained = [path for path, owner in owners.items() if any(p.requires_grad for p in owner.parameters())]
+    path = (trained or list(owners))[0]
+    layers = list(owners[path].layer_patterns())
+    distances = dict.fromkeys(names, 0)
+    for index, patterns in enumerate(layers):
+        patterns = [f"{path}.{pattern}".lstrip(".") for pattern in as_list(patterns)]
+        distances |= dict.fromkeys(select(names, patterns, "layer_patterns()"), len(layers) - 1 - index)
+    return distances
+
+
+def _distances_by_blocks(module: nn.Module, names: list[str]) -> dict[str, int]:
+    """Layer 0 is the input side, each block is a layer, and the last layer is all that follows the blocks."""
+    stack = _trained_blocks(module)
+    last_layer = len(stack) + 1
     distances, layer = {}, 0
     for name in names:
-        inside = next((i + 1 for i, block in enumerate(stack) if name.startswith(f"{block}.")), None)
-        layer = inside or (layer + 1 if layer == len(stack) else layer)
-        is_table = inside is None and any(matches(name, pattern) for pattern in _INPUT_TABLES)
-        distances[name] = len(stack) + 1 - (0 if is_table else layer)
+        own_block = next((number for number, block in enumerate(stack, 1) if name.startswith(f"{block}.")), None)
+        if own_block is not None:
+            layer = own_block
+        elif layer == len(stack):  # just past the last block; what lies between two blocks goes with the earlier
+            layer = last_layer
+        is_input_table = own_block is None and any(matches(name, pattern) for pattern in _INPUT_TABLES)
+        distances[name] = last_layer if is_input_table else last_layer - layer
     return distances
+
+
+def _trained_blocks(module: nn.Module) -> list[str]:
+    """A frozen stack, such as an EMA's or a teacher's, does not stand between the trained one and its loss."""
+    every = blocks(module)
+    if not every:
+        raise InputError("layer_decay found no list of blocks in the module. Define layer_patterns() on it.")
+    trainable = [name for name, parameter in named_parameters(module).items() if parameter.requires_grad]
+    stack_of = {block: block.rpartition(".")[0] for block in every}
+    trained = {stack_of[block] for block in every if any(name.startswith(f"{block}.") for name in trainable)}
+    return [block for block in every if stack_of[block] in trained] or every

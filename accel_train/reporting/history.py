@@ -12,13 +12,16 @@ from typing import Any
 from accel_train.errors import RunError
 from accel_train.runtime.console import warn
 
+Row = dict[str, Any]
+"""A step, and numbers by key. A non-finite one is read back as None."""
 
-def as_json(row: Mapping[str, Any]) -> str:
+
+def as_json(row: Mapping[str, float]) -> str:
     """Strict JSON, in which a non-finite value is null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
 
 
-def append(path: Path, row: Mapping[str, Any]) -> None:
+def append(path: Path, row: Mapping[str, float]) -> None:
     try:
         with path.open("a", encoding="utf-8") as file:
             file.write(as_json(row) + "\n")
@@ -26,7 +29,7 @@ def append(path: Path, row: Mapping[str, Any]) -> None:
         raise RunError(f"could not write {path}: {error}. Free some space, then run the same command again.") from error
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def _row(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
     except ValueError:
@@ -34,8 +37,8 @@ def _row(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """Every whole row. A last line that a kill cut short is passed over."""
+def read(path: Path) -> list[Row]:
+    """Every complete row. A last line that a kill cut short is passed over."""
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
         if row := _row(line):

@@ -6,7 +6,7 @@ import contextlib
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -38,8 +38,8 @@ class Pace:
             memory = torch.cuda.max_memory_allocated(device)
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        wait_us, memory = self.processes.largest([int(self.loader.wait_s * 1e6), memory])
-        self._step, self._time, self.loader.wait_s = step, now, 0.0
+        wait_us, memory = self.processes.largest([int(self.loader.take_wait_s() * 1e6), memory])
+        self._step, self._time = step, now
         wait_s = wait_us / 1e6
         self._starved_s = self._starved_s + elapsed_s if wait_s > elapsed_s / 2 else 0.0
         if self._starved_s > 1 and not self._has_warned and self.processes.is_main:
@@ -50,16 +50,29 @@ class Pace:
         return {"samples_per_s": samples / elapsed_s, "data_wait_s": wait_s, "peak_memory_mb": memory / 2**20}
 
 
-@contextlib.contextmanager
-def profiling(folder: Path, steps_left: int) -> Iterator[Callable[[], None]]:
-    """Trace up to five steps, after the first ten where the run is long enough. Yields what to call after each."""
+class Profiler:
+    """Once started, traces up to five steps: after the first ten, where the run is long enough."""
 
-    def write(profiler: torch.profiler.profile) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(folder / "trace.json"))
-        say(f"wrote {folder / 'trace.json'}, which Perfetto and chrome://tracing open")
+    def __init__(self, folder: Path, steps_left: int) -> None:
+        self.folder = folder
+        self._steps_before = max(0, min(10, steps_left - 5))
+        self._running: torch.profiler.profile | None = None
 
-    before = max(0, min(10, steps_left - 5))
-    schedule = torch.profiler.schedule(wait=max(0, before - 1), warmup=min(1, before), active=5, repeat=1)
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True) as profiler:
-        yield profiler.step
+    def start(self) -> None:
+        warmup = min(1, self._steps_before)
+        schedule = torch.profiler.schedule(wait=self._steps_before - warmup, warmup=warmup, active=5, repeat=1)
+        self._running = torch.profiler.profile(schedule=schedule, on_trace_ready=self._write, record_shapes=True)
+        self._running.start()
+
+    def step(self) -> None:
+        if self._running is not None:
+            self._running.step()
+
+    def stop(self) -> None:
+        if self._running is not None:
+            self._running.stop()
+
+    def _write(self, profile: torch.profiler.profile) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(self.folder / "trace.json"))
+        say(f"wrote {self.folder / 'trace.json'}, which Perfetto and chrome://tracing open")

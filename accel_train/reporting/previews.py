@@ -12,7 +12,18 @@ from accel_train.errors import InputError
 
 
 class Mesh(NamedTuple):
-    """A triangle mesh, in arrays or tensors: `vertices` [V, 3] and `faces` [F, 3] that index them from 0."""
+    """A triangle mesh, in arrays or tensors. `Task.preview` may return one.
+
+    Args:
+        vertices: [V, 3] positions.
+        faces: [F, 3] indices of vertices, from 0.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> triangle = at.Mesh(torch.eye(3), torch.tensor([[0, 1, 2]]))
+        >>> len(triangle.faces)
+        1
+    """
 
     vertices: Any
     faces: Any

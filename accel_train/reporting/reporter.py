@@ -7,114 +7,180 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 from tqdm import tqdm
 
 from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.manifest import Best
+from accel_train.config.describing import JsonObject
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig, WandbOptions
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
+from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
-from accel_train.reporting.trackers import TensorBoard, UsersOwn, Wandb, wandb_run_id
+from accel_train.reporting.trackers import TensorBoard, Tracker, UsersOwn, Wandb, wandb_run_id
 from accel_train.runtime.console import in_notebook, say, warn
+
+if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
 
 _BAR = "{n}/{total} |{bar:12}| {elapsed}<{remaining}{postfix}"
 
 
-class Tracking:
-    """The main process's output. Nothing is written before `start`, so refused input leaves no folder behind."""
+class SilentReporter:
+    """The Reporter of every process but the main one, and of that one until its first step has passed."""
 
-    def __init__(self, folder: RunFolder, config: TrainConfig, samples: int, step: int, wandb_id: str | None) -> None:
-        self.folder, self.config, self.samples, self.first_step, self.wandb_id = folder, config, samples, step, wandb_id
+    wandb_id: str | None = None
+
+    def advance(self) -> None:
+        """A step is done."""
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """A row of training's numbers."""
+
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        """An evaluation's numbers, previews and tables."""
+
+    def log_best(self, best: Best) -> None:
+        """The best score so far."""
+
+    def upload(self, weights: Path, best: Best) -> None:
+        """The best weights of a finished run."""
+
+    def close(self, failed: bool) -> None:
+        """The run has stopped."""
+
+
+class Reporter(SilentReporter):
+    """Building one writes config.yaml, and cuts metrics.jsonl back to `resumed_step`, or to nothing if that is None."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: TrainConfig,
+        stored_config: JsonObject,
+        *,
+        samples: int,
+        resumed_step: int | None,
+        wandb_id: str | None,
+        accelerator: Accelerator,
+    ) -> None:
+        self.folder, self.batch_size, self.samples = folder, config.batch_size, samples
         self.total_steps = config.total_steps(samples)
-        self._trackers: dict[str, Any] = {}
+        self.wandb_id = wandb_id
+        self._trackers: dict[str, Tracker] = {}
         self._reported: set[str] = set()
-        self._bar: Any = None
-        self._inline: dict[str, Any] = {}
+        self._displayed: dict[str, DisplayHandle] = {}
 
-    def start(self, resolved: dict[str, Any], is_resumed: bool, accelerator: Accelerator) -> None:
-        config, folder = self.config, self.folder
-        folder.write_text(folder.config_file, dump_config(resolved))
-        history.cut_after(folder.metrics_file, self.first_step if is_resumed else -1)
+        first_new_step = 0 if resumed_step is None else resumed_step + 1
+        folder.write_text(folder.config_file, dump_config(stored_config))
+        history.cut_after(folder.metrics_file, first_new_step - 1)
         if config.wandb:
-            project = config.wandb if isinstance(config.wandb, str) else None
-            options = config.wandb if isinstance(config.wandb, WandbOptions) else WandbOptions(project)
-            run_id = self.wandb_id = wandb_run_id(folder.path, self.wandb_id)
-            self._open("W&B", lambda: Wandb(options, folder.path, run_id, resolved))
+            run_id = self.wandb_id = wandb_run_id(folder.path, wandb_id)
+            self._open("W&B", lambda: Wandb(_wandb_options(config), folder.path, run_id, stored_config))
         if config.tensorboard:
-            self._open("TensorBoard", lambda: TensorBoard(folder.path, self.first_step + is_resumed))
+            self._open("TensorBoard", lambda: TensorBoard(folder.path, first_new_step))
         if accelerator.trackers:
             self._trackers["the Accelerator's tracker"] = UsersOwn(accelerator)
-        bar: Any = tqdm
-        if in_notebook() and importlib.util.find_spec("ipywidgets"):
-            bar = importlib.import_module("tqdm.notebook").tqdm
-        if in_notebook() or sys.stderr.isatty():
-            style = {"bar_format": _BAR, "dynamic_ncols": True} if bar is tqdm else {"unit": "step"}
-            self._bar = bar(total=self.total_steps, initial=self.first_step, **style)
-
-    def _open(self, name: str, build: Callable[[], Any]) -> None:
-        try:
-            self._trackers[name] = build()
-        except Exception as error:
-            warn(f"{name} could not start, and training goes on without it: {type(error).__name__}: {error}")
-
-    def tell_trackers(self, method: str, *args: Any) -> None:
-        """A tracker's failure is reported, and never ends training."""
-        for name, tracker in self._trackers.items():
-            try:
-                getattr(tracker, method, lambda *_: None)(*args)
-            except Exception as error:
-                message = f"{name} failed to {method.replace('_', ' ')}: {type(error).__name__}: {error}"
-                if message not in self._reported:
-                    warn(message)
-                self._reported.add(message)
+        self._bar = _progress_bar(resumed_step or 0, self.total_steps)
 
     def advance(self) -> None:
         if self._bar is not None:
             self._bar.update()
 
-    def _axes(self, step: int) -> dict[str, Any]:
-        samples = step * self.config.batch_size
-        return {"step": step, "epoch": samples / self.samples, "samples": samples}
-
-    def log(self, step: int, values: dict[str, float], is_evaluation: bool = False) -> None:
-        history.append(self.folder.metrics_file, {"step": step, **values})
-        self.tell_trackers("log", self._axes(step) | values)
-        shown = {
-            key: value
-            for key, value in values.items()
-            if key != "train/samples" and (value or key != "train/skipped_steps")
-        }
-        text = "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())
-        if self._bar is None or is_evaluation:
-            say(f"step {step}/{self.total_steps}  {text}")
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._record(step, values)
+        if self._bar is None:
+            say(f"step {step}/{self.total_steps}  {_as_text(values)}")
         else:
-            self._bar.set_postfix_str(text)
+            self._bar.set_postfix_str(_as_text(values))
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        self.log(step, evaluation.metrics, is_evaluation=True)
+        self._record(step, evaluation.metrics)
+        say(f"step {step}/{self.total_steps}  {_as_text(evaluation.metrics)}")
         files = {name: self._write_preview(step, name, item) for name, item in evaluation.previews.items()}
-        self.tell_trackers("log_media", self._axes(step), evaluation, files)
-        if in_notebook():
-            from IPython.display import Image, display
+        self._tell_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
+        for name, path in files.items():
+            if path.suffix == ".png" and in_notebook():
+                self._display(name, path)
 
-            for name, picture in ((name, Image(str(path))) for name, path in files.items() if path.suffix == ".png"):
-                if self._inline.get(name):
-                    self._inline[name].update(picture)
-                else:
-                    self._inline[name] = display(picture, display_id=True)
+    def log_best(self, best: Best) -> None:
+        self._tell_trackers("log best", lambda tracker: tracker.log_best(best))
+
+    def upload(self, weights: Path, best: Best) -> None:
+        self._tell_trackers("upload", lambda tracker: tracker.upload(weights, best))
+
+    def close(self, failed: bool) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._tell_trackers("finish", lambda tracker: tracker.finish(failed))
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        history.append(self.folder.metrics_file, {"step": step, **values})
+        self._tell_trackers("log", lambda tracker: tracker.log(self._axes(step) | values))
+
+    def _axes(self, step: int) -> Row:
+        samples = step * self.batch_size
+        return {"step": step, "epoch": samples / self.samples, "samples": samples}
+
+    def _open(self, name: str, build: Callable[[], Tracker]) -> None:
+        try:
+            self._trackers[name] = build()
+        except Exception as error:
+            warn(f"{name} could not start, and training goes on without it: {type(error).__name__}: {error}")
+
+    def _tell_trackers(self, action: str, tell: Callable[[Tracker], None]) -> None:
+        """A tracker's failure is reported once, and never ends training."""
+        for name, tracker in self._trackers.items():
+            try:
+                tell(tracker)
+            except Exception as error:
+                message = f"{name} failed to {action}: {type(error).__name__}: {error}"
+                if message not in self._reported:
+                    warn(message)
+                self._reported.add(message)
+
+    def _display(self, name: str, path: Path) -> None:
+        """Show a picture in the notebook, in place of its last one."""
+        from IPython.display import Image, display
+
+        if self._displayed.get(name):
+            self._displayed[name].update(Image(str(path)))
+        else:
+            self._displayed[name] = display(Image(str(path)), display_id=True)
 
     def _write_preview(self, step: int, name: str, item: Any) -> Path:
         stem = re.sub(r"[^\w.-]+", "-", name.removeprefix("val/"))
         path = self.folder.path / "previews" / f"step-{step:08d}-{stem}.{'obj' if isinstance(item, Mesh) else 'png'}"
         path.parent.mkdir(exist_ok=True)
-        (write_obj if isinstance(item, Mesh) else write_png)(path, item)
+        write = write_obj if isinstance(item, Mesh) else write_png
+        write(path, item)
         return path
 
-    def close(self, failed: bool) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self.tell_trackers("finish", failed)
+
+def _wandb_options(config: TrainConfig) -> WandbOptions:
+    if isinstance(config.wandb, WandbOptions):
+        return config.wandb
+    return WandbOptions(project=config.wandb if isinstance(config.wandb, str) else None)
+
+
+def _progress_bar(step: int, total_steps: int) -> tqdm | None:
+    """None where the output goes to a file."""
+    if in_notebook() and importlib.util.find_spec("ipywidgets"):
+        from tqdm.notebook import tqdm as widget
+
+        return widget(total=total_steps, initial=step, unit="step")
+    if in_notebook() or sys.stderr.isatty():
+        return tqdm(total=total_steps, initial=step, bar_format=_BAR, dynamic_ncols=True)
+    return None
+
+
+def _as_text(values: dict[str, float]) -> str:
+    shown = dict(values)
+    shown.pop("train/samples", None)
+    if shown.get("train/skipped_steps") == 0:
+        del shown["train/skipped_steps"]
+    return "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())

@@ -1,27 +1,40 @@
-"""Runs that have been trained: their history, their checkpoints, and the Task that they hold."""
+"""Runs that have been trained: their history and checkpoints, and plots that compare them."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import RunFolder, find_checkpoint
-from accel_train.checkpoint.state import restore_module
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.config.describing import JsonObject
 from accel_train.config.files import read_config
-from accel_train.config.specs import build, is_opaque
 from accel_train.errors import InputError, require, suggest
 from accel_train.reporting import history
+from accel_train.reporting.history import Row
 from accel_train.runtime.console import Rows, Tabular, in_notebook
-from accel_train.task import Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Run(Tabular):
-    """A run's folder, as `fit()` returns it and as `Run(path)` opens it later. It reads the folder on each use."""
+    """A run's folder, as `fit()` returns it and as `Run(path)` opens it later. It reads the folder on each use.
+
+    Args:
+        run_dir: the folder that the run was trained in.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> task = at.Supervised(torch.nn.Linear(2, 1), torch.nn.functional.mse_loss)
+        >>> pairs = [(torch.ones(2), torch.ones(1))]
+        >>> _ = at.Trainer(task, pairs, at.TrainConfig(run_dir="runs/first", steps=20, log_every=10)).fit()
+        >>> [row["step"] for row in at.Run("runs/first").history]
+        [10, 20]
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(run_dir)
@@ -30,20 +43,20 @@ class Run(Tabular):
             raise InputError(f"{run_dir} is not a run of accel_train. Give the folder that was its run_dir.")
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> JsonObject:
         """The resolved settings."""
         return read_config(str(self._folder.config_file)) if self._folder.config_file.exists() else {}
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Row]:
         """One dict for each logged step, ready for `pandas.DataFrame`."""
-        steps: dict[int, dict[str, Any]] = {}
+        steps: dict[int, Row] = {}
         for row in history.read(self._folder.metrics_file):
             steps.setdefault(row["step"], {}).update(row)
         return list(steps.values())
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Row:
         """The latest value of every key."""
         return {key: value for row in self.history for key, value in row.items()}
 
@@ -59,10 +72,10 @@ class Run(Tabular):
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint that the config's `best_metric` chose, if it has one."""
-        best = format.read_manifest(last).get("best") if (last := self.last_checkpoint) else None
-        return self._folder.checkpoints().get(best["step"]) if best else None
+        best = format.read_manifest(last).best if (last := self.last_checkpoint) else None
+        return self._folder.checkpoints().get(best.step) if best else None
 
-    def plot(self, keys: str | Sequence[str] | None = None) -> Any:
+    def plot(self, keys: str | Sequence[str] | None = None) -> Figure:
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""
         return plot_runs([self], keys)
 
@@ -75,8 +88,20 @@ def _is_headline(key: str) -> bool:
     return key == "train/loss" or key.startswith("val/")
 
 
-def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence[str] | None = None) -> Any:
-    """Compare runs in one matplotlib figure, with a panel for each key. A key's baseline is drawn dashed."""
+def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence[str] | None = None) -> Figure:
+    """Compare runs in one matplotlib figure, with a panel for each key. A key's baseline is drawn dashed.
+
+    Args:
+        runs: Runs, or their folders.
+        keys: logged keys, such as "val/iou". Default: the loss and every evaluation.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> task = at.Supervised(torch.nn.Linear(2, 1), torch.nn.functional.mse_loss)
+        >>> pairs = [(torch.ones(2), torch.ones(1))]
+        >>> runs = [at.Trainer(task, pairs, at.TrainConfig(steps=5, lr=lr)).fit() for lr in (0.1, 0.01)]
+        >>> at.plot_runs(runs, "train/loss").savefig("losses.png")
+    """
     pyplot = require("matplotlib.pyplot", "notebook")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
     histories = [run.history for run in opened]
@@ -88,7 +113,7 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     names = [run.run_dir.name for run in opened]
     names = names if len(set(names)) == len(names) else [str(run.run_dir) for run in opened]
     columns = min(len(keys), 3)
-    lines = -(-len(keys) // columns)
+    lines = math.ceil(len(keys) / columns)
     figure = pyplot.figure(figsize=(4 * columns, 3 * lines), layout="constrained")
     for position, key in enumerate(keys, 1):
         ax = figure.add_subplot(lines, columns, position, xlabel="step")
@@ -104,36 +129,3 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     if in_notebook():
         pyplot.close(figure)  # or it would show twice
     return figure
-
-
-def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool = False) -> Task:
-    """The trained Task of a checkpoint, or of a run's newest or `best` one, in eval mode.
-
-    It is rebuilt on the CPU if its class can be imported and its arguments were plain values. Otherwise pass `task`.
-    """
-    checkpoint = find_checkpoint(path, best)
-    contents = format.read(checkpoint)
-    task = rebuild_task(contents.manifest.get("task"), checkpoint) if task is None else task
-    restore(contents, task)
-    return task.eval()
-
-
-def rebuild_task(spec: Any, checkpoint: Path) -> Task:
-    if not spec or is_opaque(spec) or "<locals>" in spec["class_path"]:
-        raise InputError(
-            f"{checkpoint} does not say how to build its Task: that takes an importable class and plain arguments. "
-            "Build it yourself, with load(path, task=...) in Python or --config FILE on the command line."
-        )
-    try:
-        return build(spec, "task", Task, trusted=False)
-    except InputError as error:
-        hint = " Or pass the Task in: load(path, task=...)." if "cannot import" in str(error) else ""
-        raise InputError(f"{error}{hint}") from error
-
-
-def restore(contents: format.Contents, task: Task) -> None:
-    """Load a Task's state, and the scheduled values that it last saw."""
-    restore_module(contents, task)
-    device = next(task.parameters(), torch.empty(0)).device
-    scheduled = contents.manifest.get("scheduled", {})
-    getattr(task, "scheduled", {}).update({n: torch.tensor(value, device=device) for n, value in scheduled.items()})

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 import netrc
 import os
 import secrets
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlparse
 
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from accel_train.checkpoint.manifest import Best
+from accel_train.config.describing import JsonObject
 from accel_train.config.settings import WandbOptions
 from accel_train.errors import require
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
+from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, as_pixels
 from accel_train.runtime.console import say
 
@@ -44,13 +48,33 @@ def _has_credentials() -> bool:
     return bool(settings.api_key or (path.exists() and netrc.netrc(str(path)).hosts.get(host)))
 
 
-class Wandb:
-    def __init__(self, options: WandbOptions, run_dir: Path, run_id: str, config: dict[str, Any]) -> None:
+class Tracker:
+    """Where numbers go besides metrics.jsonl. A subclass takes what it has a use for."""
+
+    def log(self, row: Row) -> None:
+        """One step's numbers, with the axes `step`, `epoch` and `samples`."""
+
+    def log_media(self, axes: Row, evaluation: Evaluation, files: dict[str, Path]) -> None:
+        """An evaluation's tables and previews. `files` says where each preview was written."""
+
+    def log_best(self, best: Best) -> None:
+        """The best score so far."""
+
+    def upload(self, weights: Path, best: Best) -> None:
+        """The best weights of a finished run."""
+
+    def finish(self, failed: bool) -> None:
+        """The run has stopped."""
+
+
+class Wandb(Tracker):
+    def __init__(self, options: WandbOptions, run_dir: Path, run_id: str, config: JsonObject) -> None:
         import wandb
 
         self.wandb, self.upload_best, environment = wandb, options.upload_best, os.environ
         mode = environment.get("WANDB_MODE")
-        mode = mode if mode in ("offline", "disabled", "dryrun") else options.mode or mode
+        if mode not in ("offline", "disabled", "dryrun"):  # the variable can only keep a run off the network
+            mode = options.mode or mode
         if mode in (None, "online") and not _has_credentials():  # settled now, or the client would prompt
             mode = "offline"
             say("W&B: no API key was found, so the run is logged offline. Upload it later with `wandb sync`.")
@@ -74,12 +98,12 @@ class Wandb:
         for row in history.read(run_dir / "metrics.jsonl"):
             self._note_extremes(row)
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, row: Row) -> None:
         self.tracker.log(row)
         if self._note_extremes(row):
             self.run.summary.update(self._extremes)
 
-    def _note_extremes(self, row: dict[str, Any]) -> bool:
+    def _note_extremes(self, row: Row) -> bool:
         """Both ends of each score, as only the user knows which is the better."""
         scores = {k: v for k, v in row.items() if k.startswith("val/") and v is not None and not math.isnan(v)}
         for key, value in scores.items():
@@ -88,22 +112,22 @@ class Wandb:
                 self._extremes[name] = pick(value, self._extremes.get(name, value))
         return bool(scores)
 
-    def log_media(self, axes: dict[str, Any], evaluation: Evaluation, files: dict[str, Path]) -> None:
-        media: dict[str, Any] = {}
+    def log_media(self, axes: Row, evaluation: Evaluation, files: dict[str, Path]) -> None:
+        media: dict[str, object] = {}
         for name, path in files.items():
             media[name] = (self.wandb.Object3D if path.suffix == ".obj" else self.wandb.Image)(str(path))
         for prefix, table in evaluation.tables.items():
-            header, *rows = table()
-            media[f"{prefix}/per_sample"] = self.wandb.Table(columns=header, data=rows[:MAX_TABLE_ROWS])
+            rows = list(itertools.islice(table.rows(), MAX_TABLE_ROWS))
+            media[f"{prefix}/per_sample"] = self.wandb.Table(columns=list(table.header), data=rows)
         if media:
             self.tracker.log(axes | media)
 
-    def log_best(self, best: dict[str, Any]) -> None:
-        self.run.summary.update({f"best/{best['metric']}": best["value"], "best/step": best["step"]})
+    def log_best(self, best: Best) -> None:
+        self.run.summary.update({f"best/{best.metric}": best.value, "best/step": best.step})
 
-    def upload(self, weights: Path, best: dict[str, Any]) -> None:
+    def upload(self, weights: Path, best: Best) -> None:
         if self.upload_best:
-            artifact = self.wandb.Artifact(f"best-{self.run.id}", type="model", metadata=best)
+            artifact = self.wandb.Artifact(f"best-{self.run.id}", type="model", metadata=dataclasses.asdict(best))
             artifact.add_file(str(weights))
             self.run.log_artifact(artifact, aliases=["best"])
 
@@ -111,26 +135,26 @@ class Wandb:
         self.run.finish(exit_code=int(failed))
 
 
-class UsersOwn:
+class UsersOwn(Tracker):
     """The trackers that the user started on their own Accelerator. They get the numbers, and stay open."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, row: Row) -> None:
         self.accelerator.log(row, step=row["step"])
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
     def __init__(self, run_dir: Path, first_step: int) -> None:
         require("tensorboard", "tensorboard")
         self.tracker = TensorBoardTracker("tensorboard", run_dir, purge_step=first_step)
         self.tracker.start()
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, row: Row) -> None:
         self.tracker.log({key: value for key, value in row.items() if key != "step"}, step=row["step"])
 
-    def log_media(self, axes: dict[str, Any], evaluation: Evaluation, files: dict[str, Path]) -> None:
+    def log_media(self, axes: Row, evaluation: Evaluation, files: dict[str, Path]) -> None:
         pictures = {n: as_pixels(item)[None] for n, item in evaluation.previews.items() if not isinstance(item, Mesh)}
         self.tracker.log_images(pictures, step=axes["step"], dataformats="NHWC")
 

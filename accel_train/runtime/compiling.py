@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
 from accel_train.runtime.nested import tensors
 from accel_train.runtime.processes import Processes
@@ -19,20 +18,22 @@ def _launcher_backend(processes: Processes) -> str:
     return processes.accelerator.state.dynamo_plugin.backend.value.lower()
 
 
-def compile_backend(config: TrainConfig, processes: Processes) -> str | None:
+def compile_backend(wanted: bool | str | None, processes: Processes) -> str | None:
     """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
     launcher = _launcher_backend(processes)
     if launcher != "no":
-        if config.compile not in (None, True, launcher):
-            raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {config.compile}")
+        if wanted not in (None, True, launcher):
+            raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {wanted}")
         return None
-    if isinstance(config.compile, str) and config.compile not in torch.compiler.list_backends(()):
-        raise InputError(f"compile must be true, false or a backend such as inductor, not {config.compile!r}")
-    return "inductor" if config.compile is True else config.compile or None
+    if isinstance(wanted, str) and wanted not in torch.compiler.list_backends(()):
+        raise InputError(f"compile must be true, false or a backend such as inductor, not {wanted!r}")
+    if wanted is True:
+        return "inductor"
+    return wanted or None
 
 
-def is_compiled(config: TrainConfig, processes: Processes) -> bool:
-    return bool(config.compile) or _launcher_backend(processes) != "no"
+def is_compiled(wanted: bool | str | None, processes: Processes) -> bool:
+    return bool(wanted) or _launcher_backend(processes) != "no"
 
 
 class Compiled:
@@ -42,13 +43,13 @@ class Compiled:
     smaller would then round differently just after a resume.
     """
 
-    def __init__(self, forward: Any, backend: str) -> None:
+    def __init__(self, forward: types.MethodType, backend: str) -> None:
         self._eager = forward
         self._static = torch.compile(_fresh(forward), backend=backend, dynamic=False)
         self._general = torch.compile(_fresh(forward), backend=backend)
         self._shapes: list[list[torch.Size]] = []
 
-    def __call__(self, batch: Any, method: str | None = None) -> Any:
+    def __call__(self, batch: Any, method: str | None = None) -> object:
         if method is not None:
             return self._eager(batch, method)
         shape = [tensor.shape for tensor in tensors(batch)]
@@ -57,7 +58,7 @@ class Compiled:
         return (self._static if shape in self._shapes else self._general)(batch)
 
 
-def _fresh(method: Any) -> Any:
+def _fresh(method: types.MethodType) -> types.MethodType:
     """A copy with its own code object. Dynamo counts recompilations by that, and gives up for good after eight."""
     function = method.__func__
     copy = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)

@@ -1,4 +1,4 @@
-"""Tensor names: seeing through wrappers, and selecting by pattern."""
+"""Tensor names: seeing through wrappers, selecting by pattern, and finding a network's blocks."""
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, suggest
+from accel_train.runtime.compat import COMPILED_CHILD, WRAPPER_SEGMENTS
 
 Patterns = str | Iterable[str]
-WRAPPER_SEGMENTS = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -18,7 +18,7 @@ def as_list(patterns: Patterns) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A pattern is a glob on the whole name, or on the name of a module above it."""
+    """A pattern is a glob on the full name, or on the name of a module above it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.removesuffix('.')}.*")
 
 
@@ -26,7 +26,8 @@ def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "") -
     """The names that match any pattern. A pattern that matches none is an error."""
     names, chosen = list(names), set()
     for pattern in as_list(patterns):
-        if not (found := {name for name in names if matches(name, pattern)}):
+        found = {name for name in names if matches(name, pattern)}
+        if not found:
             depth = pattern.count(".") + 1
             known = (".".join(name.split(".")[:depth]) for name in names)
             raise InputError(f"{key}: {pattern!r} matches nothing. {suggest(pattern, known)}{hint}")
@@ -36,19 +37,23 @@ def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "") -
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside DDP and torch.compile."""
-    while isinstance(module, _PARALLEL) or "_orig_mod" in module._modules:
-        module = module.get_submodule("module" if isinstance(module, _PARALLEL) else "_orig_mod")
-    return module
+    if isinstance(module, _PARALLEL):
+        return unwrap(module.module)
+    compiled = dict(module.named_children()).get(COMPILED_CHILD)
+    return module if compiled is None else unwrap(compiled)
 
 
 def plain_namer(module: nn.Module) -> Callable[[str], str]:
     """A function that takes what wrappers add, at any depth, out of this module's tensor names."""
-    inner = {f"{name}.module".lstrip(".") for name, part in module.named_modules() if isinstance(part, _PARALLEL)}
+    wrapped = {f"{name}.module".lstrip(".") for name, child in module.named_modules() if isinstance(child, _PARALLEL)}
 
     def plain(name: str) -> str:
-        parts = name.split(".")
-        wrapped = [i for i, part in enumerate(parts) if part == "module" and ".".join(parts[: i + 1]) in inner]
-        return ".".join(part for i, part in enumerate(parts) if part not in WRAPPER_SEGMENTS and i not in wrapped)
+        segments, kept = name.split("."), []
+        for end, segment in enumerate(segments, 1):
+            is_parallel = segment == "module" and ".".join(segments[:end]) in wrapped
+            if not is_parallel and segment not in WRAPPER_SEGMENTS:
+                kept.append(segment)
+        return ".".join(kept)
 
     return plain
 
@@ -72,11 +77,28 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
     return {plain(name): value for name, value in module.state_dict().items()}
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, asked without the cost of importing that class."""
-    return hasattr(tensor, "full_tensor")
+def blocks(module: nn.Module) -> list[str]:
+    """The names of a network's repeated blocks: the entries of its outermost ModuleLists and uniform Sequentials.
+
+    A network that has neither counts the entries of its first Sequential.
+    """
+    stacks: dict[str, list[str]] = {}
+    mixed: dict[str, list[str]] = {}
+    plain = plain_namer(module)
+    for path, container in module.named_modules():
+        if not isinstance(container, nn.ModuleList | nn.Sequential):
+            continue
+        prefix = f"{plain(path)}.".lstrip(".")
+        if prefix.startswith(tuple(stacks)):
+            continue
+        entries = {name: child for name, child in container.named_children() if _has_parameters(child)}
+        kinds = {type(unwrap(child)) for child in entries.values()}
+        if isinstance(container, nn.ModuleList) or (len(entries) > 1 and len(kinds) == 1):
+            stacks[prefix] = list(entries)
+        elif not mixed:
+            mixed[prefix] = list(entries)
+    return [prefix + name for prefix, entries in (stacks or mixed).items() for name in entries]
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor that may be sharded."""
-    return getattr(tensor, "_local_tensor", tensor)
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None

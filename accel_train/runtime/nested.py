@@ -22,8 +22,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
             mapping[key] = item
         return mapping
     if isinstance(value, tuple | list):
-        parts = [map_leaves(function, item) for item in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        members = [map_leaves(function, item) for item in value]
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):

@@ -8,17 +8,17 @@ import datetime
 import functools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
-from accel_train.runtime.console import in_notebook
+from accel_train.runtime.compat import SeparateState
+from accel_train.runtime.console import in_notebook, say
 
 T = TypeVar("T")
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
@@ -29,7 +29,7 @@ class Processes:
 
     def __init__(self, accelerator: Accelerator | None = None, precision: str | None = None) -> None:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
-        self._private: dict[Any, dict[str, Any]] = {}
+        self._separate_state = SeparateState() if accelerator is None else None
         if accelerator is None:
             accelerator = self._build(launched, precision)
         self.accelerator = accelerator
@@ -38,7 +38,9 @@ class Processes:
         self.count: int = accelerator.num_processes
         self.is_main = self.rank == 0
         self.is_sharded: bool = accelerator.is_fsdp2
-        self.precision: str = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+        self.precision: Literal["fp32", "bf16", "fp16"] = (
+            "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
+        )
         self._check(launched, precision)
         self.host_group = _host_group(dist.group.WORLD) if self.count > 1 else None
 
@@ -52,32 +54,19 @@ class Processes:
             torch.set_num_threads(1)  # a forked child hangs in its parent's thread pool
         elif launched == 1 and in_notebook():
             _spare_forked_children()
-        self._private = {AcceleratorState: {}, GradientState: {}, PartialState: {}}
         with self.active():
             try:
                 accelerator = Accelerator(cpu=cpu, mixed_precision="no" if precision == "fp32" else precision)
             except ValueError as error:
                 raise InputError(f"Accelerate cannot start with precision {precision}: {error}") from error
             accelerator.gradient_accumulation_steps = 1  # an environment variable overrides the argument
-        if launched > 1 and not PartialState._shared_state:  # for the script's own `is_main_process`
-            PartialState._shared_state.update(self._private[PartialState])
+        if launched > 1 and self._separate_state is not None:
+            self._separate_state.share_ranks()
         return accelerator
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Make Accelerate see our Accelerator's state.
-
-        Accelerate keeps one state per interpreter and refuses to change its precision. Ours lives apart and is
-        swapped in only while we work, so that Trainers and the user's own Accelerators never disturb each other.
-        """
-        outside = {cls: cls._shared_state for cls in self._private}
-        for cls, state in self._private.items():
-            cls._shared_state = state
-        try:
-            yield
-        finally:
-            for cls, state in outside.items():
-                cls._shared_state = state
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Make Accelerate see the state of the Accelerator that we built. The user's own needs nothing."""
+        return contextlib.nullcontext() if self._separate_state is None else self._separate_state.swapped_in()
 
     def _check(self, launched: int, precision: str | None) -> None:
         accelerator = self.accelerator
@@ -93,6 +82,14 @@ class Processes:
         kind = accelerator.distributed_type
         if kind in _UNSUPPORTED or (kind == DistributedType.FSDP and not self.is_sharded):
             raise InputError(f"{kind.value} is not supported. Launch with DDP, or with FSDP and fsdp_version: 2.")
+
+    def say(self, message: str) -> None:
+        """Print a line once, however many processes there are."""
+        if self.is_main:
+            say(message)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}")
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
@@ -132,7 +129,10 @@ class Processes:
             return numbers
         shared = torch.tensor(numbers)
         work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
-        work.wait(datetime.timedelta(seconds=timeout_s)) if timeout_s else work.wait()
+        if timeout_s is None:
+            work.wait()
+        else:
+            work.wait(datetime.timedelta(seconds=timeout_s))
         return shared.tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class Processes:
 
 
 @functools.lru_cache(maxsize=1)
-def _host_group(world: object) -> Any:
+def _host_group(world: object) -> dist.ProcessGroup:
     """Decisions travel over gloo, so that agreeing on them never waits for a device.
 
     Its timeout is long because the others wait here while the main process fills a dataset's cache. A process that

@@ -10,7 +10,7 @@ from typing import Any, Self
 from accel_train.runtime.console import in_notebook
 
 
-class Interrupts:
+class Signals:
     """While entered, notes SIGTERM, SIGUSR1 and Ctrl-C. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:

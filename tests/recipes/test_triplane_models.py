@@ -12,7 +12,7 @@ from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import RolloutConv, plane_coordinates, read, resize, stack, unstack
 from accel_train.recipes.triplane.render import render
 from accel_train.recipes.triplane.surfaces import extract_mesh, surface_scores
-from accel_train.training.rehearsal import HostReads
+from accel_train.runtime.host_reads import HostReads
 
 CPU = torch.device("cpu")
 

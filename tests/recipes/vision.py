@@ -13,8 +13,9 @@ from torch.utils.data import Dataset, default_collate
 from toys import saved
 
 from accel_train.cli import main
+from accel_train.config.describing import describe
 from accel_train.config.settings import config_from
-from accel_train.config.specs import build, describe
+from accel_train.config.specs import build
 from accel_train.recipes.flow import MovingLayers
 from accel_train.recipes.flow.events import simulate
 from accel_train.recipes.flow.files import write_flo

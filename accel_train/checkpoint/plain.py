@@ -1,0 +1,112 @@
+"""Saving and loading from anybody's own loop."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.encoding import decode
+from accel_train.checkpoint.folder import RunFolder, find_checkpoint
+from accel_train.checkpoint.format import EXTRA
+from accel_train.checkpoint.state import check_optimizer, collect, restore_module, restore_optimizer
+from accel_train.checkpoint.writer import Writer
+from accel_train.errors import InputError
+
+
+def save_checkpoint(
+    run_dir: str | os.PathLike[str],
+    module: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    step: int,
+    extra: Any = None,
+    keep: int | None = None,
+) -> Path:
+    """Write `run_dir/checkpoints/step-<step>` so that a kill at any moment loses nothing, and return its path.
+
+    Every process must call this. Non-finite weights are refused.
+
+    Args:
+        run_dir: the run's folder, which may hold your own files too.
+        module: any module, wrapped or not. Put several networks in one `nn.ModuleDict`.
+        optimizer: one over the module's parameters. Its state is stored by their names.
+        step: the number of finished steps. It must be later than any in the folder.
+        extra: any nesting of plain values and tensors, such as a GradScaler's state dict.
+        keep: how many of the newest checkpoints remain. Default: all.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> net = torch.nn.Linear(2, 1)
+        >>> at.save_checkpoint("runs/mine", net, torch.optim.AdamW(net.parameters()), step=100, keep=2).name
+        'step-00000100'
+    """
+    if step < 0 or (keep is not None and keep < 1):
+        raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
+    folder = RunFolder(run_dir)
+    distributed = dist.is_available() and dist.is_initialized()
+    writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
+    contents = writer.snapshot(collect(module, optimizer, step, extra))
+    if writer.is_main:
+        with folder.claim(checkpoints_only=True):
+            _make_way(folder, step)
+            writer.write(contents, lambda: folder.prune(keep))
+    if distributed:
+        dist.barrier()
+    return folder.checkpoint(step)
+
+
+def _make_way(folder: RunFolder, step: int) -> None:
+    """Refuse to save before a whole checkpoint. Damaged ones that stand in the way are set aside."""
+    newest = max(folder.checkpoints(), default=None)
+    if newest is not None and newest >= step and (path := folder.newest_whole()):
+        newest = format.step_of(path)
+    folder.tidy(newest)
+    if newest is not None and newest >= step:
+        raise InputError(f"{folder.path} already holds step {newest}. Save a later step, or use another folder.")
+
+
+class Loaded(NamedTuple):
+    """What `load_checkpoint` found."""
+
+    step: int
+    extra: Any
+    path: Path | None
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], module: nn.Module, optimizer: Optimizer | None = None, *, missing_ok: bool = False
+) -> Loaded:
+    """Restore a checkpoint, or a run's newest whole one, and return its `step`, `extra` and `path`.
+
+    Args:
+        path: a run's folder, or one of its checkpoints.
+        module: receives the weights, by name. If they do not fit, nothing is changed.
+        optimizer: receives its state and its groups' settings.
+        missing_ok: give step 0 for a run that has never saved. One whose checkpoints are all damaged is still an error.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> net = torch.nn.Linear(2, 1)
+        >>> at.load_checkpoint("runs/mine", net, missing_ok=True).step
+        0
+        >>> _ = at.save_checkpoint("runs/mine", net, step=100, extra={"epoch": 3})
+        >>> at.load_checkpoint("runs/mine", net).extra
+        {'epoch': 3}
+    """
+    folder = RunFolder(path)
+    if missing_ok and not format.is_checkpoint(folder.path) and not folder.checkpoints() and not folder.set_aside():
+        return Loaded(0, None, None)
+    found = find_checkpoint(path)
+    contents = format.read(found)
+    if optimizer is not None:
+        check_optimizer(contents, module, optimizer, found)
+    restore_module(contents, module)
+    if optimizer is not None:
+        restore_optimizer(contents, module, optimizer, fields=True)
+    return Loaded(contents.manifest.step, decode(contents.manifest.extra, contents.tensors[EXTRA]), found)

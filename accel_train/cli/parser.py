@@ -1,0 +1,139 @@
+"""The commands' arguments and help. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import itertools
+import textwrap
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from accel_train import __version__
+from accel_train.errors import InputError
+
+_TAKE_OPTIONS = ("train", "eval", "convert", "label", "infer")
+_RUN = "a run's folder, or one of its checkpoints"
+_BEST = "use the run's best checkpoint, not its newest"
+_LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
+
+further options:
+  --points N    how many volume, near-surface and surface points to store for each mesh (default: 100000)
+  --workers N   how many processes to use; 0 is one for each core (default: 0)
+  --seed N      decides where the points fall (default: 0)"""
+
+
+class Call(NamedTuple):
+    """A command line, parsed. `options` holds the words that argparse does not know, if the command takes such."""
+
+    command: str
+    arguments: dict[str, Any]
+    options: list[str] | None
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        self.flags: set[str] = set()
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        self.flags.update(names)
+        return super().add_argument(*names, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _option(name: str, default: ast.expr | None, text: str) -> str:
+    shown = "" if default is None else ast.unparse(default)
+    suffix = "" if shown in ("", "None") or shown.startswith("field(") else f" (default: {shown})"
+    return f"  --{name}\n" + textwrap.fill(text + suffix, 100, initial_indent=" " * 8, subsequent_indent=" " * 8)
+
+
+def _train_options() -> str:
+    """The text under each field of TrainConfig, which only its source holds."""
+    source = (Path(__file__).parents[1] / "config" / "settings.py").read_text(encoding="utf-8")
+    classes = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
+    lines = [
+        _option(ast.unparse(field.target), field.value, ast.literal_eval(text.value))
+        for field, text in itertools.pairwise(classes["TrainConfig"].body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    ]
+    return "config keys, each also an option (dots reach inside: --train_data.root DIR):\n" + "\n".join(lines)
+
+
+def _parser() -> tuple[_Parser, dict[str, _Parser]]:
+    """The program's parser, and that of each command."""
+    parser = _Parser(prog="accel-train", description="Train, score and use models with accel_train.")
+    parser.add_argument("--version", action="version", version=f"accel-train {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None, **arguments: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+        for argument, text in arguments.items():
+            sub.add_argument(argument, metavar=argument.upper(), help=text)
+        return sub
+
+    config = "a YAML file, a run's folder, or the name of a bundled config"
+    command("train", "train, or continue the run in run_dir", _train_options(), config=config)
+
+    overrides = "Config keys can be overridden: --val_data.root DIR, --task.ARGUMENT VALUE, --eval_batch_size N."
+    sub = command("eval", "score a checkpoint", overrides, run=_RUN)
+    sub.add_argument("--json", action="store_true", help="print one flat JSON object in place of a table")
+    sub.add_argument("--best", action="store_true", help=_BEST)
+    sub.add_argument("--config", help="build the Task and data from this config, not from the run's own")
+    sub.add_argument("--out", help="the folder for the per-sample tables (default: RUN/evaluations)")
+
+    command("inspect", "describe and verify a run or checkpoint; fails if it is damaged", path=_RUN)
+
+    sub = command("export", "write the weights alone", run=_RUN, out="the .safetensors file to write")
+    sub.add_argument("--module", default="", help="only this submodule, with its prefix taken off")
+    sub.add_argument("--best", action="store_true", help=_BEST)
+
+    overrides = "With --config, its keys can be overridden as in `train`."
+    old = "a .pth file, or a folder written by Accelerate's save_state"
+    sub = command("convert", "turn another trainer's checkpoint into a run", overrides, old=old, out="the new run_dir")
+    sub.add_argument("--config", help="the config to continue with; needed to bring the optimizer's state over")
+    sub.add_argument("--step", type=int, help="the step reached (default: from the epoch, or the optimizer's count)")
+
+    meshes = "a folder of OBJ, OFF, PLY, STL and GLB files"
+    command("label", "turn meshes into occupancy files", _LABEL_OPTIONS, meshes=meshes, out="the folder to write")
+
+    recipe = "The further arguments of the Task's infer() are options too; each recipe's page lists them."
+    sub = command("infer", "apply a trained recipe to new files", recipe, run=_RUN)
+    sub.add_argument("inputs", metavar="INPUT", nargs="+", help="the files to apply it to")
+    sub.add_argument("--out", required=True, help="the folder to write")
+    sub.add_argument("--best", action="store_true", help=_BEST)
+    sub.add_argument("--seed", type=int, default=0, help="for recipes that sample (default: 0)")
+
+    sub = command("configs", "list the bundled configs, print one, or copy one out")
+    sub.add_argument("name", metavar="NAME", nargs="?", help="the config to print")
+    sub.add_argument("out", metavar="OUT", nargs="?", help="a file or folder to copy it to")
+    return parser, commands.choices
+
+
+def parse(words: list[str]) -> Call:
+    parser, commands = _parser()
+    options = None
+    if words and words[0] in _TAKE_OPTIONS:
+        words, options = _split(words, commands[words[0]].flags)
+    arguments = vars(parser.parse_args(words))
+    return Call(arguments.pop("command"), arguments, options)
+
+
+def _split(words: list[str], flags: set[str]) -> tuple[list[str], list[str]]:
+    """The words that argparse knows, and the `--key value` options that it does not, wherever they stand."""
+    known: list[str] = []
+    options: list[str] = []
+    awaits_value = False
+    for word in words:
+        if word.startswith("--") and word.partition("=")[0] not in flags:
+            options.append(word)
+            awaits_value = "=" not in word
+        elif awaits_value and not word.startswith("--"):
+            options.append(word)
+            awaits_value = False
+        else:
+            known.append(word)
+            awaits_value = False
+    return known, options

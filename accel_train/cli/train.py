@@ -1,0 +1,24 @@
+"""`train`: train, or continue the run in `run_dir`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from accel_train.cli.building import build_from
+from accel_train.config.describing import JsonObject
+from accel_train.config.files import override, read_config
+from accel_train.config.settings import config_from
+from accel_train.runtime.processes import Processes
+from accel_train.trainer import Trainer
+
+
+def train(config: str, options: JsonObject) -> None:
+    settings = config_from(override(read_config(config), options))
+    processes = Processes(precision=settings.precision)
+    keys = ("task", "train_data", "val_data")
+    task, train_data, val_data = processes.main_first(lambda: [build_from(settings, key) for key in keys])
+    settings = dataclasses.replace(settings, task=task.spec, train_data=train_data.spec, val_data=val_data.spec)
+    run = Trainer(task.value, train_data.value, settings, val_data=val_data.value).fit()
+    if processes.is_main:
+        print(run)
+    processes.leave()

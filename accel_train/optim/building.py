@@ -1,0 +1,78 @@
+"""Building the optimizer that a config describes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accel_train.config.describing import is_spec
+from accel_train.config.settings import TrainConfig
+from accel_train.config.specs import import_class
+from accel_train.errors import InputError
+from accel_train.optim.groups import ParameterGroups, parameter_groups
+
+_CAN_FUSE = {"cpu", "cuda", "xpu"}
+_SET_BY_CONFIG = ("lr", "weight_decay")
+
+
+def build_optimizer(module: nn.Module, config: TrainConfig) -> Optimizer:
+    """The config's optimizer over the module's groups: fused, if it is an Adam and nothing says otherwise."""
+    groups = _groups(module, config)
+    build, arguments = config.optimizer, {}
+    if is_spec(build):
+        arguments = dict(build["init_args"])
+        build = import_class(build["class_path"], "optimizer", Optimizer)
+    if build is torch.optim.LBFGS:
+        raise InputError("LBFGS evaluates the loss several times a step. Use it in your own loop.")
+    is_adam = build in (torch.optim.Adam, torch.optim.AdamW)
+    if is_adam and _can_fuse(groups) and not arguments.keys() & {"fused", "foreach"}:
+        arguments["fused"] = True
+    _refuse_overruled(arguments, config)
+    if isinstance(build, type) and "lr" in inspect.signature(build).parameters:
+        is_constant = isinstance(config.lr, float) and config.lr > 0
+        arguments.setdefault("lr", config.lr if is_constant else 1e-3)
+    try:
+        optimizer = build(list(groups), **arguments)
+    except ValueError as error:
+        raise InputError(f"optimizer: {error}") from error
+    if not isinstance(build, type):
+        _refuse_overruled(_chosen_by_function(optimizer, config), config)
+    return optimizer
+
+
+def _groups(module: nn.Module, config: TrainConfig) -> ParameterGroups:
+    groups = parameter_groups(
+        module,
+        no_decay=config.no_decay,
+        layer_decay=config.layer_decay,
+        lr_scales=config.lr_scales,
+        weight_decay_scales=config.weight_decay_scales,
+    )
+    for group in groups:
+        del group["weight_decay"]  # set at each step, and only if the optimizer has such a field
+    return groups
+
+
+def _can_fuse(groups: ParameterGroups) -> bool:
+    parameters = (parameter for group in groups for parameter in group["params"])
+    return all(parameter.device.type in _CAN_FUSE and parameter.is_floating_point() for parameter in parameters)
+
+
+def _chosen_by_function(optimizer: Optimizer, config: TrainConfig) -> dict[str, object]:
+    """What a user's function set other than by default. Beside a schedule, a number is only a placeholder."""
+    usual = {name: parameter.default for name, parameter in inspect.signature(type(optimizer)).parameters.items()}
+    return {
+        key: value
+        for key, value in optimizer.defaults.items()
+        if key in _SET_BY_CONFIG and value != usual.get(key) and not callable(getattr(config, key))
+    }
+
+
+def _refuse_overruled(arguments: Mapping[str, object], config: TrainConfig) -> None:
+    for key in _SET_BY_CONFIG:
+        if key in arguments and arguments[key] != getattr(config, key):
+            raise InputError(f"optimizer.{key} would be overruled by the config's own {key}. Set it there instead.")

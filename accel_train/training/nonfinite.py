@@ -1,0 +1,43 @@
+"""Deciding, on the device and on all processes alike, whether an update is skipped."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from accel_train.runtime.processes import Processes
+from accel_train.training.readings import Verdict
+
+
+class Judge:
+    """Skips an update whose loss, gradient or buffers are non-finite anywhere.
+
+    After `max_failures` in a row it skips every update, until the host looks and stops the run.
+    """
+
+    def __init__(self, max_failures: int, failures_in_a_row: int, processes: Processes) -> None:
+        self.max_failures, self.processes = max_failures, processes
+        self._failures_in_a_row = torch.full((), float(failures_in_a_row), device=processes.device)
+        self._poison = torch.zeros((), device=processes.device)  # NaN once a loss of this step was not finite
+
+    def reset(self) -> None:
+        """Begin a step."""
+        self._poison.zero_()
+
+    def note(self, loss: Tensor) -> None:
+        self._poison.add_(loss.detach() * 0)
+
+    def decide(self, grad_norm: Tensor, spoiled_buffers: list[Tensor]) -> Verdict[Tensor]:
+        """Every process must call this. `spoiled_buffers` holds flags, of which any may be true."""
+        for is_spoiled in spoiled_buffers:
+            self._poison.masked_fill_(is_spoiled.to(self.processes.device), torch.nan)
+        poison = self.processes.sum(self._poison)
+        has_halted = self._failures_in_a_row >= self.max_failures
+        skip = (grad_norm * 0 + poison).isnan() | has_halted
+        has_failed = skip
+        if (scaler := self.processes.accelerator.scaler) is not None:
+            # An overflow of the scaled gradients alone is how fp16 finds its scale.
+            scale_is_spent = scaler.scale(torch.ones_like(poison)) <= 1
+            has_failed = skip & (poison.isnan() | has_halted | scale_is_spent)
+        self._failures_in_a_row.add_(1).mul_(has_failed)
+        return Verdict(grad_norm, skip, self._failures_in_a_row.clone())

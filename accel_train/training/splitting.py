@@ -1,0 +1,117 @@
+"""How a batch is split into micro-batches, and the line that tells the user."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from accel_train.config.describing import JsonObject
+from accel_train.data.loader import Loader
+from accel_train.data.order import Plan
+from accel_train.data.seeds import undisturbed
+from accel_train.errors import InputError
+from accel_train.runtime.attributes import put_back
+from accel_train.runtime.memory import largest_that_fits
+from accel_train.task import loss_terms
+from accel_train.training.job import Job
+from accel_train.training.state import Setup
+
+
+def choose_micro_batch_size(job: Job, saved_settings: JsonObject) -> int:
+    """A size that the user left open is kept to the end of the run, as the noise depends on it."""
+    config = job.config
+    if isinstance(config.micro_batch_size, int):
+        return min(config.micro_batch_size, config.batch_size)
+    if saved_settings.get("batch_size") == config.batch_size:
+        return saved_settings["micro_batch_size"]
+    share = math.ceil(config.batch_size / job.processes.count)
+    return _find_largest(job, share) if config.micro_batch_size == "auto" else share
+
+
+def _find_largest(job: Job, share: int) -> int:
+    """The largest size, up to this process's share of the batch, whose forward and backward pass fit everywhere."""
+    task, config, processes, device = job.task, job.config, job.processes, job.processes.device
+    if processes.is_sharded:
+        raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
+    spare_bytes = _spare_bytes(job)
+
+    def attempt(size: int) -> None:
+        plan = Plan(config.seed, len(job.train_data), size, size, rank=0, ranks=1, lockstep=False)
+        draws = plan.draws(0, 2)  # the second pass meets the gradients of the first
+        loader = Loader(job.train_data, draws, device, 0, config.channels_last)
+        try:
+            with put_back(task), undisturbed(device), loader:
+                _ballast = torch.empty(spare_bytes, dtype=torch.uint8, device=device)
+                for batch in loader:
+                    with processes.accelerator.autocast():
+                        loss = loss_terms(task, batch.data)["loss"].value
+                    if loss.requires_grad:
+                        loss.backward()
+        finally:
+            task.zero_grad()
+
+    size = min(processes.gather(largest_that_fits(attempt, share)))
+    if size == 0:
+        raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
+    while size > 2 and config.batch_size % size == 1:  # BatchNorm cannot train on a last micro-batch of one
+        size -= 1
+    return size
+
+
+def _spare_bytes(job: Job) -> int:
+    """Room for Adam's two moments, DDP's buckets, and a tenth of the card against fragmentation."""
+    device = job.processes.device
+    if device.type != "cuda":
+        return 0
+    copies = 3 if job.processes.count > 1 else 2
+    trainable_bytes = sum(parameter.nbytes for parameter in job.task.parameters() if parameter.requires_grad)
+    _, card_bytes = torch.cuda.mem_get_info(device)
+    return copies * trainable_bytes + card_bytes // 10
+
+
+def plan_batches(job: Job, micro_batch_size: int) -> Plan:
+    config, processes = job.config, job.processes
+    plan = Plan(
+        config.seed,
+        len(job.train_data),
+        config.batch_size,
+        micro_batch_size,
+        processes.rank,
+        processes.count,
+        lockstep=processes.is_sharded,
+    )
+    is_uneven = plan.micro_batches % processes.count != 0
+    if is_uneven and any(isinstance(module, nn.SyncBatchNorm) for module in job.task.modules()):
+        raise InputError(
+            f"SyncBatchNorm needs all {processes.count} processes in each forward pass, but a step has "
+            f"{plan.micro_batches} micro-batches. Choose a micro_batch_size that gives each the same number."
+        )
+    return plan
+
+
+def headline(job: Job, setup: Setup) -> str:
+    """The device, processes, precision and batch arithmetic."""
+    processes, plan, samples = job.processes, setup.plan, len(job.train_data)
+    where = f"{processes.device.type}, {processes.count} {'process' if processes.count == 1 else 'processes'}"
+    if processes.is_sharded:
+        where += " (FSDP2)"
+    epochs = setup.total_steps * plan.batch_size / samples
+    return (
+        f"{type(job.task).__name__} on {where}, {processes.precision}: "
+        f"batch {plan.batch_size} = {_arithmetic(plan, processes.count)}; "
+        f"{setup.total_steps:,} steps, {epochs:.4g} epochs of {samples:,} samples"
+    )
+
+
+def _arithmetic(plan: Plan, count: int) -> str:
+    full, rest = divmod(plan.batch_size, plan.micro_batch_size)
+    if rest == 0 and full % count == 0:
+        return f"{count} x {full // count} x micro-batch {plan.micro_batch_size} (processes x accumulation x size)"
+    text = f"{full} x micro-batch {plan.micro_batch_size}"
+    if rest:
+        text += f" + {rest}"
+    if plan.micro_batches < count:
+        text += f", which leaves {count - plan.micro_batches} processes idle"
+    return text

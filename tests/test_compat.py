@@ -1,0 +1,155 @@
+"""Each private name of torch and Accelerate that we rely on still does what `runtime/compat.py` says."""
+
+import ast
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import PartialState
+from ranks import Job
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.data import DataLoader
+
+from accel_train.runtime import compat
+
+PACKAGE = Path(compat.__file__).parents[1]
+
+
+def private_names(source):
+    """Names with a leading underscore that a module reaches into something else for."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+            names = [node.attr]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = ".".join([getattr(node, "module", ""), *(alias.name for alias in node.names)]).split(".")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = [node.value]
+        else:
+            continue
+        yield from (name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name))
+
+
+def test_no_other_file_uses_a_private_name_of_a_library():
+    sources = [path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "compat.py"]
+    our_methods = {name for source in sources for name in re.findall(r"def (_\w+)", source)}
+    named_tuples = {"_fields", "_replace", "_asdict"}
+    our_text = {"_spec", "_baseline", "_core"}  # the last is NumPy's, as pickles name it
+    used = {name for source in sources for name in private_names(source)}
+    assert used - our_methods - named_tuples - our_text == set()
+    assert {"_shared_state", "_buffers", "_python_dispatch", "_orig_mod"} <= set(
+        private_names(Path(compat.__file__).read_text())
+    )
+
+
+def test_the_norms_share_a_base():
+    assert all(issubclass(kind, compat.Norm) for kind in (nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm1d))
+    assert not issubclass(nn.LayerNorm, compat.Norm)
+
+
+def test_what_wrappers_and_extra_state_add_to_names():
+    class Stateful(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    wrapped = torch.compile(nn.Sequential(checkpoint_wrapper(nn.PReLU())))
+    [(name, _)] = wrapped.named_parameters()
+    assert [segment for segment in name.split(".") if segment not in compat.WRAPPER_SEGMENTS] == ["0", "weight"]
+    assert list(dict(wrapped.named_children())) == [compat.COMPILED_CHILD]
+    assert list(Stateful().state_dict()) == [compat.EXTRA_STATE]
+
+
+def test_the_table_of_buffers_is_the_live_one():
+    norm = nn.BatchNorm1d(2)
+    compat.own_buffers(norm)["running_mean"] = ones = torch.ones(2)
+    assert norm.running_mean is ones and vars(norm)[compat.BUFFER_TABLE] is compat.own_buffers(norm)
+    assert vars(nn.Dropout()).keys() - compat.MODULE_BOOKKEEPING == {"training", "p", "inplace"}
+
+
+def test_writes_are_counted():
+    tensor = torch.zeros(2)
+    before = compat.write_count(tensor)
+    tensor.sum()
+    assert compat.write_count(tensor) == before
+    tensor[:1].add_(1)
+    assert compat.write_count(tensor) > before
+
+
+@pytest.mark.parametrize("weight", [0.25, torch.tensor(0.25)])
+def test_operations_on_lists(weight):
+    tensors = [torch.zeros(1), torch.zeros(2)]
+    compat.copy_each(tensors, [torch.ones(1), torch.full((2,), 2.0)])
+    compat.multiply_each(tensors, torch.tensor(4.0))
+    compat.lerp_each(tensors, [torch.zeros(1), torch.zeros(2)], weight)
+    assert [tensor.tolist() for tensor in tensors] == [[3], [6, 6]]
+
+
+def test_operators_are_seen_with_what_they_write():
+    class Watching(compat.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen[func] = compat.written_arguments(func, args, kwargs or {})
+            return func(*args, **(kwargs or {}))
+
+    seen, a, b, weight = {}, torch.zeros(1), torch.ones(1), torch.tensor(0.5)
+    with Watching():
+        a.item()
+        torch.add(a, a, out=b)
+        compat.lerp_each([a], [b], 0.5)
+        compat.lerp_each([a], [b], weight)
+    assert all(isinstance(operator, compat.Operator) for operator in seen)
+    assert seen[compat.READ_SCALAR] == [] and seen[torch.ops.aten.add.out][0] is b
+    assert seen[compat.LERP_EACH_BY_NUMBER][0][0] is a and seen[compat.LERP_EACH_BY_TENSORS][0][0] is a
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_fused_optimizer_obeys_the_flag(skip):
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.AdamW([weight], lr=0.5, weight_decay=0, fused=True)
+    compat.fused_step_unless(optimizer, torch.tensor(skip))
+    assert (weight.item(), optimizer.state[weight]["step"].item()) == pytest.approx((1, 0) if skip else (0.5, 1))
+    assert not hasattr(optimizer, "found_inf")
+
+
+def test_workers_are_killed():
+    iterator = iter(DataLoader(range(100), num_workers=1))
+    compat.kill_workers(iterator)
+    [worker] = iterator._workers
+    worker.join(60)
+    assert not worker.is_alive()
+
+
+def warn_from_ddp():
+    Accelerator(cpu=True)
+    wrapped = nn.parallel.DistributedDataParallel(nn.PReLU(), find_unused_parameters=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = compat.call_with_python_warnings(lambda: wrapped(torch.ones(1)))
+    return result.requires_grad, [str(warning.message)[:41] for warning in caught]
+
+
+def test_ddps_advice_reaches_pythons_filters():
+    assert Job(warn_from_ddp, count=2).results() == [(True, ["find_unused_parameters=True was specified"])] * 2
+
+
+def with_two_states():
+    states, precisions = [compat.SeparateState(), compat.SeparateState()], []
+    for state, precision in zip(states, ("bf16", "no"), strict=True):
+        with state.swapped_in():
+            accelerator = Accelerator(cpu=True, mixed_precision=precision)
+            precisions.append(accelerator.mixed_precision)
+    assert not PartialState._shared_state
+    states[0].share_ranks()
+    assert PartialState._shared_state["num_processes"] == 1
+    with states[1].swapped_in():
+        compat.forget_optimizer(accelerator, accelerator.prepare(torch.optim.SGD(nn.PReLU().parameters())))
+        accelerator.save_state("state")
+    return precisions
+
+
+def test_accelerators_can_be_kept_apart_and_can_forget_an_optimizer():
+    assert Job(with_two_states).results() == [["bf16", "no"]]
+    assert not list(Path("state").glob("optimizer*"))
