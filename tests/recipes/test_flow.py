@@ -20,8 +20,8 @@ from toys import saved
 
 import accel_train as at
 from accel_train.recipes.flow import RAFT, DCEIFlow, FlyingChairs2, MovingLayers
-from accel_train.recipes.flow.files import read_flow
 from accel_train.recipes.flow.scores import flow_colors, flow_scores
+from accel_train.recipes.io.flow import read_flow
 from accel_train.task import loss_terms
 
 SMALL = ["--task.width", 0.07, "--task.iterations", 2, "--batch_size", 2, "--workers", 0]

@@ -13,8 +13,9 @@ from scipy.ndimage import map_coordinates
 
 from accel_train import InputError
 from accel_train.recipes.flow import FlyingChairs2, MovingLayers
-from accel_train.recipes.flow.events import Events, read_events, simulate, voxelize
-from accel_train.recipes.flow.files import read_flow, write_flo
+from accel_train.recipes.flow.events import simulate, voxelize
+from accel_train.recipes.io.events import Events, read_events
+from accel_train.recipes.io.flow import read_flow, write_flo
 
 FLOW = np.random.default_rng(0).integers(-9000, 9000, (3, 5, 2)) / 64
 

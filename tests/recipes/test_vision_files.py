@@ -7,9 +7,10 @@ import pytest
 from PIL import Image
 
 from accel_train import InputError
-from accel_train.recipes.folders import files_under, output_stems
-from accel_train.recipes.images import jitter_colors, read_image
-from accel_train.recipes.tables import read_table
+from accel_train.recipes.colors import jitter_colors
+from accel_train.recipes.io.folders import files_under, output_stems
+from accel_train.recipes.io.images import read_image
+from accel_train.recipes.io.tables import read_table
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 11
 RGB = np.stack([GREY, 255 - GREY, GREY // 2], -1)

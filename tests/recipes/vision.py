@@ -18,7 +18,7 @@ from accel_train.config.settings import config_from
 from accel_train.config.specs import build
 from accel_train.recipes.flow import MovingLayers
 from accel_train.recipes.flow.events import simulate
-from accel_train.recipes.flow.files import write_flo
+from accel_train.recipes.io.flow import write_flo
 from accel_train.task import loss_terms
 
 

@@ -10,13 +10,24 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from accel_train.errors import InputError
-from accel_train.recipes.flow import files, samples
-from accel_train.recipes.flow.events import READERS, read_events, simulate, voxelize
-from accel_train.recipes.folders import files_under
-from accel_train.recipes.images import SUFFIXES, jitter_colors, read_image
+from accel_train.recipes.colors import jitter_colors
+from accel_train.recipes.flow import samples
+from accel_train.recipes.flow.events import simulate, voxelize
+from accel_train.recipes.io import events as event_files
+from accel_train.recipes.io import flow as flow_files
+from accel_train.recipes.io.events import read_events
+from accel_train.recipes.io.flow import read_flow
+from accel_train.recipes.io.folders import files_under
+from accel_train.recipes.io.images import SUFFIXES, read_image
 from accel_train.runtime.console import warn
 
-_PARTS = {"img_0": SUFFIXES, "img_1": SUFFIXES, "flow_01": files.READERS, "flow_10": files.READERS, "event": READERS}
+_PARTS = {
+    "img_0": SUFFIXES,
+    "img_1": SUFFIXES,
+    "flow_01": flow_files.READERS,
+    "flow_10": flow_files.READERS,
+    "event": event_files.READERS,
+}
 _NAME = re.compile(rf"(.+)-({'|'.join(_PARTS)})")
 
 
@@ -83,7 +94,7 @@ class FlyingChairs2(Dataset[samples.Sample]):
     def __getitem__(self, index: int) -> samples.Sample:
         parts = self.items[index][1]
         frames = [np.asarray(read_image(parts[name]), np.float32) for name in ("img_0", "img_1")]
-        flows = [files.read_flow(parts[name]) for name in self.directions]
+        flows = [read_flow(parts[name]) for name in self.directions]
         height, width = frames[0].shape[:2]
         for name, array in zip(("img_1", *self.directions), (frames[1], *(valid for _, valid in flows)), strict=True):
             if array.shape[:2] != (height, width):

@@ -1,101 +1,13 @@
-"""Event streams: reading them, simulating them, and binning them into voxels."""
-
-import math
-import zipfile
-import zlib
-from pathlib import Path
-from typing import Any, NamedTuple
+"""Event streams: simulating them, and binning them into voxels."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from accel_train.errors import InputError, require
-from accel_train.recipes.images import LUMA
-from accel_train.recipes.tables import read_table
+from accel_train.recipes.colors import LUMA
+from accel_train.recipes.io.events import Events
 
 BINS = 5
-MAX_EVENTS = 100_000_000
-_NAMES = {"time": "t", "ts": "t", "timestamp": "t", "pol": "p", "polarity": "p"}
-
-
-class Events(NamedTuple):
-    """1-D arrays: pixel column and row, time in any unit, and polarity, which is above 0 for a rise in brightness."""
-
-    x: np.ndarray
-    y: np.ndarray
-    t: np.ndarray
-    p: np.ndarray
-
-
-def _stored(array: Any) -> np.ndarray:
-    """An HDF5 dataset's values. HDF5 itself would make up those that were never written."""
-    if array.size > MAX_EVENTS:
-        raise ValueError(f"it claims {array.size:,} events, and the limit is {MAX_EVENTS:,}")
-    if array.chunks:
-        whole = array.id.get_num_chunks() >= math.prod(
-            -(-n // c) for n, c in zip(array.shape, array.chunks, strict=True)
-        )
-    else:
-        whole = array.id.get_storage_size() >= array.nbytes
-    if not whole:
-        raise ValueError(f"it claims {array.size:,} events, but holds fewer")
-    return array[()]
-
-
-def _read_hdf5(path: Path) -> dict[str, np.ndarray]:
-    h5py = require("h5py", "flow")
-    with h5py.File(path, "r") as file:
-        group = file["events"] if isinstance(file.get("events"), h5py.Group) else file
-        return {name: _stored(group[name]) for name in Events._fields if isinstance(group.get(name), h5py.Dataset)}
-
-
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if any(member.file_size > 8 * MAX_EVENTS + 4096 for member in zipfile.ZipFile(file).infolist()):
-            raise ValueError(f"it has more than the limit of {MAX_EVENTS:,} events")
-        return {name: archive[name] for name in Events._fields if name in archive}
-
-
-def _read_text(path: Path) -> dict[str, np.ndarray]:
-    headers, columns = read_table(path)
-    if not columns:
-        return dict.fromkeys(Events._fields, np.zeros(0))
-    for header in headers:
-        names = [_NAMES.get(word.lower(), word.lower()) for word in header]
-        if len(names) == len(columns) and set(names) >= set(Events._fields):
-            return dict(zip(names, columns, strict=True))
-    if len(columns) != 4 or (np.diff(columns[0]) < 0).any():
-        raise ValueError("its columns are not t x y p, sorted by time, and no header line names them")
-    return dict(zip("txyp", columns, strict=True))
-
-
-READERS = {".hdf5": _read_hdf5, ".h5": _read_hdf5, ".npz": _read_npz, ".txt": _read_text, ".csv": _read_text}
-
-
-def read_events(path: Path, height: int, width: int) -> Events:
-    """The events in a file, checked against the size of their image. They need not be sorted."""
-    try:
-        arrays = READERS[path.suffix.lower()](path)
-        if missing := [name for name in Events._fields if name not in arrays]:
-            raise ValueError(f"it has no {', '.join(missing)}")
-        x, y, t, p = events = [arrays[name].ravel() for name in Events._fields]
-        if any(len(array) != len(t) for array in events):
-            raise ValueError(f"x, y, t and p have the lengths {[len(array) for array in events]}")
-        if not all(array.dtype.kind in "buif" and np.isfinite(array).all() for array in events):
-            raise ValueError("some values are not finite numbers")
-        if not np.isin(p, (-1, 0, 1)).all():
-            raise ValueError("its polarities are neither 0 and 1 nor -1 and 1")
-        x, y = (np.rint(axis) if axis.dtype.kind == "f" else axis for axis in (x, y))
-        if len(t) and not (x.min() >= 0 and x.max() < width and y.min() >= 0 and y.max() < height):
-            raise ValueError(
-                f"x spans {x.min()} to {x.max()} and y {y.min()} to {y.max()}, but the image is {width}×{height}"
-            )
-    except InputError:
-        raise
-    except (OSError, EOFError, ValueError, RuntimeError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot use the events in {path}: {error}. Correct or replace the file.") from error
-    return Events(x, y, t, p)
 
 
 def voxelize(events: Events, height: int, width: int) -> np.ndarray:

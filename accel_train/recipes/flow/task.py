@@ -13,12 +13,14 @@ from torch import Tensor
 from accel_train.errors import InputError
 from accel_train.mean import Mean
 from accel_train.recipes.flow import events, scores
-from accel_train.recipes.flow.files import write_flo
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
 from accel_train.recipes.flow.samples import BACKWARD, FORWARD
-from accel_train.recipes.folders import output_stems, spare_inputs
-from accel_train.recipes.images import find_images, read_image
+from accel_train.recipes.io.events import READERS as EVENT_READERS
+from accel_train.recipes.io.events import read_events
+from accel_train.recipes.io.flow import write_flo
+from accel_train.recipes.io.folders import output_stems, spare_inputs
+from accel_train.recipes.io.images import find_images, read_image
 from accel_train.recipes.sheets import sheet
 from accel_train.reporting.previews import write_png
 from accel_train.task import Task
@@ -254,17 +256,15 @@ class DCEIFlow(_RecurrentFlow):
         return {"loss": loss, "flow_loss": flow_loss, "feature_loss": feature_loss, "epe": error}
 
     def _read_partner(self, path: Path, height: int, width: int) -> dict[str, Tensor]:
-        return {
-            "event_voxel": torch.from_numpy(events.voxelize(events.read_events(path, height, width), height, width))
-        }
+        return {"event_voxel": torch.from_numpy(events.voxelize(read_events(path, height, width), height, width))}
 
     def infer(self, inputs: list[Path], out: Path) -> list[Path]:
         """Write a .flo file and its picture for each image. Give as many event files as images, in the same order."""
-        streams = [path for path in inputs if path.suffix.lower() in events.READERS]
+        streams = [path for path in inputs if path.suffix.lower() in EVENT_READERS]
         images = find_images([path for path in inputs if path not in streams])
         if len(images) != len(streams):
             raise InputError(
-                f"each image needs the events that follow it, in a file ending in one of {' '.join(events.READERS)}, "
+                f"each image needs the events that follow it, in a file ending in one of {' '.join(EVENT_READERS)}, "
                 f"but got {len(images)} images and {len(streams)} such files. For flow between two images, train RAFT."
             )
         return self._write_flows(list(zip(images, streams, strict=True)), out)

@@ -1,7 +1,5 @@
 """Images and labels that come as arrays: IDX files, such as MNIST's, and NPZ archives."""
 
-import gzip
-import math
 import struct
 import zipfile
 import zlib
@@ -10,33 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError
+from accel_train.recipes.io.idx import read_idx
 
 MAX_BYTES = 64 * 2**30
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _DAMAGE = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, MemoryError)
-
-
-def read_idx(path: Path) -> np.ndarray:
-    """An IDX array, gzipped or not."""
-    try:
-        with path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        with gzip.open(path) if zipped else path.open("rb") as file:
-            zero, code, rank = struct.unpack(">HBB", file.read(4))
-            if zero or code not in _IDX_TYPES:
-                raise ValueError("it has no IDX header")
-            shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code])
-            size = math.prod(shape) * dtype.itemsize
-            if size > min(MAX_BYTES, path.stat().st_size * (1032 if zipped else 1)):  # gzip's greatest ratio
-                raise ValueError(f"its header claims {size:,} bytes, more than it holds or than 64 GiB")
-            data = file.read(size + 1)
-        if len(data) != size:
-            raise ValueError(f"its header claims {size:,} bytes, which is not what follows")
-    except _DAMAGE as error:
-        raise InputError(
-            f"cannot read {path}: {error}. Give a whole IDX or NPZ file, or a folder of images."
-        ) from error
-    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _read_idx_pair(path: Path) -> tuple[np.ndarray, np.ndarray | None]:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from accel_train.errors import InputError
 from accel_train.recipes.generated import Generated
-from accel_train.recipes.images import as_rgb, find_images, read_image
+from accel_train.recipes.io.images import as_rgb, find_images, read_image
 from accel_train.recipes.jepa.arrays import read_arrays
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)

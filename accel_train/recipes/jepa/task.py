@@ -14,8 +14,8 @@ from torch import Tensor
 from accel_train.errors import InputError, suggest
 from accel_train.mean import Mean
 from accel_train.optim.ema import ema_update
-from accel_train.recipes.folders import spare_inputs
-from accel_train.recipes.images import find_images, read_image
+from accel_train.recipes.io.folders import spare_inputs
+from accel_train.recipes.io.images import find_images, read_image
 from accel_train.recipes.jepa.data import MEAN, STD, square
 from accel_train.recipes.jepa.masks import BlockMasks
 from accel_train.recipes.jepa.model import Encoder, Predictor, pick, resize_positions

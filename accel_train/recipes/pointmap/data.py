@@ -10,7 +10,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from accel_train.errors import InputError, suggest
-from accel_train.recipes.images import jitter_colors, read_image
+from accel_train.recipes.colors import jitter_colors
+from accel_train.recipes.io.images import read_depth, read_image
 from accel_train.recipes.pointmap import frames, views
 from accel_train.recipes.pointmap.frames import Frame, Shot
 from accel_train.recipes.pointmap.views import View
@@ -129,7 +130,7 @@ class PosedFrames(_Pairs):
 
     def read(self, folder: Path, pair: Sequence[Frame]) -> Iterator[Shot]:
         for frame in pair:
-            depth = frames.read_depth(folder / frame.depth)
+            depth = read_depth(folder / frame.depth)
             depth[depth == 65535] = 0
             pose = frames.read_pose(folder / frame.pose)
             yield Shot(read_image(folder / frame.image), depth / self.depth_scale, pose, *self.cameras[folder])
@@ -174,7 +175,7 @@ class Co3D(_Pairs):
         masked = random.random() < self.mask_background
         for frame in pair:
             pose, intrinsics, farthest = _co3d_camera(folder / frame.pose)
-            depth = frames.read_depth(folder / frame.depth) / 65535 * farthest
+            depth = read_depth(folder / frame.depth) / 65535 * farthest
             if masked:
                 mask = read_image(folder / "masks" / f"{Path(frame.image).stem}.png").getchannel(0)
                 depth *= np.asarray(mask.resize(depth.shape[::-1])) / 255 > 0.1

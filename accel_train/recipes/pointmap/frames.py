@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.recipes.folders import files_under
-from accel_train.recipes.images import is_image, opened
-from accel_train.recipes.tables import read_lines, read_table
+from accel_train.recipes.io.folders import files_under
+from accel_train.recipes.io.images import is_image
+from accel_train.recipes.io.tables import read_lines, read_table
 from accel_train.runtime.console import warn
 
 _KINDS = {
@@ -132,13 +132,3 @@ def find_intrinsics(folder: Path, root: Path, names: tuple[str, ...]) -> np.ndar
         if place == root.parent:
             break
     return None
-
-
-def read_depth(path: Path) -> np.ndarray:
-    """The values of a 16-bit or floating-point image, as float32 [H, W]."""
-    with opened(path) as image:
-        if image.mode[0] not in "IF":
-            raise InputError(
-                f"{path} is not a 16-bit greyscale image (its mode is {image.mode}). Save the depth as one."
-            )
-        return np.array(ImageOps.exif_transpose(image), np.float32)

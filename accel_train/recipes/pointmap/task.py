@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from accel_train.errors import InputError
 from accel_train.mean import Mean
-from accel_train.recipes.folders import spare_inputs
-from accel_train.recipes.images import find_images, read_image
+from accel_train.recipes.io.folders import spare_inputs
+from accel_train.recipes.io.images import find_images, read_image
+from accel_train.recipes.io.ply import write_ply
 from accel_train.recipes.pointmap import geometry, views
-from accel_train.recipes.pointmap.clouds import depth_colors, write_ply
+from accel_train.recipes.pointmap.clouds import depth_colors
 from accel_train.recipes.pointmap.views import View
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.transformer import Block, DecoderBlock, PatchEmbed, Rotary, grid_positions, layer_norm

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError, require
-from accel_train.recipes.triplane.files import array_names, read_array, read_arrays
-from accel_train.recipes.triplane.formats import check_points, is_mesh, read_geometry
+from accel_train.recipes.io.files import array_names, read_array, read_arrays
+from accel_train.recipes.io.meshes import check_points, is_mesh, read_geometry
 from accel_train.recipes.triplane.label import cached_labels
 from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes
 from accel_train.recipes.triplane.samples import Shape, ShapeSamples

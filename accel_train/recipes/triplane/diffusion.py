@@ -12,10 +12,10 @@ from torch import Tensor
 import accel_train as at
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, abridged, suggest
+from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
 from accel_train.recipes.triplane.denoiser import Condition, Denoiser
-from accel_train.recipes.triplane.formats import check_points, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder

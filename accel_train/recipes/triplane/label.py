@@ -14,9 +14,9 @@ import numpy as np
 from tqdm import tqdm
 
 from accel_train.errors import InputError
-from accel_train.recipes.folders import files_under
-from accel_train.recipes.triplane.files import cache_folder, reading, writing
-from accel_train.recipes.triplane.formats import MESH_FORMATS, is_mesh, read_geometry
+from accel_train.recipes.io.files import cache_folder, reading, writing
+from accel_train.recipes.io.folders import files_under
+from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
 from accel_train.recipes.triplane.repair import repair, winding_numbers
 from accel_train.reporting.previews import Mesh

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.recipes.folders import files_under
-from accel_train.recipes.triplane.files import plain_text, reading
-from accel_train.recipes.triplane.formats import MESH_FORMATS, is_mesh
+from accel_train.recipes.io.files import plain_text, reading
+from accel_train.recipes.io.folders import files_under
+from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh
 
 # The folder of a layout's queries, and the one beside it that holds surfaces, scans and images.
 _COMPANIONS = {"ShapeNetV2_point": "ShapeNetV2_watertight", "occ_data": "other_data"}

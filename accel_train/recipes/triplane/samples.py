@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from accel_train.errors import InputError
-from accel_train.recipes.triplane.files import cache_folder, read_array, writing
+from accel_train.recipes.io.files import cache_folder, read_array, writing
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
 from accel_train.recipes.triplane.vae import fingerprint, load_vae

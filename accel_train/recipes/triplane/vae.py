@@ -13,8 +13,8 @@ from torch import Tensor, nn
 import accel_train as at
 from accel_train.errors import InputError
 from accel_train.evaluation.occupancy import score_shapes
+from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
-from accel_train.recipes.triplane.formats import check_points, read_geometry
 from accel_train.recipes.triplane.geometry import frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.label import prepare_mesh

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError
-from accel_train.recipes.images import opened
+from accel_train.recipes.io.images import opened
 
 _FLO_MAGIC = struct.pack("<f", 202021.25)
 _PFM_HEADER = re.compile(rb"P([Ff])\s+(\d+)\s+(\d+)\s+([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)[ \t]*\r?\n")

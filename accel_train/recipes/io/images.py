@@ -1,6 +1,5 @@
-"""Reading images, however they were saved, and changing their colours."""
+"""Reading images, however they were saved."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +8,9 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from accel_train.errors import InputError
-from accel_train.recipes.folders import files_under
+from accel_train.recipes.io.folders import files_under
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def is_image(path: Path) -> bool:
@@ -61,15 +59,11 @@ def read_image(path: Path) -> Image.Image:
         return as_rgb(ImageOps.exif_transpose(image))
 
 
-def jitter_colors(pixels: np.ndarray, strength: float) -> np.ndarray:
-    """One random change of brightness, contrast, saturation and hue for all of `pixels` [..., 3], from 0 to 255.
-
-    The first three are scaled by up to 1 ± `strength`, and the hue turns by up to 2 * `strength` radians.
-    """
-    brightness, contrast, saturation = np.random.uniform(max(0, 1 - strength), 1 + strength, 3)
-    angle = np.random.uniform(-2 * strength, 2 * strength)
-    eye = np.eye(3)
-    hue = math.cos(angle) * eye + (1 - math.cos(angle)) / 3 + math.sin(angle) * np.cross(eye, np.full(3, 3**-0.5))
-    mixing = brightness * contrast * (saturation * eye + (1 - saturation) * LUMA[:, None]) @ hue
-    grey = float(brightness * (1 - contrast) * (pixels @ LUMA).mean())
-    return (pixels @ mixing.astype(np.float32) + grey).clip(0, 255)
+def read_depth(path: Path) -> np.ndarray:
+    """The values of a 16-bit or floating-point image, as float32 [H, W]."""
+    with opened(path) as image:
+        if image.mode[0] not in "IF":
+            raise InputError(
+                f"{path} is not a 16-bit greyscale image (its mode is {image.mode}). Save the depth as one."
+            )
+        return np.array(ImageOps.exif_transpose(image), np.float32)

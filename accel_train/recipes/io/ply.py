@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from accel_train.recipes.triplane.files import plain_text
+from accel_train.recipes.io.files import plain_text
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -106,3 +107,18 @@ def _table(element: _Element, body: bytes, offset: int) -> tuple[dict[str, Any],
             columns[name].append(value)
             offset = end
     return columns, offset
+
+
+def write_ply(path: Path, points: np.ndarray, colors: np.ndarray) -> None:
+    """Write `points` [N, 3] with `colors` [N, 3] from 0 to 255, in binary."""
+    vertices = np.empty(len(points), [("point", "<f4", 3), ("color", "u1", 3)])
+    vertices["point"], vertices["color"] = points, colors.round()
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        f"element vertex {len(points)}",
+        *(f"property float {axis}" for axis in "xyz"),
+        *(f"property uchar {channel}" for channel in ("red", "green", "blue")),
+        "end_header\n",
+    ]
+    path.write_bytes("\n".join(header).encode() + vertices.tobytes())

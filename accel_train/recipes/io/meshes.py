@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from accel_train.errors import InputError, require
-from accel_train.recipes.triplane.files import plain_text, read_array, reading
-from accel_train.recipes.triplane.ply import parse_ply
-from accel_train.recipes.triplane.polygons import triangulate
+from accel_train.recipes.io.files import plain_text, read_array, reading
+from accel_train.recipes.io.ply import parse_ply
+from accel_train.recipes.io.polygons import triangulate
 from accel_train.reporting.previews import Mesh
 
 Parsed = tuple[np.ndarray, Any]  # vertices [V, 3] in float64, and polygons
