@@ -102,7 +102,7 @@ def test_point_tables(tmp_path, text):
 
 @pytest.mark.parametrize("text", ["1,2,3\n1,002.5,2,3\n", "x,y,z\n,2,3\n4,5,6\n", "1 2 3\n4 5\n", "1 2 3\n4 five 6\n"])
 def test_a_doubtful_row_is_refused_by_its_line(tmp_path, text):
-    with pytest.raises(InputError, match=r"a\.xyz: line 2"):
+    with pytest.raises(InputError, match=r"a\.xyz, line 2"):
         read_geometry(write(tmp_path / "a.xyz", text))
 
 

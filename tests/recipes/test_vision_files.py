@@ -84,7 +84,7 @@ def test_jitter_changes_both_frames_alike_and_keeps_grey_grey():
 )
 def test_tables_read_however_they_were_saved(text, encoding):
     Path("table.txt").write_bytes(text.encode(encoding))
-    assert np.array_equal(read_table(Path("table.txt"))[1], [[1.5, 3], [-2, 40]])
+    assert np.array_equal(read_table(Path("table.txt")).columns, [[1.5, 3], [-2, 40]])
 
 
 @pytest.mark.parametrize("text", ["1 2\n3", "1 2\n3 x", "\n1 2x\n3 4", "a b c\nn/a 1 2", "1 2\n#DIV/0! 3"])

@@ -1,18 +1,18 @@
 """Event streams in HDF5, NPZ or text."""
 
 import math
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel_train.errors import InputError, require
+from accel_train.recipes.io.arrays import list_npz, read_npz
 from accel_train.recipes.io.tables import read_table
 
 MAX_EVENTS = 100_000_000
-_NAMES = {"time": "t", "ts": "t", "timestamp": "t", "pol": "p", "polarity": "p"}
+_TEXT_COLUMNS = ("t", "x", "y", "p")
+_ALIASES = {"time": "t", "ts": "t", "timestamp": "t", "pol": "p", "polarity": "p"}
 
 
 class Events(NamedTuple):
@@ -47,23 +47,19 @@ def _read_hdf5(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if any(member.file_size > 8 * MAX_EVENTS + 4096 for member in zipfile.ZipFile(file).infolist()):
-            raise ValueError(f"it has more than the limit of {MAX_EVENTS:,} events")
-        return {name: archive[name] for name in Events._fields if name in archive}
+    sizes = list_npz(path, max_bytes=math.inf)
+    if any(size > 8 * MAX_EVENTS + 4096 for size in sizes.values()):
+        raise ValueError(f"it has more than the limit of {MAX_EVENTS:,} events")
+    return read_npz(path, optional=Events._fields, max_bytes=math.inf)
 
 
 def _read_text(path: Path) -> dict[str, np.ndarray]:
-    headers, columns = read_table(path)
-    if not columns:
+    table = read_table(path, _TEXT_COLUMNS, _ALIASES)
+    if not table.columns:
         return dict.fromkeys(Events._fields, np.zeros(0))
-    for header in headers:
-        names = [_NAMES.get(word.lower(), word.lower()) for word in header]
-        if len(names) == len(columns) and set(names) >= set(Events._fields):
-            return dict(zip(names, columns, strict=True))
-    if len(columns) != 4 or (np.diff(columns[0]) < 0).any():
+    if not table.is_named and (table.width != 4 or (np.diff(table.columns[0]) < 0).any()):
         raise ValueError("its columns are not t x y p, sorted by time, and no header line names them")
-    return dict(zip("txyp", columns, strict=True))
+    return dict(zip(_TEXT_COLUMNS, table.columns, strict=True))
 
 
 READERS = {".hdf5": _read_hdf5, ".h5": _read_hdf5, ".npz": _read_npz, ".txt": _read_text, ".csv": _read_text}
@@ -89,6 +85,6 @@ def read_events(path: Path, height: int, width: int) -> Events:
             )
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, RuntimeError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, RuntimeError, MemoryError) as error:
         raise InputError(f"cannot use the events in {path}: {error}. Correct or replace the file.") from error
     return Events(x, y, t, p)

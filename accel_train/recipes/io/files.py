@@ -1,86 +1,51 @@
-"""Reading and writing the recipe's files. Every failure names its path."""
+"""Opening files to read and to write."""
 
 import contextlib
 import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
 
-import numpy as np
-
-from accel_train.config.text import decode_text
-from accel_train.errors import InputError, abridged
+from accel_train.errors import InputError
 
 MAX_BYTES = 2**31
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is 2 GiB. Thin it out first.")
+def check_size(path: Path, size: int, max_bytes: float) -> None:
+    if size > max_bytes:
+        raise InputError(
+            f"{path} holds {_in_units(size)}, and the limit is {_in_units(max_bytes)}. "
+            "Thin it out or, if it is text, use a binary format."
+        )
+
+
+def _in_units(size: float) -> str:
+    return f"{size / 2**30:.4g} GiB" if size >= 2**30 else f"{size / 2**20:.4g} MiB"
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, max_bytes: float = MAX_BYTES) -> Iterator[None]:
     """Refuse a file that is missing or too large, and add its path to what a parser raises."""
     try:
-        _check_size(path, path.stat().st_size)
+        check_size(path, path.stat().st_size, max_bytes)
         yield
     except InputError:
         raise
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, TokenError) as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Copy or make it again.") from error
     except (ValueError, OverflowError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def plain_text(data: bytes) -> str:
-    """`decode_text`, with "\\n" for every line ending."""
-    text = decode_text(data).replace("\ufeff", "")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
-
-
-def read_array(path: Path) -> np.ndarray:
-    """The array of an .npy file. Nothing is unpickled."""
-    with reading(path), path.open("rb") as file:
-        return _numbers(file)
-
-
-def array_names(path: Path, *required: str) -> list[str]:
-    """The keys of an .npz file, which must include the `required` ones."""
-    with reading(path), zipfile.ZipFile(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist()]
-        _check_size(path, sum(entry.file_size for entry in archive.infolist()))
-    if missing := [key for key in required if key not in names]:
-        raise InputError(f"{path} lacks the key {abridged(missing)}. Its keys are: {abridged(names, 12) or 'none'}.")
-    return names
-
-
-def read_arrays(path: Path, *required: str, optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """Arrays of an .npz file by name. Nothing is unpickled."""
-    names = array_names(path, *required)
-    with reading(path), zipfile.ZipFile(path) as archive:
-        return {key: _numbers(archive.open(f"{key}.npy")) for key in (*required, *optional) if key in names}
-
-
-def _numbers(file: IO[bytes]) -> np.ndarray:
-    try:
-        array = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, MemoryError) as error:
-        raise ValueError(f"it is truncated, or not a plain array of numbers ({error})") from error
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"it holds {array.dtype} values where numbers are expected")
-    return array
-
-
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears under its name only once it is whole."""
+    """A file that appears under its name only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -3,28 +3,28 @@
 Text formats are parsed here because trimesh fails on ordinary files: polygons in OFF, a BOM, UTF-16, comments.
 """
 
-import csv
 import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from accel_train.errors import InputError, require
-from accel_train.recipes.io.files import plain_text, read_array, reading
+from accel_train.recipes.io.arrays import read_npy
+from accel_train.recipes.io.files import MAX_BYTES, reading
 from accel_train.recipes.io.ply import parse_ply
-from accel_train.recipes.io.polygons import triangulate
+from accel_train.recipes.io.polygons import Polygons, triangulate
+from accel_train.recipes.io.tables import read_table
+from accel_train.recipes.io.text import plain_numbers, plain_text
 from accel_train.reporting.previews import Mesh
 
-Parsed = tuple[np.ndarray, Any]  # vertices [V, 3] in float64, and polygons
+Parsed = tuple[np.ndarray, Polygons]  # vertices [V, 3] in float64, and polygons
 
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:
     """Numbered lines, without comments and empty ones."""
-    text = re.sub(r"\\[ \t]*\n(?=[ \t]*[-+.\d])", " ", plain_text(data)).replace("\u2212", "-")
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(plain_numbers(plain_text(data)).split("\n"), 1):
         if line := line.partition("#")[0].strip():
             yield number, line
 
@@ -100,36 +100,8 @@ def _parse_glb(data: bytes) -> Parsed:
     return np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
 
 
-def _cells(line: str) -> list[str]:
-    # A comma is a decimal mark only where something else separates the columns.
-    spaced = "," not in line or re.fullmatch(r"[^\s,.]+(,\d\S*)?(\s+[^\s,]+(,\d\S*)?){2,}", line)
-    delimiter = next((mark for mark in ";|" if mark in line), None if spaced else ",")
-    cells = line.split(delimiter) if not delimiter or '"' not in line else next(csv.reader([line], delimiter=delimiter))
-    return [cell.strip().strip("\"'") for cell in cells]
-
-
-def _parse_xyz(data: bytes) -> Parsed:
-    """A table with a point in each row. A header that names x, y and z picks the columns; else the first three."""
-    points: list[list[float]] = []
-    columns, width = [0, 1, 2], 0
-    for number, line in _lines(data):
-        cells = _cells(line.removeprefix("//").strip())
-        if not points:
-            names = [re.sub(r"\s*[(\[].*", "", cell).lower() for cell in cells if not cell.startswith(("(", "["))]
-            if {"x", "y", "z"} <= set(names):
-                columns = [names.index(axis) for axis in "xyz"]
-                continue
-            if sum(bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan|inf", name)) for name in names) < 2:
-                continue  # a title or a count
-        if any(cells) and not line.startswith(("//", "%")):
-            points.append(_point([cells[column] for column in columns if column < len(cells)], number))
-            if len(cells) != (width := width or len(cells)):
-                raise ValueError(f"line {number} has {len(cells)} columns, and the lines before it have {width}")
-    return np.array(points).reshape(-1, 3), []
-
-
 _MESH_PARSERS = {".obj": _parse_obj, ".off": _parse_off, ".ply": parse_ply, ".stl": _parse_stl, ".glb": _parse_glb}
-_POINT_PARSERS = {".ply": parse_ply} | dict.fromkeys((".xyz", ".txt", ".csv", ".pts"), _parse_xyz)
+_TABLE_SUFFIXES = (".xyz", ".txt", ".csv", ".pts")
 MESH_FORMATS = "OBJ, OFF, PLY, STL or GLB"
 
 
@@ -144,19 +116,26 @@ def is_geometry(path: Path) -> bool:
 def read_geometry(path: Path) -> Mesh:
     """A mesh or a point cloud, which has no faces, in float64 and in the file's own coordinates."""
     suffix = path.suffix.lower()
-    polygons: Any
+    polygons: Polygons = []
     with reading(path):
         if suffix == ".npy":
-            vertices, polygons = read_array(path).astype(np.float64), []
-            if vertices.ndim != 2 or vertices.shape[1] < 3 or vertices.shape[0] == 3 < vertices.shape[1]:
-                raise ValueError(f"it should hold a row of x, y, z for each point, not shape {list(vertices.shape)}")
-        elif parse := (_MESH_PARSERS | _POINT_PARSERS).get(suffix):
-            vertices, polygons = parse(path.read_bytes())
+            vertices = _read_point_array(path)
+        elif suffix in _TABLE_SUFFIXES:
+            vertices = np.array(read_table(path, ("x", "y", "z"), max_bytes=MAX_BYTES).columns, np.float64).T.copy()
+        elif suffix in _MESH_PARSERS:
+            vertices, polygons = _MESH_PARSERS[suffix](path.read_bytes())
         else:
             raise ValueError(f"the format is unknown. Give a mesh ({MESH_FORMATS}) or points (PLY, XYZ or NPY).")
         if not len(vertices):
             raise ValueError("it holds no points")
         return Mesh(vertices[:, :3], triangulate(vertices, polygons))
+
+
+def _read_point_array(path: Path) -> np.ndarray:
+    points = read_npy(path).astype(np.float64)
+    if points.ndim != 2 or points.shape[1] < 3 or points.shape[0] == 3 < points.shape[1]:
+        raise ValueError(f"it should hold a row of x, y, z for each point, not shape {list(points.shape)}")
+    return points
 
 
 def check_points(points: np.ndarray, path: Path, name: str = "points") -> np.ndarray:

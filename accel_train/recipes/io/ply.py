@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from accel_train.recipes.io.files import plain_text
+from accel_train.recipes.io.polygons import Polygons
+from accel_train.recipes.io.text import plain_text
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -22,7 +23,7 @@ class _Element:
     columns: list[tuple[str, np.dtype, np.dtype | None]] = field(default_factory=list)  # name, type, a list's length
 
 
-def parse_ply(data: bytes) -> tuple[np.ndarray, Any]:
+def parse_ply(data: bytes) -> tuple[np.ndarray, Polygons]:
     """Vertices [V, 3] in float64, and polygons, of which a point cloud has none."""
     if b"\0" in data[:4]:
         data = plain_text(data).encode()

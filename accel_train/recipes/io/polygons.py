@@ -6,9 +6,11 @@ import numpy as np
 
 MAX_CORNERS = 10_000
 
+Polygons = Sequence[Sequence[int]] | np.ndarray  # the vertex indices of each
+
 
 @np.errstate(all="ignore")  # faces with non-finite corners are dropped later
-def triangulate(vertices: np.ndarray, polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
+def triangulate(vertices: np.ndarray, polygons: Polygons) -> np.ndarray:
     """Triangles [F, 3] that cover the polygons, concave ones too, and keep their orientation."""
     by_size: dict[int, list] = {}
     for polygon in polygons:

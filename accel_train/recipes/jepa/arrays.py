@@ -1,17 +1,12 @@
 """Images and labels that come as arrays: IDX files, such as MNIST's, and NPZ archives."""
 
-import struct
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from accel_train.errors import InputError
-from accel_train.recipes.io.idx import read_idx
-
-MAX_BYTES = 64 * 2**30
-_DAMAGE = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, MemoryError)
+from accel_train.recipes.io.arrays import list_npz, read_npz
+from accel_train.recipes.io.idx import MAX_BYTES, read_idx
 
 
 def _read_idx_pair(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
@@ -19,26 +14,26 @@ def _read_idx_pair(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     return read_idx(path), read_idx(labels) if labels != path and labels.exists() else None
 
 
-def _read_npz(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray | None]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
-                raise ValueError("it unpacks to more than 64 GiB")
-            names = list(archive)
-            key = key or next(
-                (name for name in ("images", "x", "X") if name in names), names[0] if len(names) == 1 else None
-            )
-            if key in names:
-                partners = (key.replace("images", "labels"), "y" + key[1:], "labels", "y")
-                return archive[key], next((archive[name] for name in partners if name != key and name in names), None)
-    except _DAMAGE as error:
-        raise InputError(f"cannot read {path}: {error}. Save it again with numpy.savez.") from error
-    raise InputError(f"{path} holds the arrays {names}. Set the dataset's `key` to the one with the images.")
+def _read_npz_pair(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray | None]:
+    names = list(list_npz(path, max_bytes=MAX_BYTES))
+    if not key:
+        usual = [name for name in ("images", "x", "X") if name in names]
+        key = usual[0] if usual else None
+    if not key and len(names) == 1:
+        key = names[0]
+    if key is None or key not in names:
+        raise InputError(f"{path} holds the arrays {names}. Set the dataset's `key` to the one with the images.")
+    partners = (key.replace("images", "labels"), "y" + key[1:], "labels", "y")
+    label_key = next((name for name in partners if name != key and name in names), None)
+    if label_key is None:
+        return read_npz(path, key, max_bytes=MAX_BYTES)[key], None
+    arrays = read_npz(path, key, label_key, any_dtype=[label_key], max_bytes=MAX_BYTES)
+    return arrays[key], arrays[label_key]
 
 
 def read_arrays(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray]:
     """uint8 images [N, H, W] or [N, H, W, 3 | 4], and their int64 labels [N], which are -1 where there are none."""
-    images, labels = _read_npz(path, key) if path.suffix.lower() == ".npz" else _read_idx_pair(path)
+    images, labels = _read_npz_pair(path, key) if path.suffix.lower() == ".npz" else _read_idx_pair(path)
     images = _as_images(images, path)
     if labels is None:
         return images, np.full(len(images), -1)

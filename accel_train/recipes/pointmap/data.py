@@ -2,7 +2,6 @@
 
 import json
 import random
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch.utils.data import Dataset
 
 from accel_train.errors import InputError, suggest
 from accel_train.recipes.colors import jitter_colors
+from accel_train.recipes.io.arrays import read_npz
 from accel_train.recipes.io.images import read_depth, read_image
 from accel_train.recipes.pointmap import frames, views
 from accel_train.recipes.pointmap.frames import Frame, Shot
@@ -184,10 +184,10 @@ class Co3D(_Pairs):
 
 def _co3d_camera(path: Path) -> tuple[np.ndarray, np.ndarray, float]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as camera:
-            pose, intrinsics, farthest = camera["camera_pose"], camera["camera_intrinsics"], camera["maximum_depth"]
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path}: {error}. Replace it, or unlist the frame.") from error
+        camera = read_npz(path, "camera_pose", "camera_intrinsics", "maximum_depth")
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}. Replace it, or unlist the frame.") from error
+    pose, intrinsics, farthest = camera["camera_pose"], camera["camera_intrinsics"], camera["maximum_depth"]
     if pose.shape != (4, 4) or not np.isfinite(pose).all():
         raise InputError(f"the camera_pose in {path} is not a finite 4×4 matrix. Correct it, or unlist the frame.")
     return pose, frames.as_intrinsics(intrinsics.ravel(), path), np.nan_to_num(farthest).item()

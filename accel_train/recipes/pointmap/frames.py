@@ -1,5 +1,6 @@
 """Finding and reading posed RGB-D frames, as 7-Scenes and ScanNet keep them."""
 
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +12,8 @@ from PIL import Image
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.images import is_image
-from accel_train.recipes.io.tables import read_lines, read_table
+from accel_train.recipes.io.splits import Listed, read_split
+from accel_train.recipes.io.tables import read_table
 from accel_train.runtime.console import warn
 
 _KINDS = {
@@ -73,24 +75,25 @@ def find_sequences(root: Path, split: Path | None) -> dict[Path, list[Frame]]:
 def _listed(root: Path, split: Path | None) -> list[Path]:
     if split is None:
         return [root]
-    folders = []
-    for number, name in read_lines(split):
-        if name.startswith("#"):
-            continue
-        folder = root / name.strip('"').replace("\\", "/")
-        if not folder.is_dir() and (match := re.fullmatch(r"sequence(\d+)", name)):  # as 7-Scenes lists them
-            folder = root / f"seq-{int(match[1]):02}"
-        if not folder.is_dir():
-            known = sorted(path.name for path in root.glob("*/"))
-            raise InputError(f"{split}, line {number}: {root} has no folder {name!r}. {suggest(name, known)}")
-        folders.append(folder)
+    folders = [_listed_folder(root, split, entry) for entry in read_split(split)]
     if not folders:
         raise InputError(f"{split} is empty. List one folder on each line.")
     return folders
 
 
+def _listed_folder(root: Path, split: Path, entry: Listed) -> Path:
+    names = [entry.verbatim, entry.name]
+    if match := re.fullmatch(r"sequence(\d+)", entry.name):  # as 7-Scenes lists them
+        names.append(f"seq-{int(match[1]):02}")
+    for name in names:
+        if os.path.isdir(root / name):  # unlike Path.is_dir, false for a name that a comment makes too long
+            return root / name
+    known = sorted(path.name for path in root.glob("*/"))
+    raise InputError(f"{split}, line {entry.line}: {root} has no folder {entry.name!r}. {suggest(entry.name, known)}")
+
+
 def _numbers(path: Path) -> np.ndarray:
-    return np.array(read_table(path)[1], float).T.ravel()
+    return np.array(read_table(path).columns, float).T.ravel()
 
 
 def read_pose(path: Path) -> np.ndarray:

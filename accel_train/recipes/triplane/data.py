@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError, require
-from accel_train.recipes.io.files import array_names, read_array, read_arrays
+from accel_train.recipes.io.arrays import list_npz, read_npy, read_npz
 from accel_train.recipes.io.meshes import check_points, is_mesh, read_geometry
 from accel_train.recipes.triplane.label import cached_labels
 from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes
@@ -76,18 +76,18 @@ class Shapes(ShapeSamples):
         entry = self._entries[index]
         path = entry.path
         if _is_onet(path):  # its shapes span ±0.5, and it has no near queries
-            points, labels = _queries(read_arrays(path, "points", "occupancies"), "points", "occupancies", path)
+            points, labels = _queries(read_npz(path, "points", "occupancies"), "points", "occupancies", path)
             points, arrays = 2 * points, {}
         else:
             optional = ("near_points", "near_label", "surface_points")
-            arrays = read_arrays(path, "vol_points", "vol_label", optional=optional)
+            arrays = read_npz(path, "vol_points", "vol_label", optional=optional)
             points, labels = _queries(arrays, "vol_points", "vol_label", path)
         near = _queries(arrays, "near_points", "near_label", path) if "near_points" in arrays else (points, labels)
         if "surface_points" in arrays:
             surface = _points(arrays["surface_points"], path, "surface_points")
         elif self._has_surfaces:
             file = _surface_file(path)
-            surface = _points(read_arrays(file, "points")["points"], file, "points") * _scale(path)
+            surface = _points(read_npz(file, "points")["points"], file, "points") * _scale(path)
         else:
             surface = _between_labels(*near, path)
         return Shape(points, labels, *near, surface, entry.category)
@@ -115,17 +115,17 @@ class Shapes(ShapeSamples):
 
 
 def _is_onet(path: Path) -> bool:
-    return path.name == "points.npz" and "vol_points" not in array_names(path)
+    return path.name == "points.npz" and "vol_points" not in list_npz(path)
 
 
 def _surface_file(path: Path) -> Path:
     """Where the surface points of this file of queries belong. Its own keys are checked on the way."""
     if _is_onet(path):
-        array_names(path, "points", "occupancies")
+        list_npz(path, "points", "occupancies")
         return path.with_name("pointcloud.npz")
-    names = array_names(path, "vol_points", "vol_label")
+    names = list_npz(path, "vol_points", "vol_label")
     if {"near_points", "near_label"} & set(names):
-        array_names(path, "near_points", "near_label")
+        list_npz(path, "near_points", "near_label")
     return path if "surface_points" in names else companion(path.parent) / "4_pointcloud" / path.name
 
 
@@ -141,7 +141,7 @@ def _scale(path: Path) -> np.float32:
     """What brings the surface and the scans of this file of queries into the frame where it spans [-1, 1]."""
     if _is_onet(path):
         return np.float32(2)
-    scale = read_array(file := path.with_suffix(".npy"))
+    scale = read_npy(file := path.with_suffix(".npy"))
     if scale.size != 1 or not 0 < scale.item() < np.inf:
         raise InputError(f"{file} must hold one positive number, the shape's scale")
     return np.float32(scale.item())
@@ -172,7 +172,7 @@ def _view(entry: Entry, image: str, shape: tuple[int, ...] | None = None) -> tup
     """An image's features [tokens, width] and its projection [4, 4]."""
     features_file = _extras(entry, "7_img_features") / f"{Path(image).stem}.npz"
     matrix_file = _extras(entry, "8_proj_matrix") / f"{Path(image).stem}.npy"
-    features, matrix = read_arrays(features_file, "img_features")["img_features"], read_array(matrix_file)
+    features, matrix = read_npz(features_file, "img_features")["img_features"], read_npy(matrix_file)
     for file, array, wanted in ((features_file, features, shape or features.shape[-2:]), (matrix_file, matrix, (4, 4))):
         if array.shape != wanted or not np.isfinite(array).all():
             raise InputError(f"{file} must hold finite values of shape {list(wanted)}. It has {list(array.shape)}.")

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.recipes.io.files import plain_text, reading
+from accel_train.recipes.io.files import MAX_BYTES, reading
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh
+from accel_train.recipes.io.splits import read_split
+from accel_train.recipes.io.text import read_text
 
 # The folder of a layout's queries, and the one beside it that holds surfaces, scans and images.
 _COMPANIONS = {"ShapeNetV2_point": "ShapeNetV2_watertight", "occ_data": "other_data"}
@@ -22,6 +24,13 @@ class Entry(NamedTuple):
     name: str
     category: str
     path: Path
+    scans: Sequence[str] = ()
+    images: Sequence[str] = ()
+
+
+class _Extras(NamedTuple):
+    """What a split list says of a shape besides its name."""
+
     scans: Sequence[str] = ()
     images: Sequence[str] = ()
 
@@ -83,29 +92,29 @@ def _listed(folder: Path, base: Path, split: str, prefer_json: bool) -> Iterator
     if not (path := next((lists[name] for name in names if name in lists), None)):
         raise InputError(f"{folder} has no list for the split {split!r}, only {abridged(lists)}. Set `split` to one.")
     meshes: dict[str, Path] | None = None
-    for name, (scans, images) in (_read_json(path) if path.suffix.lower() == ".json" else _read_list(path)).items():
+    listed = _read_json(path) if path.suffix.lower() == ".json" else _read_list(path)
+    for name, extras in listed.items():
         candidates = (folder / f"{name}.npz", folder / name / "points.npz", folder / name)
         if not (file := next((file for file in candidates if file.is_file()), None)):
             if meshes is None:
                 meshes = {_name(file, folder): file for file in files_under(folder) if is_mesh(file)}
             if not (file := meshes.get(name)):
                 raise InputError(f"{path} lists {name!r}, but there is no {candidates[0]}, {candidates[1]} or mesh.")
-        yield _entry(file, base)._replace(scans=scans, images=images)
+        yield _entry(file, base)._replace(scans=extras.scans, images=extras.images)
 
 
-def _read_list(path: Path) -> dict[str, tuple[Sequence[str], Sequence[str]]]:
+def _read_list(path: Path) -> dict[str, _Extras]:
+    return {entry.name.removesuffix(".npz"): _Extras() for entry in read_split(path, MAX_BYTES)}
+
+
+def _read_json(path: Path) -> dict[str, _Extras]:
     with reading(path):
-        lines = plain_text(path.read_bytes()).splitlines()
-    names = (re.sub(r"^\s*#.*|\s#\s.*", "", line).strip('",;\t ').replace("\\", "/") for line in lines)
-    return {name.removesuffix(".npz"): ((), ()) for name in names if name}
-
-
-def _read_json(path: Path) -> dict[str, tuple[Sequence[str], Sequence[str]]]:
-    with reading(path):
-        rows = json.loads(plain_text(path.read_bytes()))
+        rows = json.loads(read_text(path, MAX_BYTES))
     if not isinstance(rows, list) or not all(isinstance(row, dict) and "model_id" in row for row in rows):
         raise InputError(f"{path} must hold a list of objects, each with the key model_id")
-    return {str(row["model_id"]): (row.get("partial_filenames", ()), row.get("image_filenames", ())) for row in rows}
+    return {
+        str(row["model_id"]): _Extras(row.get("partial_filenames", ()), row.get("image_filenames", ())) for row in rows
+    }
 
 
 def _unlisted(base: Path) -> Iterator[Entry]:

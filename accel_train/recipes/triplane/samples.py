@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from accel_train.errors import InputError
-from accel_train.recipes.io.files import cache_folder, read_array, writing
+from accel_train.recipes.io.arrays import read_npy
+from accel_train.recipes.io.files import cache_folder, writing
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
 from accel_train.recipes.triplane.vae import fingerprint, load_vae
@@ -162,7 +163,7 @@ class ShapeSamples(Dataset[dict[str, Any]]):
             with torch.no_grad(), torch.autocast("cpu", enabled=False), writing(path) as file:
                 posterior = self._vae.encode(torch.from_numpy(surface[None]), self._vae.diffusion_resolution)
                 np.save(file, torch.cat(posterior).half().numpy())
-        return read_array(path).astype(np.float32)
+        return read_npy(path).astype(np.float32)
 
     @staticmethod
     def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
