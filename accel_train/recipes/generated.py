@@ -1,14 +1,16 @@
 """What the datasets that need no download have in common."""
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from accel_train.errors import InputError
 
+SampleT = TypeVar("SampleT")
 
-class Generated(Dataset[Any]):
+
+class Generated(Dataset[SampleT]):
     """`count` samples, each a function of `seed` and its index. Sets with different seeds share no sample."""
 
     def __init__(self, count: int, seed: int) -> None:

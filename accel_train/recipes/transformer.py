@@ -37,7 +37,7 @@ class Rotary:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int, turn_q: Rotary | None, turn_k: Rotary | None) -> Tensor:
-    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v))
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     if turn_q is not None and turn_k is not None:
         q, k = turn_q(q), turn_k(k)
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)

@@ -19,7 +19,7 @@ from recipes.triplane_files import (
 from accel_train import InputError
 from accel_train.recipes.triplane import GeneratedShapes, Shapes, solids
 from accel_train.recipes.triplane.geometry import partial_scan
-from accel_train.recipes.triplane.solids import Part
+from accel_train.recipes.triplane.solids import Solid
 
 SHAPES = {name: box_shape(number) for number, name in enumerate(["b 1", "é", "a.2"])}
 SMALL = {"surface_points": 300, "near_queries": 16}
@@ -163,12 +163,12 @@ def test_a_scan_of_a_sphere_is_the_near_half():
 @pytest.mark.parametrize(("kind", "volume"), [("box", 8), ("ball", 4.189), ("cylinder", 6.283), ("ring", 0.9253)])
 def test_solids_have_their_textbook_volumes(kind, volume):
     points = np.random.default_rng(0).uniform(-1, 1, (200_000, 3))
-    inside = solids.level([Part(kind, np.full(3, 0.1), np.diag([0.9, 0.5, 0.8]))], points) > 0
+    inside = solids.level([Solid(kind, np.full(3, 0.1), np.diag([0.9, 0.5, 0.8]))], points) > 0
     assert 8 * inside.mean() == pytest.approx(volume * 0.36, rel=0.03)
 
 
 def test_a_stretched_solid_is_sampled_by_area():
-    points = solids.surface([Part("cylinder", np.zeros(3), np.diag([1, 1, 0.25]))], 20_000, np.random.default_rng(0))
+    points = solids.surface([Solid("cylinder", np.zeros(3), np.diag([1, 1, 0.25]))], 20_000, np.random.default_rng(0))
     assert np.isclose(np.abs(points[:, 2]), 0.25).mean() == pytest.approx(2 / 3, abs=0.01)  # 2π of 3π
 
 

@@ -21,14 +21,25 @@ from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.images import SUFFIXES, read_image
 from accel_train.runtime.console import warn
 
-_PARTS = {
+_KINDS = {
     "img_0": SUFFIXES,
     "img_1": SUFFIXES,
     "flow_01": flow_files.READERS,
     "flow_10": flow_files.READERS,
     "event": event_files.READERS,
 }
-_NAME = re.compile(rf"(.+)-({'|'.join(_PARTS)})")
+_NAME = re.compile(rf"(?P<sample>.+)-(?P<kind>{'|'.join(_KINDS)})")
+
+
+def _files_by_sample(folders: list[Path]) -> dict[str, dict[str, Path]]:
+    """Each sample's files, by their kind."""
+    found: dict[str, dict[str, Path]] = defaultdict(dict)
+    for folder in folders:
+        for path in files_under(folder):
+            match = _NAME.fullmatch(path.relative_to(folder).with_suffix("").as_posix())
+            if match and path.suffix.lower() in _KINDS[match["kind"]]:
+                found[match["sample"]].setdefault(match["kind"], path)  # a .flo comes before a picture of it
+    return found
 
 
 class FlyingChairs2(Dataset[samples.Sample]):
@@ -60,55 +71,53 @@ class FlyingChairs2(Dataset[samples.Sample]):
                 f"threshold starts at 0.01, color_jitter at 0 and crop at 1: got {threshold}, {color_jitter}, {crop}"
             )
         folder, event_folder = Path(root) / split, Path(root) / f"events_{split}"
-        found: dict[str, dict[str, Path]] = defaultdict(dict)
-        for place in (folder, event_folder) if event_folder.is_dir() else (folder,):
-            for path in files_under(place):
-                name = _NAME.fullmatch(path.relative_to(place).with_suffix("").as_posix())
-                if name and path.suffix.lower() in _PARTS[name[2]]:
-                    found[name[1]].setdefault(name[2], path)  # a .flo comes before a picture of it
-        self.items = [(name, parts) for name, parts in found.items() if parts.keys() != {"event"}]
-        if not self.items:
+        found = _files_by_sample([folder, event_folder] if event_folder.is_dir() else [folder])
+        self.files = {name: files for name, files in found.items() if files.keys() != {"event"}}
+        self.names = list(self.files)
+        if not self.names:
             raise InputError(f"{folder} has no samples. Name their files <id>-img_0.png, -img_1.png and -flow_01.flo.")
-        present = {part for parts in found.values() for part in parts}
+        present = {kind for files in found.values() for kind in files}
         if events == "auto":
             events = "files" if "event" in present else "simulate"
             if events == "simulate":
                 warn(f"there are no events in {event_folder}, so they are simulated from the flow")
         self.directions = ["flow_01", "flow_10"] if "flow_10" in present else ["flow_01"]
-        for sample, parts in self.items:
-            for part in ("img_0", "img_1", *self.directions, *(["event"] if events == "files" else [])):
-                if part not in parts:
-                    where = event_folder if part == "event" else folder
+        needed = dict.fromkeys(["img_0", "img_1", *self.directions], folder)
+        if events == "files":
+            needed["event"] = event_folder
+        for name, files in self.files.items():
+            for kind, place in needed.items():
+                if kind not in files:
                     raise InputError(
-                        f"{where / sample}-{part}.* is missing. Add it, or remove that sample's other files."
+                        f"{place / name}-{kind}.* is missing. Add it, or remove that sample's other files."
                     )
         self.events, self.threshold = events, threshold
         self.crop, self.augment, self.color_jitter = crop, augment, color_jitter
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.names)
 
     def sample_name(self, index: int) -> str:
-        return self.items[index][0]
+        return self.names[index]
 
     def __getitem__(self, index: int) -> samples.Sample:
-        parts = self.items[index][1]
-        frames = [np.asarray(read_image(parts[name]), np.float32) for name in ("img_0", "img_1")]
-        flows = [read_flow(parts[name]) for name in self.directions]
+        files = self.files[self.names[index]]
+        frames = [np.asarray(read_image(files[name]), np.float32) for name in ("img_0", "img_1")]
+        flows = [read_flow(files[name]) for name in self.directions]
         height, width = frames[0].shape[:2]
         for name, array in zip(("img_1", *self.directions), (frames[1], *(valid for _, valid in flows)), strict=True):
             if array.shape[:2] != (height, width):
                 raise InputError(
-                    f"{parts[name]} must be {width}×{height} like its image, not {array.shape[1]}×{array.shape[0]}"
+                    f"{files[name]} must be {width}×{height} like its image, not {array.shape[1]}×{array.shape[0]}"
                 )
         if self.crop and (self.crop[0] > height or self.crop[1] > width):
             raise InputError(
-                f"{parts['img_0']} is too small for the crop {list(self.crop)}. Set at most [{height}, {width}]."
+                f"{files['img_0']} is too small for the crop {list(self.crop)}. Set at most [{height}, {width}]."
             )
 
         images, voxels = np.stack(frames), None
         if self.events == "files":
-            voxels = voxelize(read_events(parts["event"], height, width), height, width)
+            voxels = voxelize(read_events(files["event"], height, width), height, width)
         elif self.events == "simulate":
             voxels = voxelize(simulate(images, flows[0][0], self.threshold), height, width)
         if self.augment and self.color_jitter:

@@ -105,18 +105,22 @@ class MotionEncoder(nn.Module):
         super().__init__()
         c64, c128, c192, c256 = (channels(published, width) for published in (64, 128, 192, 256))
         self.convc1, self.convc2 = _conv(lookups, c256, 1), _conv(c256, c192, 3)
-        if events:
-            self.conve1, self.conve2 = _conv(c256, c128, 1), _conv(c128, c64, 3)
+        self.conve1 = _conv(c256, c128, 1) if events else None
+        self.conve2 = _conv(c128, c64, 3) if events else None
         self.convf1, self.convf2 = _conv(2, c128, 7), _conv(c128, c64, 3)
         self.conv = _conv(c192 + c64 * (1 + events), c128 - 2, 3)
 
     def encode_events(self, events: Tensor) -> Tensor:
-        """The part that is the same in every iteration."""
+        """What is the same in every iteration."""
+        assert self.conve1 is not None and self.conve2 is not None
         return self.conve2(self.conve1(events).relu())
 
     def forward(self, correlation: Tensor, flow: Tensor, events: Tensor | None) -> Tensor:
-        parts = [self.convc2(self.convc1(correlation).relu()), events, self.convf2(self.convf1(flow).relu())]
-        return torch.cat([self.conv(torch.cat([part for part in parts if part is not None], 1).relu()).relu(), flow], 1)
+        matches = self.convc2(self.convc1(correlation).relu())
+        motion = self.convf2(self.convf1(flow).relu())
+        features = [matches, motion] if events is None else [matches, events, motion]
+        mixed = self.conv(torch.cat(features, 1).relu()).relu()
+        return torch.cat([mixed, flow], 1)
 
 
 class SeparableGru(nn.Module):

@@ -2,13 +2,24 @@
 
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Sample = dict[str, Tensor]
-FORWARD, BACKWARD = ("flow_gt", "flow_valid"), ("flow10_gt", "flow10_valid")
+
+
+class FlowKeys(NamedTuple):
+    """Where a sample keeps the truth of one direction."""
+
+    flow: str
+    valid: str
+
+
+FORWARD = FlowKeys("flow_gt", "flow_valid")
+BACKWARD = FlowKeys("flow10_gt", "flow10_valid")
 
 
 def make_sample(
@@ -16,8 +27,8 @@ def make_sample(
 ) -> Sample:
     """From `images` [2, H, W, 3], the (flow, valid) of one or both directions, and event voxels."""
     arrays = {"image1": images[0].transpose(2, 0, 1), "image2": images[1].transpose(2, 0, 1)}
-    for (flow_key, valid_key), (flow, valid) in zip((FORWARD, BACKWARD), flows, strict=False):
-        arrays |= {flow_key: flow, valid_key: valid[None]}
+    for keys, (flow, valid) in zip((FORWARD, BACKWARD), flows, strict=False):
+        arrays |= {keys.flow: flow, keys.valid: valid[None]}
     if voxels is not None:
         arrays |= {"event_voxel": voxels, "event_valid": voxels.any(0, keepdims=True)}
         if len(flows) > 1:
@@ -35,6 +46,6 @@ def crop(sample: Sample, size: tuple[int, int], at_random: bool) -> Sample:
 def mirror(sample: Sample, component: int) -> Sample:
     """Flipped left to right (0) or top to bottom (1), with that component of the flow negated."""
     flipped = {name: value.flip(2 - component) for name, value in sample.items()}
-    for name in flipped.keys() & {FORWARD[0], BACKWARD[0]}:
+    for name in flipped.keys() & {FORWARD.flow, BACKWARD.flow}:
         flipped[name][component] *= -1
     return flipped

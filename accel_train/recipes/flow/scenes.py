@@ -12,7 +12,7 @@ from accel_train.recipes.generated import Generated
 _TEXELS = 48
 
 
-class MovingLayers(Generated):
+class MovingLayers(Generated[Sample]):
     """A background and two or three blobs, each with its own texture and motion, with flow in both directions.
 
     Args:

@@ -15,7 +15,7 @@ from accel_train.mean import Mean
 from accel_train.recipes.flow import events, scores
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
-from accel_train.recipes.flow.samples import BACKWARD, FORWARD
+from accel_train.recipes.flow.samples import BACKWARD, FORWARD, FlowKeys
 from accel_train.recipes.io.events import READERS as EVENT_READERS
 from accel_train.recipes.io.events import read_events
 from accel_train.recipes.io.flow import write_flo
@@ -45,9 +45,9 @@ def _padded(maps: Tensor, mode: str) -> Tensor:
     height, width = maps.shape[2:]
     if height * width > MAX_PIXELS:
         raise InputError(f"{width}×{height} pixels are more than the limit of 2560×1440. Crop or scale the input.")
-    return F.pad(
-        maps.float(), (0, max(-width % STRIDE, 2 * STRIDE - width), 0, max(-height % STRIDE, 2 * STRIDE - height)), mode
-    )
+    right = max(-width % STRIDE, 2 * STRIDE - width)
+    down = max(-height % STRIDE, 2 * STRIDE - height)
+    return F.pad(maps.float(), (0, right, 0, down), mode)
 
 
 def _as_input(image: Tensor) -> Tensor:
@@ -74,10 +74,9 @@ class _RecurrentFlow(Task):
         self.fnet = Encoder(3, channels(256, width), width, "instance")
         self.cnet = Encoder(3, 2 * channels(128, width), width, "batch")
         self.update_block = UpdateBlock(levels * (2 * radius + 1) ** 2, width, with_events)
-        parts = {
-            name: [part for part in preset if with_events or hasattr(self, part)] for name, preset in _PRESETS.items()
-        }
-        self.freeze_presets = {name: preset for name, preset in parts.items() if preset}
+        absent = () if with_events else ("enet", "fusion")
+        presets = {name: [module for module in preset if module not in absent] for name, preset in _PRESETS.items()}
+        self.freeze_presets = {name: preset for name, preset in presets.items() if preset}
 
     def _features(self, image: Tensor) -> Tensor:
         return self.fnet(_as_input(image))
@@ -88,8 +87,8 @@ class _RecurrentFlow(Task):
         flows = self.update_block(correlation, context, event_features, self.iterations)
         return flows[..., : image.shape[2], : image.shape[3]]
 
-    def _flow_terms(self, flows: Tensor, batch: Tensors, keys: tuple[str, str]) -> tuple[Tensor, Mean]:
-        truth, valid = scores.known(batch[keys[0]], batch[keys[1]], _MAX_FLOW)
+    def _flow_terms(self, flows: Tensor, batch: Tensors, keys: FlowKeys) -> tuple[Tensor, Mean]:
+        truth, valid = scores.known(batch[keys.flow], batch[keys.valid], _MAX_FLOW)
         error = scores.masked_mean(scores.length(flows[-1].detach() - truth), valid)
         return scores.sequence_loss(flows, truth, valid, self.gamma), error
 
@@ -99,14 +98,12 @@ class _RecurrentFlow(Task):
         truth, valid = scores.known(batch["flow_gt"], batch["flow_valid"])
         results = scores.flow_scores(flow, truth, valid)
         if "event_voxel" in batch:
-            fired = (
-                batch["event_valid"].reshape_as(valid) >= 0.5
-                if "event_valid" in batch
-                else (batch["event_voxel"] > 0).any(1)
-            )
-            results |= {
-                f"emasked_{name}": mean for name, mean in scores.flow_scores(flow, truth, valid & fired).items()
-            }
+            if "event_valid" in batch:
+                fired = batch["event_valid"].reshape_as(valid) >= 0.5
+            else:
+                fired = (batch["event_voxel"] > 0).any(1)
+            masked = scores.flow_scores(flow, truth, valid & fired)
+            results |= {f"emasked_{name}": mean for name, mean in masked.items()}
         return results
 
     def preview(self, batch: Tensors) -> dict[str, Tensor]:
@@ -128,9 +125,8 @@ class _RecurrentFlow(Task):
         for (path, partner), (flo, png) in zip(pairs, written, strict=True):
             image = _read_input(path)
             sample = {"image1": image} | self._read_partner(partner, *image.shape[1:])
-            flow = self.predict(
-                {name: value[None].to(self.fnet.conv1.weight.device) for name, value in sample.items()}
-            )["flows"][-1, 0].cpu()
+            batch = {name: value[None].to(self.fnet.conv1.weight.device) for name, value in sample.items()}
+            flow = self.predict(batch)["flows"][-1, 0].cpu()
             write_flo(flo, flow.numpy())
             write_png(png, scores.flow_colors(flow, float(scores.length(flow).max())))
         return [path for pair in written for path in pair]
@@ -256,7 +252,8 @@ class DCEIFlow(_RecurrentFlow):
         return {"loss": loss, "flow_loss": flow_loss, "feature_loss": feature_loss, "epe": error}
 
     def _read_partner(self, path: Path, height: int, width: int) -> dict[str, Tensor]:
-        return {"event_voxel": torch.from_numpy(events.voxelize(read_events(path, height, width), height, width))}
+        voxels = events.voxelize(read_events(path, height, width), height, width)
+        return {"event_voxel": torch.from_numpy(voxels)}
 
     def infer(self, inputs: list[Path], out: Path) -> list[Path]:
         """Write a .flo file and its picture for each image. Give as many event files as images, in the same order."""

@@ -2,13 +2,16 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from accel_train.errors import InputError, require
 from accel_train.recipes.io.arrays import list_npz, read_npz
 from accel_train.recipes.io.tables import read_table
+
+if TYPE_CHECKING:
+    from h5py import Dataset
 
 MAX_EVENTS = 100_000_000
 _TEXT_COLUMNS = ("t", "x", "y", "p")
@@ -24,17 +27,16 @@ class Events(NamedTuple):
     p: np.ndarray
 
 
-def _stored(array: Any) -> np.ndarray:
+def _stored(array: "Dataset") -> np.ndarray:
     """An HDF5 dataset's values. HDF5 itself would make up those that were never written."""
     if array.size > MAX_EVENTS:
         raise ValueError(f"it claims {array.size:,} events, and the limit is {MAX_EVENTS:,}")
     if array.chunks:
-        whole = array.id.get_num_chunks() >= math.prod(
-            -(-n // c) for n, c in zip(array.shape, array.chunks, strict=True)
-        )
+        chunks = math.prod(math.ceil(side / chunk) for side, chunk in zip(array.shape, array.chunks, strict=True))
+        is_written = array.id.get_num_chunks() >= chunks
     else:
-        whole = array.id.get_storage_size() >= array.nbytes
-    if not whole:
+        is_written = array.id.get_storage_size() >= array.nbytes
+    if not is_written:
         raise ValueError(f"it claims {array.size:,} events, but holds fewer")
     return array[()]
 

@@ -9,7 +9,8 @@ from accel_train.errors import InputError
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))], name
+    runs = re.split(r"(\d+)", name)  # text and digits in turn
+    return [int(run) if i % 2 else run for i, run in enumerate(runs)], name
 
 
 def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:

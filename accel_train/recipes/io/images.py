@@ -46,7 +46,12 @@ def as_rgb(image: Image.Image) -> Image.Image:
     """8-bit RGB, with white behind whatever is transparent."""
     if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else 255
+        if image.mode[0] == "I":
+            white = 65535
+        elif values.max() <= 1:
+            white = 1
+        else:
+            white = 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -55,7 +55,11 @@ def _parse_obj(data: bytes) -> Parsed:
 def _parse_off(data: bytes) -> Parsed:
     lines = _lines(data)
     # ModelNet writes the counts on the first line, straight after "OFF".
-    header = re.sub(r"(?i)^[a-z]*OFF", "", next(lines, (0, ""))[1]).split() or next(lines, (0, ""))[1].split()
+    _, line = next(lines, (0, ""))
+    header = re.sub(r"(?i)^[a-z]*OFF", "", line).split()
+    if not header:
+        _, line = next(lines, (0, ""))
+        header = line.split()
     if len(header) < 2 or not (header[0].isdigit() and header[1].isdigit()):
         raise ValueError("it does not start with OFF and the numbers of vertices and faces")
     vertex_count, face_count = int(header[0]), int(header[1])
@@ -121,7 +125,8 @@ def read_geometry(path: Path) -> Mesh:
         if suffix == ".npy":
             vertices = _read_point_array(path)
         elif suffix in _TABLE_SUFFIXES:
-            vertices = np.array(read_table(path, ("x", "y", "z"), max_bytes=MAX_BYTES).columns, np.float64).T.copy()
+            table = read_table(path, ("x", "y", "z"), max_bytes=MAX_BYTES)
+            vertices = np.array(table.columns, np.float64).T.copy()
         elif suffix in _MESH_PARSERS:
             vertices, polygons = _MESH_PARSERS[suffix](path.read_bytes())
         else:

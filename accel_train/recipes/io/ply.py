@@ -1,10 +1,10 @@
 """PLY files, text or binary. trimesh cannot read binary ones that mix triangles and quads, as Blender's do."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,20 @@ _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TRUNCATED = "it ends before all that its header announces. Copy or export it again."
 
 
+_Values = np.ndarray | list  # of one property, for every row
+
+
+class _Property(NamedTuple):
+    name: str
+    dtype: np.dtype
+    length_dtype: np.dtype | None = None  # for a list
+
+
 @dataclass
 class _Element:
     name: str
     rows: int
-    columns: list[tuple[str, np.dtype, np.dtype | None]] = field(default_factory=list)  # name, type, a list's length
+    columns: list[_Property] = field(default_factory=list)
 
 
 def parse_ply(data: bytes) -> tuple[np.ndarray, Polygons]:
@@ -61,9 +70,9 @@ def _header(text: str) -> tuple[str, list[_Element]]:
                 case ["element", name, rows]:
                     elements.append(_Element(name, int(rows)))
                 case ["property", "list", length, kind, name]:
-                    elements[-1].columns.append((name, dtype(kind), dtype(length)))
+                    elements[-1].columns.append(_Property(name, dtype(kind), dtype(length)))
                 case ["property", kind, name]:
-                    elements[-1].columns.append((name, dtype(kind), None))
+                    elements[-1].columns.append(_Property(name, dtype(kind)))
                 case ["format" | "element" | "property", *_]:
                     raise LookupError(line)
         except (LookupError, TypeError, ValueError, SyntaxError) as error:
@@ -88,10 +97,10 @@ def _row(element: _Element, body: bytes, offset: int) -> Iterator[tuple[str, np.
         offset = end
 
 
-def _table(element: _Element, body: bytes, offset: int) -> tuple[dict[str, Any], int]:
+def _table(element: _Element, body: bytes, offset: int) -> tuple[Mapping[str, _Values], int]:
     """An element's columns by name, and the offset after it."""
     if element.rows <= 0 or not element.columns:
-        return {name: [] for name, _, _ in element.columns}, offset
+        return {column.name: [] for column in element.columns}, offset
     first = np.dtype([(name, value.dtype, value.shape) for name, value, _ in _row(element, body, offset)])
     names = first.names or ()
     lengths = [name for name in names if name.endswith(" length")]
@@ -102,7 +111,7 @@ def _table(element: _Element, body: bytes, offset: int) -> tuple[dict[str, Any],
             return {name: rows[name] for name in names}, end
     if not lengths:
         raise ValueError(_TRUNCATED)
-    columns: dict[str, Any] = {name: [] for name in names}
+    columns: dict[str, list] = {name: [] for name in names}
     for _ in range(element.rows):
         for name, value, end in _row(element, body, offset):
             columns[name].append(value)

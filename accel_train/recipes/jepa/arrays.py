@@ -40,7 +40,9 @@ def read_arrays(path: Path, key: str | None) -> tuple[np.ndarray, np.ndarray]:
     if labels.size != len(images):
         raise InputError(f"{path} has {len(images)} images but labels of shape {labels.shape}. Give one for each.")
     labels = labels.ravel()
-    return images, labels.astype(np.int64) if labels.dtype.kind in "iu" else np.unique(labels, return_inverse=True)[1]
+    if labels.dtype.kind not in "iu":
+        _, labels = np.unique(labels, return_inverse=True)
+    return images, labels.astype(np.int64)
 
 
 def _as_images(array: np.ndarray, path: Path) -> np.ndarray:
@@ -57,7 +59,12 @@ def _as_images(array: np.ndarray, path: Path) -> np.ndarray:
         )
     if array.dtype != np.uint8:
         low, high = array.min(), array.max()
-        white = 65535 if array.dtype.name == "uint16" and high > 255 else 1 if high <= 1 else 255
+        if array.dtype.name == "uint16" and high > 255:
+            white = 65535
+        elif high <= 1:
+            white = 1
+        else:
+            white = 255
         if not 0 <= low <= high <= white:
             raise InputError(f"{path} has pixels from {low} to {high}. Scale them to 0 to 1, or to 0 to 255.")
         array = (array * np.float32(255 / white)).round().astype(np.uint8)

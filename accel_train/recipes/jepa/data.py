@@ -3,7 +3,7 @@
 import math
 import random
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -18,6 +18,11 @@ from accel_train.recipes.jepa.arrays import read_arrays
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 STD = np.array([0.229, 0.224, 0.225], np.float32)
+
+
+class Sample(TypedDict):
+    image: Tensor
+    label: int
 
 
 def normalize(pixels: np.ndarray) -> Tensor:
@@ -40,7 +45,16 @@ def square(image: Image.Image, size: int, crop_scale: tuple[float, float] | None
     return normalize(np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box), np.float32) / 255)
 
 
-class Images(Dataset[dict[str, Any]]):
+def _list_folder(root: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The images' paths below `root`, and their labels, which number the folders at the top."""
+    names = [path.relative_to(root).as_posix() for path in find_images([root])]
+    tops = [name.split("/")[0] if "/" in name else "" for name in names]
+    classes = {top: label for label, top in enumerate(sorted(set(tops) - {""}))}
+    # Arrays, because loader processes would each end up with a copy of a list of a million paths.
+    return np.array(names), np.array([classes.get(top, -1) for top in tops])
+
+
+class Images(Dataset[Sample]):
     """Images in a folder, an IDX file or an NPZ archive.
 
     Args:
@@ -58,15 +72,12 @@ class Images(Dataset[dict[str, Any]]):
         if crop_scale and not 0 < crop_scale[0] <= crop_scale[1] <= 1:
             raise InputError(f"crop_scale must be [low, high] with 0 < low <= high <= 1, not {list(crop_scale)}")
         self.root, self.size, self.crop_scale = Path(root), size, crop_scale
-        self.pixels: np.ndarray | None = None
+        self.pixels: np.ndarray | None = None  # of a file
+        self.names = np.array([], str)  # of a folder's images
         if self.root.is_file():
             self.pixels, self.labels = read_arrays(self.root, key)
-            return
-        parts = [path.parts[len(self.root.parts) :] for path in find_images([self.root])]
-        classes = {name: label for label, name in enumerate(sorted({path[0] for path in parts if len(path) > 1}))}
-        # Arrays, because loader processes would each end up with a copy of a list of a million paths.
-        self.names = np.array(["/".join(path) for path in parts])
-        self.labels = np.array([classes.get(path[0], -1) for path in parts])
+        else:
+            self.names, self.labels = _list_folder(self.root)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -74,7 +85,7 @@ class Images(Dataset[dict[str, Any]]):
     def sample_name(self, index: int) -> str:
         return str(self.names[index]) if self.pixels is None else f"{self.root.name}[{index}]"
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         if self.pixels is None:
             image = read_image(self.root / self.names[index])
         else:
@@ -82,7 +93,7 @@ class Images(Dataset[dict[str, Any]]):
         return {"image": square(image, self.size, self.crop_scale), "label": int(self.labels[index])}
 
 
-class Patterns(Generated):
+class Patterns(Generated[Sample]):
     """Generated fabrics in eight classes: stripes in four directions, and checks and dots both upright and diagonal.
 
     Colours, spacing, offset, tilt and noise are random, so no single pixel says anything about the class.
@@ -92,7 +103,7 @@ class Patterns(Generated):
         super().__init__(count, seed)
         self.points = np.indices((size, size), np.float32)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         rng = self.generator(index)
         label = int(rng.integers(8))
         angle = math.pi / 4 * (label % 4) + rng.uniform(-0.15, 0.15)
@@ -100,7 +111,12 @@ class Patterns(Generated):
         y, x = self.points * frequency
         across = np.sin(x * math.cos(angle) + y * math.sin(angle) + rng.uniform(0, 2 * math.pi))
         along = np.sin(y * math.cos(angle) - x * math.sin(angle) + rng.uniform(0, 2 * math.pi))
-        wave = across if label < 4 else 2 * across * along if label < 6 else across + along - 0.7
+        if label < 4:  # stripes
+            wave = across
+        elif label < 6:  # checks
+            wave = 2 * across * along
+        else:  # dots
+            wave = across + along - 0.7
         ink = rng.uniform(0.2, 0.4, 3) * rng.choice([-1, 1])
         pixels = rng.uniform(0.4, 0.6, 3) + np.tanh(2 * wave)[..., None] * ink + rng.normal(0, 0.05, (*x.shape, 3))
         return {"image": normalize(pixels.clip(0, 1)), "label": label}

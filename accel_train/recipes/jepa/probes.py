@@ -20,7 +20,7 @@ def linear_probe(features: Tensor, labels: Tensor, queries: Tensor, strength: fl
     variances, axes = torch.linalg.eigh(features.T @ features)
     scales = (variances.clamp(min=0) / 20 + strength).rsqrt()
     features, queries = (
-        F.pad(part @ axes * scales, (0, 1), value=(20 / len(labels)) ** 0.5) for part in (features, queries)
+        F.pad(rows @ axes * scales, (0, 1), value=(20 / len(labels)) ** 0.5) for rows in (features, queries)
     )
     penalty = F.pad(strength * scales**2, (0, 1))[:, None]
     truth = F.one_hot(labels).to(features.dtype)

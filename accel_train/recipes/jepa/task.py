@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +24,22 @@ from accel_train.recipes.sheets import sheet
 from accel_train.reporting.previews import write_png
 from accel_train.task import Task
 
-# Width, depth, heads, MLP width and the predictor's depth.
+
+class Size(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+    mlp_width: int
+    predictor_depth: int
+
+
 SIZES = {
-    "vit_tiny": (192, 12, 3, 768, 6),
-    "vit_small": (384, 12, 6, 1536, 6),
-    "vit_base": (768, 12, 12, 3072, 6),
-    "vit_large": (1024, 24, 16, 4096, 12),
-    "vit_huge": (1280, 32, 16, 5120, 12),
-    "vit_giant": (1408, 40, 16, 6144, 16),
+    "vit_tiny": Size(192, 12, 3, 768, 6),
+    "vit_small": Size(384, 12, 6, 1536, 6),
+    "vit_base": Size(768, 12, 12, 3072, 6),
+    "vit_large": Size(1024, 24, 16, 4096, 12),
+    "vit_huge": Size(1280, 32, 16, 5120, 12),
+    "vit_giant": Size(1408, 40, 16, 6144, 16),
 }
 _SHOWN = 8
 
@@ -76,13 +84,13 @@ class IJEPA(Task):
         if not 0 < patch_size <= image_size or image_size % patch_size:
             raise InputError(f"image_size must be a multiple of patch_size, but they are {image_size} and {patch_size}")
         usual = SIZES[model]
-        mlp_width = 4 * width if width else usual[3]
-        width, depth, heads = width or usual[0], depth or usual[1], heads or usual[2]
+        mlp_width = 4 * width if width else usual.mlp_width
+        width, depth, heads = width or usual.width, depth or usual.depth, heads or usual.heads
         self.image_size, self.probe_pixels = image_size, probe_pixels
         self.masks = BlockMasks(targets, target_scale, target_aspect, context_scale, min_keep)
         self.side = image_size // patch_size
         self.encoder = Encoder(self.side, patch_size, width, depth, heads, mlp_width)
-        self.predictor = Predictor(self.side, width, predictor_width, predictor_depth or usual[4], heads)
+        self.predictor = Predictor(self.side, width, predictor_width, predictor_depth or usual.predictor_depth, heads)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
 
     def _indices(self, batch: Mapping[str, Tensor], grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -156,15 +164,15 @@ class IJEPA(Task):
         }
 
     def preview(self, batch: Any) -> dict[str, Tensor]:
-        """Rows of images: whole, the context alone, the targets alone, and the patch features as colours."""
+        """Rows of images: as they are, the context alone, the targets alone, and the patch features as colours."""
         images = batch["image"][:_SHOWN]
         grid = self.encoder.patch_embed.grid(images)
         seen, hidden = self.masks.draw(len(images), grid, torch.Generator().manual_seed(0))
-        whole, colors = self._pictures(images)
-        rows = [whole]
+        pictures, colors = self._pictures(images)
+        rows = [pictures]
         for indices in (seen, hidden.transpose(0, 1).flatten(1)):
             visible = torch.zeros(len(images), math.prod(grid)).scatter(1, indices, 1).view(-1, 1, *grid)
-            rows.append(torch.where(F.interpolate(visible, whole.shape[2:]) > 0, whole, 0.5))
+            rows.append(torch.where(F.interpolate(visible, pictures.shape[2:]) > 0, pictures, 0.5))
         return {"masks_and_features": sheet([*rows, colors])}
 
     def _pictures(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,8 +182,8 @@ class IJEPA(Task):
         components = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -3:]
         colors = (components / components.std(0, correction=0).clamp(min=1e-9)).sigmoid().float()
         colors = colors.view(len(images), *self.encoder.patch_embed.grid(images), 3).permute(0, 3, 1, 2)
-        whole = images.cpu().float() * torch.from_numpy(STD)[:, None, None] + torch.from_numpy(MEAN)[:, None, None]
-        return whole, F.interpolate(colors, images.shape[2:])
+        pictures = images.cpu().float() * torch.from_numpy(STD)[:, None, None] + torch.from_numpy(MEAN)[:, None, None]
+        return pictures, F.interpolate(colors, images.shape[2:])
 
     def infer(self, inputs: list[Path], out: Path, size: int | None = None, batch_size: int = 32) -> list[Path]:
         """Write features.npz, with `features` [N, D] and `paths` [N], for images or folders of them.

@@ -60,7 +60,9 @@ class _Pairs(Dataset[tuple[View, View]]):
     def __getitem__(self, index: int) -> tuple[View, View]:
         folder, items, first = self._locate(index)
         second = random.randrange(max(0, first - self.max_gap), min(len(items) - 1, first + self.max_gap))
-        pair = items[first], items[second + (second >= first)]
+        if second >= first:  # skip the frame itself
+            second += 1
+        pair = items[first], items[second]
         shot1, shot2 = self.read(folder, pair)
         return self._view(folder, pair[0], shot1), self._view(folder, pair[1], shot2)
 
@@ -117,7 +119,7 @@ class PosedFrames(_Pairs):
         root = Path(root).absolute()
         super().__init__(root, frames.find_sequences(root, split and Path(split)), size, max_gap, zoom, color_jitter)
         self.depth_scale = depth_scale
-        self.cameras = {}
+        self.cameras: dict[Path, tuple[np.ndarray, np.ndarray | None]] = {}  # of the images, and of the depth
         given = frames.as_intrinsics(np.array(intrinsics, float), "intrinsics") if intrinsics else None
         for folder, _ in self.sequences:
             camera = frames.find_intrinsics(folder, root, frames.INTRINSICS) if given is None else given

@@ -55,7 +55,8 @@ def find_sequences(root: Path, split: Path | None) -> dict[Path, list[Frame]]:
             stem = path.stem
         else:
             continue
-        if path.suffix.lower() == ".txt" if kind == "pose" else is_image(path):
+        is_readable = path.suffix.lower() == ".txt" if kind == "pose" else is_image(path)
+        if is_readable:
             found[folder][stem][kind] = name
     sequences, skipped = {}, []
     for folder, frames in found.items():
@@ -115,7 +116,9 @@ def as_intrinsics(values: np.ndarray, source: object) -> np.ndarray:
     """A camera matrix [3, 3] from the numbers of a 3×3 or 4×4 matrix, or from fx, fy, cx and cy."""
     if len(values) == 4:
         values = np.array([values[0], 0, values[2], 0, values[1], values[3], 0, 0, 1])
-    matrix = values.reshape(4, 4)[:3, :3] if len(values) == 16 else values.reshape(3, 3) if len(values) == 9 else None
+    if len(values) == 16:
+        values = values.reshape(4, 4)[:3, :3]
+    matrix = values.reshape(3, 3) if values.size == 9 else None
     if (
         matrix is None
         or not np.isfinite(matrix).all()

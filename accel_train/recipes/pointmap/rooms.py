@@ -12,7 +12,7 @@ from accel_train.recipes.pointmap.views import View
 Hit = tuple[np.ndarray, np.ndarray]
 
 
-class Rooms(Generated):
+class Rooms(Generated[tuple[View, View]]):
     """Two views of a chequered room with a few objects, from cameras that are up to 25° apart around it.
 
     `size` is [height, width]. The share `portrait` of the pairs is taken with those sides swapped.
@@ -61,8 +61,12 @@ def _box(origins: np.ndarray, directions: np.ndarray, centre: np.ndarray, half: 
     inverse = 1 / np.where(directions == 0, 1e-12, directions)
     middle, reach = (centre - origins) * inverse, half * abs(inverse)
     enter, leave = (middle - reach).max(0), (middle + reach).min(0)
-    faces = middle + reach == leave if inside else middle - reach == enter
-    return leave if inside else np.where((enter > 0) & (enter < leave), enter, np.inf), -np.sign(directions) * faces
+    if inside:
+        distance, faces = leave, middle + reach == leave
+    else:
+        distance = np.where((enter > 0) & (enter < leave), enter, np.inf)
+        faces = middle - reach == enter
+    return distance, -np.sign(directions) * faces
 
 
 def _ball(origins: np.ndarray, directions: np.ndarray, centre: np.ndarray, radius: float) -> Hit:

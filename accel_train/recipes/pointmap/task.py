@@ -97,22 +97,25 @@ class DUSt3R(Task):
                     f"positive: got {list(sizes)} and {patch_size}"
                 )
         self.swap, self.confidence_weight, self.image_size = swap, confidence_weight, image_size
-        self.encoder_head_width, self.decoder_head_width = encoder[0] // encoder[2], decoder[0] // decoder[2]
+        encoder_width, encoder_depth, encoder_heads = encoder
+        width, depth, heads = decoder
+        self.encoder_head_width = encoder_width // encoder_heads
+        self.decoder_head_width = width // heads
 
-        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, decoder[0]))  # unused, but in every checkpoint
-        self.patch_embed = PatchEmbed(patch_size, encoder[0])
-        self.enc_blocks = nn.ModuleList(Block(encoder[0], encoder[2]) for _ in range(encoder[1]))
-        self.enc_norm = layer_norm(encoder[0])
-        self.decoder_embed = nn.Linear(encoder[0], decoder[0])
-        self.dec_blocks = nn.ModuleList(DecoderBlock(decoder[0], decoder[2]) for _ in range(decoder[1]))
-        self.dec_norm = layer_norm(decoder[0])
-        self.dec_blocks2 = nn.ModuleList(DecoderBlock(decoder[0], decoder[2]) for _ in range(decoder[1]))
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))  # unused, but in every checkpoint
+        self.patch_embed = PatchEmbed(patch_size, encoder_width)
+        self.enc_blocks = nn.ModuleList(Block(encoder_width, encoder_heads) for _ in range(encoder_depth))
+        self.enc_norm = layer_norm(encoder_width)
+        self.decoder_embed = nn.Linear(encoder_width, width)
+        self.dec_blocks = nn.ModuleList(DecoderBlock(width, heads) for _ in range(depth))
+        self.dec_norm = layer_norm(width)
+        self.dec_blocks2 = nn.ModuleList(DecoderBlock(width, heads) for _ in range(depth))
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 nn.init.xavier_uniform_(layer.weight.flatten(1))
                 nn.init.zeros_(layer.bias)
-        self.downstream_head1 = LinearHead(decoder[0], patch_size)
-        self.downstream_head2 = LinearHead(decoder[0], patch_size)
+        self.downstream_head1 = LinearHead(width, patch_size)
+        self.downstream_head2 = LinearHead(width, patch_size)
 
     def _encode(self, view: View) -> tuple[Tensor, Tensor, Tensor]:
         """The decoder's input tokens, their positions in the upright image, and which images are transposed."""
@@ -156,9 +159,10 @@ class DUSt3R(Task):
 
     def _truth(self, batch: Any) -> tuple[Tensor, Tensor]:
         """Both views' points [B, N, 3] in camera 1's frame, and which are valid."""
-        first, second = self._with_swapped(*([view[key] for key in _LABELS] for view in self._views(batch, *_LABELS)))
-        valid = _join(first[1], second[1]).bool()
-        return geometry.in_camera(_join(first[0], second[0]).float(), valid, first[2].float()), valid
+        first, second = ([view[key] for key in _LABELS] for view in self._views(batch, *_LABELS))
+        (points1, valid1, pose1), (points2, valid2, _) = self._with_swapped(first, second)
+        valid = _join(valid1, valid2).bool()
+        return geometry.in_camera(_join(points1, points2).float(), valid, pose1.float()), valid
 
     def counts(self, batch: Any) -> list[Tensor]:
         first, second = self._with_swapped(*([view["valid_mask"]] for view in self._views(batch, "valid_mask")))
@@ -200,10 +204,10 @@ class DUSt3R(Task):
         outputs, (truth, valid) = self.predict(batch), self._truth(batch)
         depths = [geometry.normalized(points, valid)[..., 2] for points in (_points(outputs), truth)]
         rows: list[list[Tensor]] = [[] for _ in truth[:6]]
-        for view, part in zip(batch, _halves(outputs), strict=True):
+        for view, half in zip(batch, _halves(outputs), strict=True):
             for i, row in enumerate(rows):
                 image = view["img"][i].float() / 2 + 0.5
-                pictures = [image, *(depth_colors(depth[i, part], valid[i, part]).view_as(image) for depth in depths)]
+                pictures = [image, *(depth_colors(depth[i, half], valid[i, half]).view_as(image) for depth in depths)]
                 row += [picture.mT if _transposed(view)[i] else picture for picture in pictures]
         return {"depth": sheet(rows)}
 
@@ -238,12 +242,8 @@ class DUSt3R(Task):
         write_ply(written[0], points[kept].cpu().numpy(), colors[kept[0].cpu().numpy()])
         depth = depth_colors(geometry.normalized(points, kept)[0, :, 2], kept[0])
         images = [view["img"][0] / 2 + 0.5 for view in pair]
-        write_png(
-            written[1],
-            sheet(
-                [[image, depth[:, part].view_as(image)] for image, part in zip(images, _halves(outputs), strict=True)]
-            ),
-        )
+        rows = [[image, depth[:, half].view_as(image)] for image, half in zip(images, _halves(outputs), strict=True)]
+        write_png(written[1], sheet(rows))
         return written
 
 
@@ -264,6 +264,6 @@ def _halves(outputs: Outputs) -> tuple[slice, slice]:
 
 def _sum_of_views(values: Tensor, valid: Tensor, outputs: Outputs) -> Mean:
     first, second = (
-        Mean(torch.where(valid, values, 0)[:, part].sum(), valid[:, part].sum()) for part in _halves(outputs)
+        Mean(torch.where(valid, values, 0)[:, half].sum(), valid[:, half].sum()) for half in _halves(outputs)
     )
     return first + second

@@ -1,6 +1,6 @@
 """The dataset of shapes on disk."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,9 @@ class Shapes(ShapeSamples):
     views: int = 0
     stored_scans: bool = True
     label_points: int = 100_000
+    _entries: list[Entry] = field(init=False, repr=False)
+    _has_surfaces: bool = field(init=False, repr=False)
+    _feature_shape: tuple[int, ...] = field(init=False, repr=False, default=())
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -32,9 +32,16 @@ from accel_train.recipes.triplane.vae import (
     load_vae,
     truth_pictures,
 )
+from accel_train.reporting.previews import Mesh
 
 MAX_SAMPLES = 64
 _LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level
+
+
+class _LoadedKeys(Protocol):
+    """What `load_state_dict` tells its hooks."""
+
+    missing_keys: list[str]
 
 
 class TriplaneDiffusion(at.Task):
@@ -98,7 +105,7 @@ class TriplaneDiffusion(at.Task):
             if vae.keys() != {"init_args", "fingerprint"}:
                 raise InputError("vae must be the path of a TriplaneVAE's run")
             self.vae = TriplaneVAE(**vae["init_args"]).requires_grad_(False)
-            self.register_load_state_dict_post_hook(_note_loaded)
+            self.register_load_state_dict_post_hook(TriplaneDiffusion._note_loaded)
         else:
             self.vae = load_vae(Path(vae).expanduser())
             self.init_args["vae"] = {"init_args": self.vae.init_args, "fingerprint": fingerprint(self.vae)}
@@ -117,6 +124,10 @@ class TriplaneDiffusion(at.Task):
         self.ema = None if ema_momentum is None else copy.deepcopy(self.denoiser).requires_grad_(False)
         ids = torch.tensor([category_id(name) for name in categories], dtype=torch.int64)
         self.register_buffer("category_ids", ids, persistent=False)
+
+    def _note_loaded(self, keys: _LoadedKeys) -> None:
+        if not any(key.startswith("vae.") for key in keys.missing_keys):
+            self._vae_is_blank = False
 
     def _check_sampling(self, steps: int, guidance: float, resolution: int | None) -> None:
         if not 1 <= steps <= 10_000 or not np.isfinite(guidance):
@@ -147,12 +158,11 @@ class TriplaneDiffusion(at.Task):
             raise InputError("the cached latents are another VAE's. Give the dataset's latents_from the Task's vae.")
         self._batch_checked = True
 
-    def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+    def adapt_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Refuse to start from a run on another VAE: its denoiser knows other latents."""
         own = self.vae.state_dict(prefix="vae.")
-        if not self._vae_is_blank and any(
-            not torch.equal(own[n].cpu(), weights[n].cpu()) for n in own.keys() & weights
-        ):
+        differences = (not torch.equal(own[name].cpu(), weights[name].cpu()) for name in own.keys() & weights)
+        if not self._vae_is_blank and any(differences):
             raise InputError("load_weights names a run that was trained on another VAE. Set task.vae to that one.")
         return weights
 
@@ -232,16 +242,14 @@ class TriplaneDiffusion(at.Task):
         rows["iou_vae"] = self.vae.scores(self.vae.encode(batch["surface"])[0], batch)["iou"]
         rows["loss"] = self._held_out_loss(batch, seeds)
         if self.surface_metrics:
-            scores = [
-                surface_scores(
-                    self.vae.mesh(triplane, self.mesh_resolution), truth.cpu().numpy(), np.random.default_rng(0)
-                )
-                for triplane, truth in zip(triplanes, batch.get("truth", batch["surface"]), strict=True)
-            ]
+            scores = []
+            for triplane, truth in zip(triplanes, batch.get("truth", batch["surface"]), strict=True):
+                mesh = self.vae.mesh(triplane, self.mesh_resolution)
+                scores.append(surface_scores(mesh, truth.cpu().numpy(), np.random.default_rng(0)))
             rows["chamfer"], rows["f_score"] = torch.tensor(scores, device=triplanes.device).unbind(1)
         return rows
 
-    def preview(self, batch: Batch) -> dict[str, Any]:
+    def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}
         triplanes = self.sample(batch, self._noise(_shape_seeds(batch), "sample"))
         meshes = [self.vae.mesh(triplane, self.mesh_resolution) for triplane in triplanes]
@@ -305,10 +313,6 @@ def _denoise(network: Denoiser, noisy: Tensor, sigma: Tensor, condition: Conditi
     return edm.denoise(lambda scaled, level: network(scaled, level, condition), noisy, sigma)
 
 
-def _note_loaded(task: TriplaneDiffusion, keys: Any) -> None:
-    task._vae_is_blank &= any(key.startswith("vae.") for key in keys.missing_keys)
-
-
 def _read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tuple[np.ndarray, float]]:
     """`count` points of a cloud, or of an open mesh, in the model's frame; and that frame."""
     given, rng = read_geometry(path), np.random.default_rng(0)
@@ -317,4 +321,5 @@ def _read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tu
         raise InputError(f"{path} reaches {np.abs(points).max():.3g}, far outside [-1, 1]. Leave out --normalized.")
     loc, scale = (np.zeros(3), 1.0) if normalized else frame_of(points, path)
     given = given._replace(vertices=(points - loc) / scale)
-    return sample_surface(given, count, rng) if len(given.faces) else pick(given.vertices, count, rng), (loc, scale)
+    scan = sample_surface(given, count, rng) if len(given.faces) else pick(given.vertices, count, rng)
+    return scan, (loc, scale)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -27,11 +27,35 @@ MIN_CONFIDENCE = 0.9
 MAX_POINTS = 10_000_000
 _CACHE_VERSION = 1  # raise it when the labels of a given mesh change
 
-Report = dict[str, Any]
+
+class Prepared(NamedTuple):
+    """A mesh that spans [-1, 1]. In its file's coordinates it is `mesh.vertices * scale + loc`."""
+
+    mesh: Mesh
+    loc: np.ndarray
+    scale: float
+    repairs: dict[str, int]
 
 
-def prepare_mesh(path: Path, given: Mesh) -> tuple[Mesh, np.ndarray, float, dict[str, int]]:
-    """A file's mesh repaired and scaled to span [-1, 1]; its `loc` and `scale`; and counts of the repairs."""
+class Report(NamedTuple):
+    """What became of one mesh. Its line in report.json has the fields that are not None."""
+
+    status: Literal["ok", "doubtful", "too_thin", "unreadable"]
+    reason: str | None = None
+    faces: int | None = None
+    watertight: bool | None = None
+    open_edges: int | None = None
+    repairs: dict[str, int] | None = None
+    fill: float | None = None
+    confidence: float | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.status in ("ok", "doubtful")
+
+
+def prepare_mesh(path: Path, given: Mesh) -> Prepared:
+    """A file's mesh, repaired and scaled."""
     if not len(given.faces):
         raise InputError(f"{path} has points but no faces, so it has no inside")
     faces = given.faces[np.isfinite(given.vertices).all(1)[given.faces].all(1)]
@@ -42,7 +66,7 @@ def prepare_mesh(path: Path, given: Mesh) -> tuple[Mesh, np.ndarray, float, dict
     mesh, done = repair(Mesh((given.vertices[used] - loc) / scale, corners.reshape(-1, 3)))
     if not len(mesh.faces):
         raise InputError(f"{path} has no face with an area")
-    return mesh, loc, scale, {"non_finite_faces": len(given.faces) - len(faces), **done}
+    return Prepared(mesh, loc, scale, {"non_finite_faces": len(given.faces) - len(faces), **done})
 
 
 def _label(source: Path, target: Path, points: int, seed: int) -> Report:
@@ -50,22 +74,25 @@ def _label(source: Path, target: Path, points: int, seed: int) -> Report:
     try:
         mesh, loc, scale, done = prepare_mesh(source, read_geometry(source))
     except InputError as error:
-        return {"status": "unreadable", "reason": str(error)}
+        return Report("unreadable", str(error))
     rng = np.random.default_rng(seed)
     volume = rng.uniform(-BOUND, BOUND, (points, 3)).astype(np.float32)
     winding = np.abs(winding_numbers(mesh, volume))
     inside = winding > 0.5
-    report: Report = {
-        "faces": len(mesh.faces),
-        "watertight": done["open_edges"] == 0,
-        "open_edges": done.pop("open_edges"),
-        "repairs": {name: count for name, count in done.items() if count},
-        "fill": float(inside.mean()),
-        "confidence": round(float((winding >= 0.75).sum() / max((winding > 0.25).sum(), 1)), 4),
-    }
+    confidence = round(float((winding >= 0.75).sum() / max((winding > 0.25).sum(), 1)), 4)
+    open_edges = done.pop("open_edges")
+    report = Report(
+        "ok",
+        faces=len(mesh.faces),
+        watertight=open_edges == 0,
+        open_edges=open_edges,
+        repairs={name: count for name, count in done.items() if count},
+        fill=float(inside.mean()),
+        confidence=confidence,
+    )
     if inside.mean() < MIN_FILL:
         reason = f"{source} is too thin: it fills {inside.mean():.3%} of its cube, and the least is {MIN_FILL:.1%}"
-        return {"status": "too_thin", "reason": reason, **report}
+        return report._replace(status="too_thin", reason=reason)
 
     surface = sample_surface(mesh, points, rng)
     near = near_queries(sample_surface(mesh, points, rng), rng)
@@ -73,13 +100,15 @@ def _label(source: Path, target: Path, points: int, seed: int) -> Report:
     with writing(target) as file:
         queries = {"vol_points": volume, "vol_label": inside, "near_points": near, "near_label": near_label}
         np.savez(file, **queries, surface_points=surface, loc=loc, scale=scale)
-    if report["confidence"] < MIN_CONFIDENCE:
-        reason = f"{source} is doubtful: it is so open that only {report['confidence']:.1%} of its inside is sure"
-        return {"status": "doubtful", "reason": reason, **report}
-    return {"status": "ok", **report}
+    if confidence < MIN_CONFIDENCE:
+        reason = f"{source} is doubtful: it is so open that only {confidence:.1%} of its inside is sure"
+        return report._replace(status="doubtful", reason=reason)
+    return report
 
 
-def _in_parallel(job: Callable[..., Report], sources: Sequence[Path], targets: Sequence[Path], workers: int) -> list:
+def _in_parallel(
+    job: Callable[..., Report], sources: Sequence[Path], targets: Sequence[Path], workers: int
+) -> list[Report]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or cores, len(sources))
     progress = partial(tqdm, desc="labelling", total=len(sources), unit="mesh", disable=not sources)
@@ -92,12 +121,8 @@ def _in_parallel(job: Callable[..., Report], sources: Sequence[Path], targets: S
 
 def _warn(reports: Sequence[Report]) -> None:
     for report in reports:
-        if report["status"] != "ok":
-            warn(report["reason"] if _written(report) else f"left out: {report['reason']}")
-
-
-def _written(report: Report) -> bool:
-    return report["status"] in ("ok", "doubtful")
+        if report.reason:
+            warn(report.reason if report.is_written else f"left out: {report.reason}")
 
 
 def _distinct_stems(paths: Sequence[Path]) -> list[Path]:
@@ -143,11 +168,12 @@ def label_folder(meshes: Path, out: Path, *, points: int = 100_000, workers: int
     reports = _in_parallel(partial(_label, points=points, seed=seed), sources, [out / o for o in outputs], workers)
     _warn(reports)
 
-    entries = [
-        {"mesh": name.as_posix(), "output": output if _written(report) else None, **report}
-        for name, output, report in zip(names, outputs, reports, strict=True)
-    ]
-    written, doubtful = sum(map(_written, reports)), sum(report["status"] == "doubtful" for report in reports)
+    entries = []
+    for name, output, report in zip(names, outputs, reports, strict=True):
+        fields = {key: value for key, value in report._asdict().items() if value is not None}
+        entries.append({"mesh": name.as_posix(), "output": output if report.is_written else None, **fields})
+    written = sum(report.is_written for report in reports)
+    doubtful = sum(report.status == "doubtful" for report in reports)
     totals = {"written": written, "doubtful": doubtful, "left_out": len(sources) - written}
     with writing(out / "report.json") as file:
         text = json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False)

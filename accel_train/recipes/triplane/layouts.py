@@ -51,9 +51,10 @@ def find_shapes(root: Path, split: str, categories: Sequence[str] | None, prefer
             raise InputError(f"{base} has a folder for each split, but none for {split!r}. Set `split` to one of them.")
         base = base / split
 
-    folders = (
-        [base] if _lists(base) else [folder for folder in sorted(base.iterdir()) if folder.is_dir() and _lists(folder)]
-    )
+    if _lists(base):
+        folders = [base]
+    else:
+        folders = [folder for folder in sorted(base.iterdir()) if folder.is_dir() and _lists(folder)]
     if folders:
         folders = [folder for folder in folders if folder == base or folder.name in _wanted(categories, folders)]
         entries = [entry for folder in folders for entry in _listed(folder, base, split, prefer_json)]
@@ -129,7 +130,12 @@ def _name(file: Path, base: Path) -> str:
 
 
 def _entry(file: Path, base: Path) -> Entry:
-    own_folder = file.name == "points.npz" and file.parent != base
-    shape = file.parent if own_folder else file if is_mesh(file) else file.with_suffix("")
+    if file.name == "points.npz" and file.parent != base:  # a folder for each shape
+        shape = file.parent
+    elif is_mesh(file):
+        shape = file
+    else:
+        shape = file.with_suffix("")
     relative = shape.relative_to(base)
-    return Entry(relative.as_posix(), relative.parts[0] if len(relative.parts) > 1 else base.name, file)
+    category = relative.parts[0] if len(relative.parts) > 1 else base.name
+    return Entry(relative.as_posix(), category, file)

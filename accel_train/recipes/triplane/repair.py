@@ -82,11 +82,13 @@ def _edges(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(codes, return_inverse=True)[1], np.sign(end - start)
 
 
-def _parts(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each face's connected part, and for each part whether it is closed and consistently oriented."""
+def _pieces(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each face's connected piece, and for each piece whether it is closed and consistently oriented."""
     edge, direction = _edges(faces)
-    part = _components(len(faces) + edge.max() + 1, np.arange(faces.size) // 3, len(faces) + edge)[: len(faces)]
-    return part, np.bincount(np.repeat(part, 3), np.bincount(edge, direction)[edge] != 0) == 0
+    nodes = len(faces) + edge.max() + 1  # the faces, then the edges
+    piece = _components(nodes, np.arange(faces.size) // 3, len(faces) + edge)[: len(faces)]
+    is_unmatched = np.bincount(edge, direction)[edge] != 0
+    return piece, np.bincount(np.repeat(piece, 3), is_unmatched) == 0
 
 
 def _volumes(mesh: Mesh, group: np.ndarray) -> np.ndarray:
@@ -97,8 +99,8 @@ def _volumes(mesh: Mesh, group: np.ndarray) -> np.ndarray:
 
 
 def _in_solid(mesh: Mesh) -> np.ndarray:
-    part, closed = _parts(mesh.faces)
-    return (closed & (np.abs(_volumes(mesh, part)) > 1e-12))[part]
+    piece, closed = _pieces(mesh.faces)
+    return (closed & (np.abs(_volumes(mesh, piece)) > 1e-12))[piece]
 
 
 def _agree_with_neighbours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
@@ -121,20 +123,20 @@ def _agree_with_neighbours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _inside_out(mesh: Mesh, unsure: np.ndarray) -> np.ndarray:
-    """Which faces belong to parts that face the wrong way. Only the wall of a cavity should face inwards."""
-    part, closed = _parts(mesh.faces)
-    volumes = _volumes(mesh, part)
+    """Which faces belong to pieces that face the wrong way. Only the wall of a cavity should face inwards."""
+    piece, closed = _pieces(mesh.faces)
+    volumes = _volumes(mesh, piece)
     largest = np.abs(volumes).argmax()
-    inverted = (volumes[largest] if closed[largest] else _volumes(mesh, np.zeros_like(part))[0]) < 0
+    inverted = (volumes[largest] if closed[largest] else _volumes(mesh, np.zeros_like(piece))[0]) < 0
     inwards = closed & ((volumes < 0) != inverted)
-    flip = inwards[part] != inverted
-    tested = (inwards[part] | (closed[part] & unsure)) & area_vectors(mesh).any(1)
+    flip = inwards[piece] != inverted
+    tested = (inwards[piece] | (closed[piece] & unsure)) & area_vectors(mesh).any(1)
     if not tested.any():
         return flip
     outwards = Mesh(mesh.vertices, _flipped(mesh.faces, flip))
     normals = area_vectors(outwards)[tested]
     normals /= np.linalg.norm(normals, axis=1, keepdims=True)
     around = winding_numbers(outwards, mesh.vertices[mesh.faces[tested]].mean(1) + 10 * WELD_DISTANCE * normals)
-    depth = np.where(np.bincount(part, tested) > 0, np.inf, 0)  # how many other parts enclose all of it
-    np.minimum.at(depth, part[tested], np.round(around))
-    return flip ^ ((depth > 0) & (depth % 2 == 1))[part]
+    depth = np.where(np.bincount(piece, tested) > 0, np.inf, 0)  # how many other pieces enclose all of it
+    np.minimum.at(depth, piece[tested], np.round(around))
+    return flip ^ ((depth > 0) & (depth % 2 == 1))[piece]

@@ -4,10 +4,11 @@ import hashlib
 import zlib
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from accel_train.errors import InputError
@@ -15,7 +16,7 @@ from accel_train.recipes.io.arrays import read_npy
 from accel_train.recipes.io.files import cache_folder, writing
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
-from accel_train.recipes.triplane.vae import fingerprint, load_vae
+from accel_train.recipes.triplane.vae import TriplaneVAE, fingerprint, load_vae
 
 _SCANNED_POINTS = 32_768  # a simulated scan is cut from at most this many surface points
 
@@ -42,7 +43,7 @@ def category_id(name: str) -> int:
 
 
 @dataclass(eq=False)
-class ShapeSamples(Dataset[dict[str, Any]]):
+class ShapeSamples(Dataset[dict[str, Tensor]]):
     """The options and the samples of `Shapes` and `GeneratedShapes`.
 
     Args:
@@ -72,9 +73,12 @@ class ShapeSamples(Dataset[dict[str, Any]]):
     latents_from: Path | None = None
     latent_copies: int = 8
     query_count: int = field(init=False, repr=False)
+    _vae: TriplaneVAE | None = field(init=False, repr=False, default=None)
+    _vae_fingerprint: str = field(init=False, repr=False, default="")
 
     def __post_init__(self) -> None:
-        self.query_count = (2048 if self.training else 100_000) if self.queries is None else self.queries
+        usual_queries = 2048 if self.training else 100_000
+        self.query_count = usual_queries if self.queries is None else self.queries
         for name in ("queries", "near_queries", "surface_points", "truth_points", "partial_points", "latent_copies"):
             least = int(name != "partial_points")
             if (value := getattr(self, name)) is not None and not least <= value <= MAX_POINTS:
@@ -99,16 +103,17 @@ class ShapeSamples(Dataset[dict[str, Any]]):
     def _views(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return {}
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
         shape = self._shape(index)
         rng = self._generator(shape)
         count = self.query_count if self.training else min(self.query_count, len(shape.points))
         volume = choose(len(shape.points), count, rng)
         near = choose(len(shape.near_points), self.near_queries, rng)
         # A cached latent stands for one choice of surface points and one augmentation, so these have few seeds.
-        copies = self.latent_copies if self.stretch or self.turn else 1
-        cached = self.latents_from is not None and self.training
-        fixed = np.random.default_rng([shape_seed(shape.labels), int(rng.integers(copies))]) if cached else rng
+        fixed = rng
+        if self._vae is not None and self.training:
+            copies = self.latent_copies if self.stretch or self.turn else 1
+            fixed = np.random.default_rng([shape_seed(shape.labels), int(rng.integers(copies))])
         clouds = {
             "points": shape.points[volume],
             "near_points": shape.near_points[near],
@@ -116,23 +121,23 @@ class ShapeSamples(Dataset[dict[str, Any]]):
         }
         if not self.training:
             clouds["truth"] = pick(shape.surface, min(self.truth_points, len(shape.surface)), rng)
-        if self.partial_points:
+        if self.partial_points and self.wrong_scans:
             other = (index + 1) % len(self)
-            clouds["par_points"] = (
-                self._scan(other, self._shape(other)) if self.wrong_scans else self._scan(index, shape)
-            )
-        sample: dict[str, Any] = clouds | self._views(index, rng)
+            clouds["par_points"] = self._scan(other, self._shape(other))
+        elif self.partial_points:
+            clouds["par_points"] = self._scan(index, shape)
+        sample: dict[str, np.ndarray] = clouds | self._views(index, rng)
 
         if self.stretch or self.turn:
             matrix = self._augmentation(clouds["surface"], fixed)
             sample |= {key: cloud @ matrix.T for key, cloud in clouds.items()}
             if "proj_mat" in sample:
                 sample["proj_mat"][..., :3] = sample["proj_mat"][..., :3] @ np.linalg.inv(matrix)
-        if self.latents_from is not None:
-            sample["triplane_mean"], sample["triplane_logvar"] = self._latent(sample["surface"])
-            sample["vae_id"] = int(self._vae_fingerprint, 16)
+        if self._vae is not None:
+            sample["triplane_mean"], sample["triplane_logvar"] = self._latent(self._vae, sample["surface"])
+            sample["vae_id"] = np.array(int(self._vae_fingerprint, 16), np.int64)
         sample |= {"labels": shape.labels[volume], "near_labels": shape.near_labels[near]}
-        sample["category_id"] = category_id(shape.category)
+        sample["category_id"] = np.array(category_id(shape.category), np.int64)
         return {key: torch.as_tensor(value) for key, value in sample.items()}
 
     def _generator(self, shape: Shape, purpose: int = 0) -> np.random.Generator:
@@ -155,18 +160,18 @@ class ShapeSamples(Dataset[dict[str, Any]]):
         matrix = np.diag(factors * reach.max() / (factors * reach).max())
         return (rng.permutation(matrix) * rng.choice([-1, 1], 3) if self.turn else matrix).astype(np.float32)
 
-    def _latent(self, surface: np.ndarray) -> np.ndarray:
+    def _latent(self, vae: TriplaneVAE, surface: np.ndarray) -> np.ndarray:
         """Mean and log-variance. The file is named after the weights and the points, so it is never stale."""
         name = hashlib.sha256(surface.tobytes()).hexdigest()[:32]
         path = cache_folder("latents") / self._vae_fingerprint / name[:2] / f"{name}.npy"
         if not path.exists():
             with torch.no_grad(), torch.autocast("cpu", enabled=False), writing(path) as file:
-                posterior = self._vae.encode(torch.from_numpy(surface[None]), self._vae.diffusion_resolution)
+                posterior = vae.encode(torch.from_numpy(surface[None]), vae.diffusion_resolution)
                 np.save(file, torch.cat(posterior).half().numpy())
         return read_npy(path).astype(np.float32)
 
     @staticmethod
-    def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    def collate(samples: list[dict[str, Tensor]]) -> dict[str, Tensor | list[Tensor]]:
         """Stacked tensors. Where shapes differ in their number of points, a list: padding would change the scores."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         return {key: default_collate(c) if len({x.shape for x in c}) == 1 else c for key, c in columns.items()}

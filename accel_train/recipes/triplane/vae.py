@@ -174,7 +174,7 @@ class TriplaneVAE(at.Task):
         loss = self._loss_rows({"logits": logits, "mean": mean, "logvar": logvar}, labels, batch)["loss"]
         return self.scores(mean, batch) | {"loss": loss}
 
-    def preview(self, batch: Batch) -> dict[str, Any]:
+    def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         meshes = [self.mesh(mean) for mean in self.encode(batch["surface"][:PREVIEW_SHAPES])[0]]
         rows = [truth_pictures(batch), [render(mesh, PREDICTION) for mesh in meshes]]
         return {"reconstructions": sheet(rows), "reconstruction": meshes[0]}
@@ -194,7 +194,8 @@ class TriplaneVAE(at.Task):
             given = read_geometry(source)
             truth: Mesh | np.ndarray
             if len(given.faces):
-                truth, loc, scale, _ = prepare_mesh(source, given)
+                prepared = prepare_mesh(source, given)
+                truth, loc, scale = prepared.mesh, prepared.loc, prepared.scale
                 surface = sample_surface(truth, self.surface_points, rng)
             else:
                 loc, scale = frame_of(check_points(given.vertices, source), source)
