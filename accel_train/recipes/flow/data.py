@@ -48,12 +48,27 @@ class FlyingChairs2(Dataset[samples.Sample]):
     Images may have any usual format, and flow may be .pfm or KITTI .png too.
 
     Args:
+        root: the folder that holds the splits.
+        split: the subfolder to read.
         events: `files` reads `events_<split>/<id>-event.hdf5`; `simulate` makes them from the frames and the flow;
             `auto` simulates only if there is no such file at all; `none` is for RAFT.
         threshold: for simulated events, the change of log brightness that makes one.
         crop: [height, width] of a window, which lies at random with `augment` and otherwise in the middle.
         augment: for training: flips (half the time sideways, a tenth upside down) and colour jitter.
         color_jitter: the strength of that jitter.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from PIL import Image
+        >>> from accel_train.recipes.flow import FlyingChairs2
+        >>> from accel_train.recipes.io.flow import write_flo
+        >>> Path("chairs/train").mkdir(parents=True)
+        >>> for frame in ("img_0", "img_1"):
+        ...     Image.new("RGB", (24, 16)).save(f"chairs/train/0001-{frame}.png")
+        >>> write_flo(Path("chairs/train/0001-flow_01.flo"), np.full((2, 16, 24), 1.5))
+        >>> FlyingChairs2("chairs", events="none")[0]["flow_gt"][:, 0, 0]
+        tensor([1.5000, 1.5000])
     """
 
     def __init__(

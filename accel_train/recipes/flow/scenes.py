@@ -16,9 +16,17 @@ class MovingLayers(Generated[Sample]):
     """A background and two or three blobs, each with its own texture and motion, with flow in both directions.
 
     Args:
+        count: how many scenes there are.
         size: [height, width].
         motion: the background's greatest shift along each axis, in pixels. Blobs add up to 60% of it.
         events: whether to simulate events, which RAFT does not need.
+        seed: picks the samples. Sets with different seeds share none.
+
+    Example:
+        >>> from accel_train.recipes.flow import MovingLayers
+        >>> sample = MovingLayers(count=10, size=(32, 48))[0]
+        >>> sample["flow_gt"].shape, sample["event_voxel"].shape
+        (torch.Size([2, 32, 48]), torch.Size([10, 32, 48]))
     """
 
     def __init__(

@@ -144,7 +144,22 @@ def _read_input(path: Path) -> Tensor:
 
 
 class RAFT(_RecurrentFlow):
-    """Flow from `image1` to `image2`, with learned upsampling. The arguments are those of `DCEIFlow`."""
+    """Flow from `image1` to `image2`, with learned upsampling.
+
+    Args:
+        width: a factor on all channel counts.
+        levels: resolutions in the correlation pyramid.
+        radius: of the window that is read from each.
+        iterations: updates of the flow. Weights work with any number.
+        gamma: each iteration's loss is weighted by this times the next one's weight.
+
+    Example:
+        >>> import torch
+        >>> from accel_train.recipes.flow import RAFT
+        >>> first, second = 255 * torch.rand(2, 1, 3, 32, 48)
+        >>> RAFT(width=0.1, iterations=3).predict({"image1": first, "image2": second})["flows"].shape
+        torch.Size([3, 1, 2, 32, 48])
+    """
 
     def __init__(
         self, width: float = 1.0, levels: int = 4, radius: int = 4, iterations: int = 12, gamma: float = 0.8
@@ -193,6 +208,14 @@ class DCEIFlow(_RecurrentFlow):
         event_norm: `layer` normalizes the event encoder's channels together, which keeps their relative strength
             and with it the camera's motion. The published `instance` takes far longer to learn that.
         motion_init: start the event encoder as a bank of motion filters. Short runs from scratch need this.
+
+    Example:
+        >>> from torch.utils.data import default_collate
+        >>> from accel_train.recipes.flow import DCEIFlow, MovingLayers
+        >>> task = DCEIFlow(width=0.1, iterations=2)
+        >>> batch = default_collate([MovingLayers(size=(32, 32))[0]])
+        >>> list(task.loss(task.predict(batch), batch))
+        ['loss', 'flow_loss', 'feature_loss', 'epe']
     """
 
     def __init__(

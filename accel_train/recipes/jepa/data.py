@@ -62,6 +62,14 @@ class Images(Dataset[Sample]):
         size: the side of the square that each image becomes.
         crop_scale: for training, the range of a random crop's share of the area. Default: the central square.
         key: the name of the images in an NPZ archive, if it is not `images` or `x`.
+
+    Example:
+        >>> import numpy as np
+        >>> from accel_train.recipes.jepa import Images
+        >>> np.savez("digits.npz", images=np.zeros((2, 28, 28), np.uint8), labels=[7, 3])
+        >>> sample = Images("digits.npz", size=32)[0]
+        >>> sample["image"].shape, sample["label"]
+        (torch.Size([3, 32, 32]), 7)
     """
 
     def __init__(
@@ -97,6 +105,16 @@ class Patterns(Generated[Sample]):
     """Generated fabrics in eight classes: stripes in four directions, and checks and dots both upright and diagonal.
 
     Colours, spacing, offset, tilt and noise are random, so no single pixel says anything about the class.
+
+    Args:
+        count: how many images there are.
+        size: the side of each, in pixels.
+        seed: picks the samples. Sets with different seeds share none.
+
+    Example:
+        >>> from accel_train.recipes.jepa import Patterns
+        >>> Patterns(count=10, size=16)[0]["image"].shape
+        torch.Size([3, 16, 16])
     """
 
     def __init__(self, count: int = 100_000, size: int = 32, seed: int = 0) -> None:

@@ -51,14 +51,27 @@ class IJEPA(Task):
     `context_indices` [B, K] and `target_indices` [B, blocks, T]. The config's `schedules` must give `ema_momentum`.
 
     Args:
-        model: vit_tiny to vit_giant. `width`, `depth`, `heads` and `predictor_depth` each replace that model's own.
+        model: vit_tiny to vit_giant.
         image_size: the size of the position tables, and of images in `infer`. Batches may have another.
+        patch_size: the side of a patch, in pixels.
+        width: of the encoder. Default: the model's.
+        depth: the encoder's blocks. Default: the model's.
+        heads: of attention, in both networks. Default: the model's.
+        predictor_width: of the predictor.
+        predictor_depth: the predictor's blocks. Default: the model's.
         targets: the number of blocks to predict in each image.
         target_scale: the range of a target's share of the image.
         target_aspect: the range of a target's height over its width.
         context_scale: the range of the context's share, before the targets are cut out of it.
         min_keep: a context has more patches than this.
         probe_pixels: also fit the linear probe to raw pixels, for comparison. Meant for small images.
+
+    Example:
+        >>> import torch
+        >>> from accel_train.recipes.jepa import IJEPA
+        >>> task = IJEPA(image_size=32, patch_size=4, width=24, depth=1, heads=2, predictor_width=8)
+        >>> task.features(torch.randn(5, 3, 32, 32)).shape
+        torch.Size([5, 24])
     """
 
     def __init__(

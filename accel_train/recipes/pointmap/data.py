@@ -97,6 +97,20 @@ class PosedFrames(_Pairs):
         max_gap: the two frames of a pair are at most this many frames apart.
         zoom: for training, the greatest random magnification.
         color_jitter: for training, the strength of random colour changes.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from PIL import Image
+        >>> from accel_train.recipes.pointmap import PosedFrames
+        >>> Path("scan").mkdir()
+        >>> for frame in ("scan/0", "scan/1"):
+        ...     Image.new("RGB", (32, 24)).save(f"{frame}.color.png")
+        ...     Image.new("I;16", (32, 24), 2000).save(f"{frame}.depth.png")
+        ...     np.savetxt(f"{frame}.pose.txt", np.eye(4))
+        >>> first, second = PosedFrames("scan", size=(16, 16), intrinsics=(30, 30, 16, 12))[0]
+        >>> first["depthmap"].unique()
+        tensor([2.])
     """
 
     layout = (
@@ -139,11 +153,33 @@ class PosedFrames(_Pairs):
 
 
 class Co3D(_Pairs):
-    """Co3D, as DUSt3R's preprocessing leaves it. Other arguments are those of `PosedFrames`.
+    """Co3D, as DUSt3R's preprocessing leaves it.
 
     Args:
+        root: the folder of the categories.
         split: the sequences are those in selected_seqs_<split>.json.
+        size: [height, width] of the views. Frames of the other orientation are stored transposed.
         mask_background: the probability that a pair's depth is kept on the object alone.
+        max_gap: the two frames of a pair are at most this many frames apart.
+        zoom: for training, the greatest random magnification.
+        color_jitter: for training, the strength of random colour changes.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from PIL import Image
+        >>> from accel_train.recipes.pointmap import Co3D
+        >>> for folder in ("images", "depths"):
+        ...     Path("co3d/cup/1", folder).mkdir(parents=True)
+        >>> _ = Path("co3d/selected_seqs_train.json").write_text('{"cup": {"1": [1, 2]}}')
+        >>> camera = {"camera_pose": np.eye(4), "camera_intrinsics": [[30, 0, 16], [0, 30, 12], [0, 0, 1]]}
+        >>> for frame in ("frame000001", "frame000002"):
+        ...     Image.new("RGB", (32, 24)).save(f"co3d/cup/1/images/{frame}.jpg")
+        ...     Image.new("I;16", (32, 24), 65535).save(f"co3d/cup/1/depths/{frame}.jpg.geometric.png")
+        ...     np.savez(f"co3d/cup/1/images/{frame}.npz", **camera, maximum_depth=3.0)
+        >>> first, second = Co3D("co3d", size=(16, 16), mask_background=0)[0]
+        >>> first["depthmap"].unique()
+        tensor([3.])
     """
 
     layout = "Its selected_seqs file must map each category to sequences, and each of those to frame numbers."

@@ -15,7 +15,17 @@ Hit = tuple[np.ndarray, np.ndarray]
 class Rooms(Generated[tuple[View, View]]):
     """Two views of a chequered room with a few objects, from cameras that are up to 25° apart around it.
 
-    `size` is [height, width]. The share `portrait` of the pairs is taken with those sides swapped.
+    Args:
+        count: how many pairs there are.
+        size: [height, width].
+        portrait: the share of the pairs that is taken with those sides swapped.
+        seed: picks the samples. Sets with different seeds share none.
+
+    Example:
+        >>> from accel_train.recipes.pointmap import Rooms
+        >>> first, second = Rooms(count=10, size=(32, 48))[0]
+        >>> first["img"].shape, second["pts3d"].shape
+        (torch.Size([3, 32, 48]), torch.Size([32, 48, 3]))
     """
 
     def __init__(

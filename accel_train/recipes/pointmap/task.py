@@ -67,11 +67,20 @@ class DUSt3R(Task):
     `valid_mask`, `camera_pose` and, for evaluation, `camera_intrinsics`. `true_shape` marks transposed portraits.
 
     Args:
+        patch_size: the side of a patch, in pixels.
         encoder: width, depth and heads.
         decoder: width, depth and heads.
         swap: also train on each pair in the other order. The encoder still runs once.
         confidence_weight: the weight of -ln(confidence) in the loss.
         image_size: [height, width] to which `infer` scales images.
+
+    Example:
+        >>> import torch
+        >>> from accel_train.recipes.pointmap import DUSt3R
+        >>> task = DUSt3R(patch_size=8, encoder=(16, 1, 2), decoder=(16, 1, 2))
+        >>> first, second = task.predict([{"img": torch.zeros(1, 3, 16, 24)}] * 2)
+        >>> first["pts3d"].shape, second["conf"].shape
+        (torch.Size([1, 16, 24, 3]), torch.Size([1, 16, 24]))
     """
 
     freeze_presets: Mapping[str, Sequence[str]] = {

@@ -27,6 +27,18 @@ class Shapes(ShapeSamples):
         views: posed image features for each sample, padded to this many (LASA only).
         stored_scans: use LASA's own partial scans where it lists any, and do not simulate them.
         label_points: for meshes, how many points of each kind to label and cache.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from accel_train.recipes.triplane import Shapes
+        >>> points = np.random.default_rng(0).uniform(-1, 1, (500, 3))
+        >>> radii = np.linalg.norm(points, axis=1)
+        >>> Path("shapes").mkdir()
+        >>> np.savez("shapes/ball.npz", vol_points=points, vol_label=radii < 1, surface_points=points / radii[:, None])
+        >>> shapes = Shapes("shapes", surface_points=100)
+        >>> shapes.sample_name(0), shapes[0]["points"].shape, shapes[0]["surface"].shape
+        ('ball', torch.Size([500, 3]), torch.Size([100, 3]))
     """
 
     root: Path

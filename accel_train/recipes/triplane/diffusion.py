@@ -67,6 +67,15 @@ class TriplaneDiffusion(at.Task):
         sampling_seed: picks another sample of every shape in evaluation.
         surface_metrics: also evaluate Chamfer distance and F-score.
         mesh_resolution: grid points along each axis for marching cubes. Default: the VAE's.
+
+    Example:
+        >>> import torch
+        >>> from accel_train.recipes.triplane import TriplaneDiffusion
+        >>> sizes = {"channels": 4, "resolution": 8, "width": 8, "blocks": 1, "unet_depth": 0}
+        >>> untrained = {"init_args": sizes, "fingerprint": "0"}  # to train, give the folder of a VAE's run instead
+        >>> task = TriplaneDiffusion(untrained, widths=[8, 16], sampling_steps=2)
+        >>> task.sample({"par_points": torch.rand(1, 100, 3)}).shape
+        torch.Size([1, 4, 12, 4])
     """
 
     def __init__(

@@ -105,9 +105,20 @@ _FAMILIES = (_chair, _animal, _pot, _chain, _aeroplane, _table, _cluster)
 
 @dataclass(eq=False)
 class GeneratedShapes(Generated[dict[str, Tensor]], ShapeSamples):
-    """`count` shapes, each a function of `seed` and its index. Sets with different seeds share none.
+    """Shapes that need no download, each a function of `seed` and its index.
 
-    The categories are chair, animal, pot, chain, aeroplane, table and cluster. See `ShapeSamples` for the options.
+    The categories are chair, animal, pot, chain, aeroplane, table and cluster.
+    See `ShapeSamples` for the other options.
+
+    Args:
+        count: how many shapes there are.
+        seed: picks the samples. Sets with different seeds share none.
+
+    Example:
+        >>> from accel_train.recipes.triplane import GeneratedShapes
+        >>> shapes = GeneratedShapes(count=10, training=True, queries=500, surface_points=1000)
+        >>> shapes.sample_name(0), shapes[0]["points"].shape, shapes[0]["labels"].dtype
+        ('chair-0', torch.Size([500, 3]), torch.bool)
     """
 
     count: int = 100_000

@@ -62,6 +62,15 @@ class TriplaneVAE(at.Task):
         kl_weight: of the KL term, which is a mean over the latent's values.
         halve_probability: how often a training latent is resized to R/2 and back, where diffusion works.
         mesh_resolution: grid points along each axis for marching cubes.
+
+    Example:
+        >>> import torch
+        >>> from accel_train.recipes.triplane import TriplaneVAE
+        >>> vae = TriplaneVAE(channels=4, resolution=8, width=8, blocks=1, unet_depth=0)
+        >>> surface, queries = torch.rand(2, 100, 3), torch.rand(2, 50, 3)
+        >>> mean, logvar = vae.encode(surface)
+        >>> mean.shape, vae.decode(mean, queries).shape
+        (torch.Size([2, 4, 24, 8]), torch.Size([2, 50]))
     """
 
     def __init__(
