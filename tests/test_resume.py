@@ -14,7 +14,7 @@ from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, ass
 import accel_train as at
 from accel_train.cli import main
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def everything(run_dir, norm=True, **settings):
@@ -204,16 +204,18 @@ def test_a_new_run_on_the_same_task_thaws_only_what_the_last_config_froze():
     assert task.net[1].weight.requires_grad and not task.average[1].weight.requires_grad
 
 
-def test_the_format_1_fixture_resumes(tmp_path, monkeypatch):
-    """Never regenerate this fixture: it stands for every run that users have stored in format 1."""
+@pytest.mark.parametrize("name", ["format-1", "format-1-triplane"])
+def test_a_format_1_fixture_resumes(name, tmp_path, monkeypatch):
+    """Never regenerate these fixtures: they stand for every run that users have stored in format 1."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # its noise is a CPU's
-    shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    shutil.copytree(FIXTURES / name / "run", tmp_path / "run")
     assert json.loads((tmp_path / "run/checkpoints/step-00000003/manifest.json").read_text())["format_version"] == 1
+    assert_identical(dict(at.load("run").state_dict()), saved("run"))
     assert main(["train", "run"]) == 0
-    expected = json.loads((FIXTURE / "unbroken.json").read_text())
+    expected = json.loads((FIXTURES / name / "unbroken.json").read_text())
     assert rows() == [pytest.approx(row, rel=1e-4) for row in expected["rows"]]
-    for name, tensor in saved("run").items():
-        assert tensor.flatten().tolist() == pytest.approx(expected["weights"][name], rel=1e-3, abs=1e-5)
+    for key, tensor in saved("run").items():
+        assert tensor.flatten().tolist() == pytest.approx(expected["weights"][key], rel=1e-3, abs=1e-5)
 
 
 class Configured(Regression):
