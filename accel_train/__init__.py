@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from accel_train.runtime import launcher as _launcher  # noqa: F401 (it notes the parent process while that lives)
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

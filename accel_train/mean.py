@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
+
+_NUMPY = (np.generic, np.ndarray)  # torch.compile cannot trace their union
 
 
 class Part(NamedTuple):
@@ -37,8 +40,12 @@ class Mean:
         tensor(2.)
     """
 
+    __array_ufunc__ = None  # so that NumPy leaves `np.float32(2) * mean` to us
+
     def __init__(self, total: Tensor | float, count: Tensor | float) -> None:
         count = _scalar(count, "a Mean's count") if isinstance(count, Tensor) else count
+        if isinstance(count, _NUMPY):
+            count = count.item()
         if isinstance(count, Tensor) and count.requires_grad:
             raise InputError("a Mean's count gets no gradient, but this one has one. If that is meant, .detach() it.")
         self.parts: tuple[Part, ...] = (Part(_scalar(total, "a Mean's total"), count),)
@@ -128,6 +135,8 @@ def on_device(value: Tensor | float, device: torch.device) -> Tensor:
 
 
 def _scalar(value: Any, name: str) -> Tensor:
+    if isinstance(value, _NUMPY) and value.size == 1:
+        value = value.item()
     if isinstance(value, int | float):
         return torch.tensor(float(value))
     if not isinstance(value, Tensor) or value.numel() != 1:

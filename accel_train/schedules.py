@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 BETAS = ("beta1", "beta2")
+_SCALED = ("lr", "weight_decay")
 
 
 class Schedule:
@@ -213,14 +215,16 @@ def value_at(schedule: ScheduleLike, step: int, total_steps: int) -> float:
 def is_optimizer_field(optimizer: Optimizer, name: str) -> bool:
     """Whether a schedule of this name has a place in the optimizer's groups."""
     group = optimizer.param_groups[0]
-    return "betas" in group if name in BETAS else name in group and not isinstance(group[name], tuple | list)
+    if name in BETAS:
+        return "betas" in group
+    return name in group and not isinstance(group[name], tuple | list)
 
 
 def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedules: ScheduleLike) -> dict[str, float]:
     """Set optimizer fields (`lr`, `weight_decay`, `beta1`, `momentum`, ...) for the coming update, and return them.
 
-    Each group multiplies `lr` by its `lr_scale` and `weight_decay` by its `weight_decay_scale`. A group that has no
-    such scale and starts without decay stays at 0.
+    Each group multiplies `lr` by its `lr_scale` and `weight_decay` by its `weight_decay_scale`. Groups that were given
+    values of their own keep the ratio between them, so one that starts without decay stays at 0.
 
     Args:
         optimizer: any torch optimizer, prepared by Accelerate or not.
@@ -243,18 +247,54 @@ def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedul
             raise InputError(f"the optimizer has no field {name!r} to schedule. {suggest(name, fields)}")
         if not 0 <= values[name] < (1 if name in BETAS else math.inf):
             raise InputError(f"the schedule gives {name} = {values[name]} at step {step}, which is out of its range")
+    for name in values.keys() & _SCALED:
+        _keep_ratios(optimizer, name, is_start=step == 0)
     for group in optimizer.param_groups:
         for name, value in values.items():
-            if name in BETAS:
-                beta1, beta2 = group["betas"][:2]
-                group["betas"] = (value, beta2) if name == "beta1" else (beta1, value)
-                continue
-            if name == "lr":
-                value *= group.get("lr_scale", 1.0)
-            elif name == "weight_decay":
-                value *= group.setdefault("weight_decay_scale", float(group[name] != 0))
-            if hasattr(group[name], "fill_"):  # a CUDA graph keeps reading this very tensor
-                group[name].fill_(value)
-            else:
-                group[name] = value
+            _set_field(group, name, value * group[f"{name}_scale"] if name in _SCALED else value)
     return values
+
+
+def _keep_ratios(optimizer: Optimizer, name: str, is_start: bool) -> None:
+    """Turn the values that groups were built with into scales, before a schedule overwrites them.
+
+    The scale is 1 for the groups that have the optimizer's default, or else for those with the largest value.
+    """
+    groups, key = optimizer.param_groups, f"{name}_scale"
+    all_have_scales = all(key in group for group in groups)
+    if all_have_scales and not (is_start and name == "lr" and _has_own_rates(groups)):
+        return
+    # A tensor among numbers is a place for a CUDA graph to read from, and None leaves the value to the optimizer.
+    has_numbers = any(isinstance(group[name], int | float) for group in groups)
+    is_own = [isinstance(g[name], int | float) if has_numbers else g[name] is not None for g in groups]
+    own = [float(group[name]) for group in itertools.compress(groups, is_own)]
+    default = getattr(optimizer, "defaults", {}).get(name)
+    reference = float(default) if default and float(default) in own else max(own, default=0.0)
+    for group, has_value in zip(groups, is_own, strict=True):
+        if not has_value:
+            ratio = 1.0
+        elif reference:
+            ratio = float(group[name]) / reference
+        else:  # no group has decay, or all start at a rate of 0
+            ratio = 1.0 if name == "lr" else 0.0
+        if all_have_scales:
+            group[key] *= ratio
+        else:
+            group.setdefault(key, ratio)
+
+
+def _has_own_rates(groups: list[dict[str, Any]]) -> bool:
+    """As against one rate that each group's `lr_scale` has been applied to."""
+    rates = [float(group["lr"] or 0) / group["lr_scale"] for group in groups if group["lr_scale"]]
+    return not all(math.isclose(rate, rates[0], rel_tol=1e-5) for rate in rates)
+
+
+def _set_field(group: dict[str, Any], name: str, value: float) -> None:
+    if name in BETAS:
+        betas = list(group["betas"])  # some optimizers have three
+        betas[BETAS.index(name)] = value
+        group["betas"] = tuple(betas)
+    elif hasattr(group[name], "fill_"):  # a CUDA graph keeps reading this very tensor
+        group[name].fill_(value)
+    else:
+        group[name] = value

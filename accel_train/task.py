@@ -28,6 +28,11 @@ class Scheduled(dict[str, Tensor]):
         """Hold these values, as new tensors."""
         self.update({name: torch.tensor(value, device=device) for name, value in values.items()})
 
+    def write(self, values: Mapping[str, float]) -> None:
+        """Put new values into the tensors that it holds, which a CUDA graph may be reading."""
+        for name, scalar in self.items():
+            scalar.fill_(values[name])
+
     def __getitem__(self, name: str) -> Tensor:
         self._note(name)
         return super().__getitem__(name)

@@ -21,7 +21,6 @@ from accel_train.reporting.runs import Run
 from accel_train.runtime.compiling import compile_backend
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
-from accel_train.training import due
 from accel_train.training.job import Job
 from accel_train.training.recovery import restore_or_start
 from accel_train.training.session import claim_run, has_work, open_session
@@ -102,17 +101,16 @@ class Trainer:
             if not has_work(state):
                 return
             with open_session(state) as session:  # saves at the end, also after a signal or a failure
-                for batch in session.batches():
-                    take_step(state, batch)
-                    session.note_step()
-                    if due.log(state):
+                while state.stop is None:
+                    if not state.due.evaluation:  # or the last start ended within it
+                        take_step(state, session.next_batch())
+                        session.note_step()
+                    if state.due.log:
                         session.log()
-                    if due.evaluation(state):
-                        session.evaluate()
+                    if state.due.evaluation:
+                        session.evaluate()  # which first writes a checkpoint that is due
                     yield state.step
-                    if session.should_stop():
-                        break
-                    if due.save(state) or session.is_save_overdue:
+                    if not session.should_stop() and state.due.save:
                         session.saver.save_in_background()
 
 

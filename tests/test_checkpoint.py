@@ -116,8 +116,8 @@ def rewrite(checkpoint, **entries):
 
 
 def test_a_newer_format_is_refused_and_left_in_place():
-    rewrite(fit(Regression(), save_every=3).last_checkpoint, format_version=2)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    rewrite(fit(Regression(), save_every=3).last_checkpoint, format_version=99)
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
         fit(Regression())
     assert saved_steps() == [3, 6]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import PartialState
 from ranks import Job
@@ -37,9 +38,10 @@ def test_no_other_file_uses_a_private_name_of_a_library():
     sources = [path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "compat.py"]
     our_methods = {name for source in sources for name in re.findall(r"def (_\w+)", source)}
     named_tuples = {"_fields", "_replace", "_asdict"}
-    our_text = {"_spec", "_baseline", "_core"}  # the last is NumPy's, as pickles name it
+    our_text = {"_spec", "_baseline"}
+    of_others = {"_core", "_exit"}  # NumPy's as pickles name it, and Python's public os._exit
     used = {name for source in sources for name in private_names(source)}
-    assert used - our_methods - named_tuples - our_text == set()
+    assert used - our_methods - named_tuples - our_text - of_others == set()
     assert {"_shared_state", "_buffers", "_python_dispatch", "_orig_mod"} <= set(
         private_names(Path(compat.__file__).read_text())
     )
@@ -153,3 +155,53 @@ def with_two_states():
 def test_accelerators_can_be_kept_apart_and_can_forget_an_optimizer():
     assert Job(with_two_states).results() == [["bf16", "no"]]
     assert not list(Path("state").glob("optimizer*"))
+
+
+@pytest.mark.parametrize("make", [lambda module: module, torch.jit.script])
+def test_the_tables_of_members_can_be_listed_and_refilled(make):
+    net = make(nn.Sequential(nn.PReLU()))
+    [child] = net.children()
+    weight, tables = child.weight, compat.own_members(net) + compat.own_members(child)
+    entries = [dict(table) for table in tables]
+    assert list(map(id, compat.listed(tables))) == [id(child), id(weight)]
+    child.weight = nn.Parameter(torch.ones(1))
+    assert compat.listed(tables)[1] is not weight
+    for table, members in zip(tables, entries, strict=True):
+        compat.refill(table, members)
+    assert child.weight is weight
+
+
+def test_load_hooks_are_seen():
+    hooked = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    assert compat.has_load_hooks(hooked) and compat.has_load_hooks(torch.ao.quantization.FakeQuantize())
+    assert not compat.has_load_hooks(nn.Linear(2, 2)) and not compat.has_load_hooks(nn.BatchNorm1d(2))
+
+
+def test_sparse_entries_are_not_coalesced():
+    indices, values = compat.sparse_entries(torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True))
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])
+
+
+def among_ranks():
+    rank, norm = Accelerator(cpu=True).process_index, nn.BatchNorm1d(1).eval()
+    norm.running_mean.fill_(rank), norm.running_var.fill_(rank + 1)
+    compat.keep_from_ddp(norm, ["running_mean"])
+    nn.parallel.DistributedDataParallel(norm)(torch.ones(2, 1))
+
+    def refuse(*args, **kwargs):
+        raise LookupError
+
+    one = torch.ones(1)
+    gathers = [lambda: dist.all_gather([one, one], one), lambda: dist.all_gather_into_tensor(torch.ones(2), one)]
+    for call in [*gathers, dist.barrier, lambda: dist.all_reduce(one), lambda: dist.broadcast(one, 0)]:
+        with compat.collectives_replaced(refuse, only_gathers=call in gathers), pytest.raises(LookupError):
+            call()
+    with compat.collectives_replaced(refuse, only_gathers=True):
+        dist.all_reduce(one)
+    compat.rendezvous_store().add("visits", 1)
+    dist.barrier()
+    return norm.running_mean.item(), norm.running_var.item(), one.item(), compat.rendezvous_store().add("visits", 0)
+
+
+def test_ignored_buffers_replaced_collectives_and_the_store():
+    assert Job(among_ranks, count=2).results() == [(0, 1, 2, 2), (1, 1, 2, 2)]

@@ -1,5 +1,6 @@
 """Any nesting of plain values and tensors as JSON, with the tensors set apart for a safetensors file."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,20 +9,36 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
+from accel_train.runtime.compat import sparse_entries
+
+_TAGS_OF_FORMAT_2 = {"$sparse", "$deque", "$set", "$dtype"}
 
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """`value` as JSON, with its tensors moved into `tensors` under names that start with `path`."""
-    if isinstance(value, Tensor | np.ndarray):
-        tensors[path] = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        return {"$tensor" if isinstance(value, Tensor) else "$array": path}
+    if isinstance(value, Tensor) and value.is_sparse:
+        entries = [*sparse_entries(value.detach()), list(value.shape), value.is_coalesced()]
+        return {"$sparse": encode(entries, path, tensors)}
+    if isinstance(value, Tensor):
+        tensors[path] = value.detach()
+        return {"$tensor": path}
+    if isinstance(value, np.ndarray):
+        tensors[path] = torch.from_numpy(value.copy())
+        return {"$array": path}
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, list | tuple):
-        items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, list):
+        return [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+    if isinstance(value, tuple):
+        return {"$tuple": encode(list(value), path, tensors)}
+    if isinstance(value, set):
+        return {"$set": encode(sorted(value, key=repr), path, tensors)}
+    if isinstance(value, deque):
+        return {"$deque": encode(list(value), path, tensors), "maxlen": value.maxlen}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and not key.startswith("$") and "/" not in key for key in value):
             return {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
@@ -36,12 +53,27 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     match value:
         case {"$tensor": name}:
             return tensors[name].clone()
+        case {"$sparse": entries}:
+            indices, values, shape, is_coalesced = decode(entries, tensors)
+            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
         case {"$array": name}:
             return tensors[name].numpy().copy()
         case {"$tuple": items}:
             return tuple(decode(items, tensors))
+        case {"$set": items}:
+            return set(decode(items, tensors))
+        case {"$deque": items, "maxlen": maxlen}:
+            return deque(decode(items, tensors), maxlen)
+        case {"$dtype": name} if isinstance(dtype := getattr(torch, name, None), torch.dtype):
+            return dtype
         case {"$pairs": pairs}:
             return dict(decode(pairs, tensors))
         case dict():
             return {key: decode(item, tensors) for key, item in value.items()}
     return value
+
+
+def needs_format_2(encoded: object) -> bool:
+    if isinstance(encoded, dict):
+        return not _TAGS_OF_FORMAT_2.isdisjoint(encoded) or any(map(needs_format_2, encoded.values()))
+    return isinstance(encoded, list) and any(map(needs_format_2, encoded))

@@ -9,23 +9,30 @@ import gc
 import itertools
 import os
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from accel_train.checkpoint.format import (
     MANIFEST,
+    REPLACED,
+    Contents,
     Damaged,
+    Vanished,
     folder_name,
     fsync,
     is_checkpoint,
-    read_manifest,
     step_of,
     verify,
 )
 from accel_train.errors import InputError, RunError
-from accel_train.runtime.console import warn
+from accel_train.runtime.console import warn, warn_once
+
+T = TypeVar("T")
 
 _LOCK = ".accel_train.lock"
+_HAS_SAVED = ".accel_train.saved"
+_MAX_ATTEMPTS = 100
 _CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
 _held: set[int] = set()
 
@@ -38,6 +45,7 @@ class RunFolder:
         self.checkpoint_dir = self.path / "checkpoints"
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.saved_marker = self.path / _HAS_SAVED  # outside checkpoints/, which may be on another disk
 
     def checkpoint(self, step: int) -> Path:
         """Where the checkpoint of this step is, or would be."""
@@ -77,6 +85,7 @@ class RunFolder:
         _held.add(descriptor)
         try:
             self._lock(descriptor)
+            self._put_back_replaced()
             try:
                 yield
             except Exception:
@@ -102,22 +111,29 @@ class RunFolder:
         except OSError as error:
             warn(f"{self.path} cannot be locked ({error.strerror}), so take care not to start this run twice")
 
+    def _put_back_replaced(self) -> None:
+        """A kill may have come between taking a checkpoint away and putting its replacement there."""
+        for path in self.checkpoint_dir.glob(f"{REPLACED}step-*"):
+            if not (home := path.with_name(path.name.removeprefix(REPLACED))).exists():
+                os.rename(path, home)
+
     def _remove_traces(self, created: list[Path]) -> None:
         (self.path / _LOCK).unlink(missing_ok=True)
         for folder in (self.checkpoint_dir, *created):
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
 
-    def newest_whole(self) -> Path | None:
+    def newest_whole(self) -> Contents | None:
         """The newest checkpoint that is not damaged. None only if the run never saved."""
-        for path in reversed(self.checkpoints().values()):
+        listed = self.checkpoints()
+        for path in reversed(listed.values()):
             try:
-                verify(path)
+                return verify(path)
             except Damaged as error:
                 warn(str(error))
-            else:
-                return path
-        if self.checkpoints() or self.set_aside():
+        if not listed and self.checkpoints():
+            raise Vanished(f"{self.checkpoint_dir} changed while it was being read. Try again.")
+        if listed or self.set_aside():
             raise Damaged(
                 f"every checkpoint in {self.checkpoint_dir} is damaged. Restore one from a backup, "
                 "or choose another run_dir to start again."
@@ -134,8 +150,9 @@ class RunFolder:
             aside = next(name for name in names if not name.exists())
             os.rename(path, aside)
             warn(f"set {path.name} aside as {aside}")
-        for path in [*self.checkpoint_dir.glob(".writing-step-*"), *self.checkpoint_dir.glob(".deleting-step-*")]:
-            shutil.rmtree(path)
+        for kind in (".writing-", ".deleting-", REPLACED):
+            for path in self.checkpoint_dir.glob(f"{kind}step-*"):
+                _delete(path)
 
     def prune(self, keep: int | None, keep_every: int | None = None, spare: Container[int] = ()) -> None:
         """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
@@ -148,9 +165,17 @@ class RunFolder:
             try:
                 os.rename(path, doomed)  # first, so that nothing half deleted ever looks like a checkpoint
                 fsync(self.checkpoint_dir)
-                shutil.rmtree(doomed)
             except OSError as error:
-                warn(f"could not delete the old checkpoint {path}: {error}")
+                warn_once(f"could not delete the old checkpoint {path}: {error}")
+            else:
+                _delete(doomed)
+
+    def note_saved(self, step: int) -> None:
+        """Call this once the checkpoint of a step is on the disk."""
+        if (replaced := self.checkpoint(step).with_name(REPLACED + folder_name(step))).exists():
+            _delete(replaced)
+        if not self.saved_marker.exists():
+            self.saved_marker.touch()
 
     def write_text(self, path: Path, text: str) -> None:
         """Replace a small file in one step."""
@@ -161,6 +186,17 @@ class RunFolder:
             os.replace(staging, path)
         except OSError as error:
             raise RunError(f"could not write {path}: {error}. Free some space or mend the folder.") from error
+
+
+def _delete(path: Path) -> None:
+    """Of a checkpoint that was moved elsewhere and linked back, only the link goes."""
+    try:
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
+    except OSError as error:
+        warn_once(f"could not delete {path}, which is no longer needed: {error}")
 
 
 @functools.cache
@@ -174,12 +210,23 @@ def _close_locks_in_forks() -> None:
     os.register_at_fork(after_in_child=close)
 
 
-def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
+def retrying(read: Callable[[], T]) -> T:
+    """Read from a run again if it is live, and has pruned a checkpoint meanwhile."""
+    for _ in range(_MAX_ATTEMPTS - 1):
+        with contextlib.suppress(Vanished):  # the last attempt lets it through
+            return read()
+    return read()
+
+
+def open_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Contents:
     """A verified checkpoint: the one at `path`, or the newest whole or best one of the run there. Changes nothing."""
+    return retrying(lambda: _open(path, best))
+
+
+def _open(path: str | os.PathLike[str], best: bool) -> Contents:
     folder = RunFolder(path)
     if is_checkpoint(folder.path) and folder.path.is_dir():
-        verify(folder.path)
-        return folder.path
+        return verify(folder.path)
     if not folder.path.exists():
         raise InputError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
     newest = folder.newest_whole()
@@ -187,7 +234,9 @@ def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
         raise InputError(f"{path} holds no checkpoint. Give the folder of a run that has saved, or of a checkpoint.")
     if not best:
         return newest
-    chosen = read_manifest(newest).best
-    if chosen is None or chosen.step not in folder.checkpoints():
-        raise InputError(f"{path} has no best checkpoint. A run keeps one if best_metric is set.")
-    return find_checkpoint(folder.checkpoints()[chosen.step])
+    chosen, checkpoints = newest.manifest.best, folder.checkpoints()
+    if chosen is not None and chosen.step in checkpoints:
+        return newest if chosen.step == newest.manifest.step else verify(checkpoints[chosen.step])
+    if chosen is not None and max(checkpoints, default=0) > newest.manifest.step:
+        raise Vanished(f"the best checkpoint of {path} was replaced while it was being read. Try again.")
+    raise InputError(f"{path} has no best checkpoint. A run keeps one if best_metric is set.")

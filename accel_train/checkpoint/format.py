@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +18,21 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
+from accel_train.checkpoint.manifest import NEWEST_FORMAT, FileRecord, Manifest
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError, RunError
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
+REPLACED = ".replaced-"
 MAX_MANIFEST_BYTES = 256 * 2**20
 
 
 class Damaged(InputError):
     """A checkpoint's files are not the ones that were written."""
+
+
+class Vanished(InputError):
+    """A checkpoint was pruned or replaced by its live run, just as it was being opened."""
 
 
 @dataclass
@@ -34,11 +42,11 @@ class Contents:
     manifest: Manifest
     tensors: dict[str, dict[str, Tensor]]
     frozen: frozenset[str] = frozenset()  # parameters that may hold infinities, as a mask does
+    path: Path = Path()  # where it was read from
 
 
-def _fingerprint(path: Path) -> FileRecord:
-    with path.open("rb") as file:
-        return FileRecord(os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest())
+def _fingerprint(file: io.BufferedReader) -> FileRecord:
+    return FileRecord(os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def _checksum(manifest: JsonObject) -> str:
@@ -67,8 +75,11 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     fsync(path)
 
 
-def write(target: Path, contents: Contents) -> None:
-    """Write a checkpoint beside `target`, and rename it into place once all of it is on the disk."""
+def write(target: Path, contents: Contents) -> Manifest:
+    """Write a checkpoint beside `target`, and rename it into place once all of it is on the disk.
+
+    One that is there already is left under a name that starts with `REPLACED`.
+    """
     staging = target.with_name(f".writing-{target.name}")
     try:
         shutil.rmtree(staging, ignore_errors=True)
@@ -77,17 +88,26 @@ def write(target: Path, contents: Contents) -> None:
         for name, tensors in contents.tensors.items():
             if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.optimizer):
                 write_tensors(staging / name, tensors)
-                files[name] = _fingerprint(staging / name)
-        _write_manifest(staging / MANIFEST, dataclasses.replace(contents.manifest, files=files))
+                with (staging / name).open("rb") as file:
+                    files[name] = _fingerprint(file)
+        manifest = dataclasses.replace(contents.manifest, files=files)
+        _write_manifest(staging / MANIFEST, manifest)
         fsync(staging)
+        if target.exists():
+            os.rename(target, target.with_name(REPLACED + target.name))  # which a kill now leaves to be put back
         os.rename(staging, target)
         fsync(target.parent)
     except OSError as error:
         shutil.rmtree(staging, ignore_errors=True)
-        raise RunError(
-            f"could not write {target}: {error}. Earlier checkpoints are intact: free some space or mend the "
-            "folder, then run the same command again."
-        ) from error
+        raise _write_failure(target, error) from error
+    return manifest
+
+
+def _write_failure(target: Path, error: OSError) -> RunError:
+    return RunError(
+        f"could not write {target}: {error}. Earlier checkpoints are intact: free some space or mend the "
+        "folder, then run the same command again."
+    )
 
 
 def _write_manifest(path: Path, manifest: Manifest) -> None:
@@ -99,8 +119,12 @@ def _write_manifest(path: Path, manifest: Manifest) -> None:
 def replace_manifest(folder: Path, manifest: Manifest) -> None:
     """Give a checkpoint another manifest, in one step."""
     staging = folder / f".writing-{MANIFEST}"
-    _write_manifest(staging, manifest)
-    os.replace(staging, folder / MANIFEST)
+    try:
+        _write_manifest(staging, manifest)
+        os.replace(staging, folder / MANIFEST)
+        fsync(folder)
+    except OSError as error:
+        raise _write_failure(folder, error) from error
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -113,37 +137,69 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{folder} is damaged: {MANIFEST} is not JSON ({error})") from error
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > NEWEST_FORMAT:
         raise InputError(
-            f"{folder} has format version {version}, which is newer than this release's {FORMAT_VERSION}. "
+            f"{folder} has format version {version}, which is newer than this release's {NEWEST_FORMAT}. "
             "Upgrade accel_train."
         )
-    if version != FORMAT_VERSION or manifest.get("sha256") != _checksum(manifest):
+    if version not in range(1, NEWEST_FORMAT + 1) or manifest.get("sha256") != _checksum(manifest):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
     if MODEL not in manifest["files"] or manifest["files"].keys() - {MODEL, OPTIMIZER, EXTRA}:
         raise Damaged(f"{folder} is damaged: {MANIFEST} names files that are not a checkpoint's own")
     return Manifest.from_json(manifest)
 
 
-def verify(folder: Path) -> Manifest:
-    """The manifest of a checkpoint whose files are all whole."""
+def verify(folder: Path) -> Contents:
+    """The contents of a checkpoint whose files are all whole. They stay readable if it is deleted afterwards."""
+    with noticing_deletion(folder):
+        return _verified(folder)
+
+
+@contextlib.contextmanager
+def noticing_deletion(folder: Path) -> Iterator[None]:
+    """Turn a failure to read a checkpoint into `Vanished`, if its run has pruned or replaced it."""
+    identity = _identity(folder)
+    try:
+        yield
+    except (Damaged, OSError, RuntimeError) as error:  # torch raises the last for a file that it cannot map
+        if identity is None or _identity(folder) != identity:
+            raise Vanished(f"{folder} was deleted while it was being read. Give the run's folder instead.") from error
+        raise
+
+
+def _identity(folder: Path) -> int | None:
+    try:
+        return folder.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
+def _verified(folder: Path) -> Contents:
     manifest = read_manifest(folder)
-    for name, expected in manifest.files.items():
-        path = folder / name
-        if not path.is_file():
-            raise Damaged(f"{folder} is damaged: {name} is missing")
-        if (size := path.stat().st_size) != expected.bytes:
-            raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected.bytes:,}")
-        if _fingerprint(path) != expected:
-            raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
-    return manifest
+    tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for name, expected in manifest.files.items():  # all are opened before the slow check of any
+            if not (folder / name).is_file():
+                raise Damaged(f"{folder} is damaged: {name} is missing")
+            files[name] = stack.enter_context((folder / name).open("rb"))
+            if (size := os.fstat(files[name].fileno()).st_size) != expected.bytes:
+                raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected.bytes:,}")
+            try:
+                tensors[name] = load_file(folder / name)
+            except SafetensorError as error:
+                raise Damaged(f"{folder} is damaged: {name} cannot be read ({error})") from error
+        for name, file in files.items():
+            if _fingerprint(file) != manifest.files[name]:
+                raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
+    return Contents(manifest, tensors, path=folder)
 
 
 def read(folder: Path) -> Contents:
-    """The contents of a checkpoint that `verify` has passed. Tensors are mapped, and read only when used."""
+    """The contents of a checkpoint that another process has verified. Tensors are mapped, and read only when used."""
     manifest = read_manifest(folder)
     tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
-    return Contents(manifest, tensors | {name: load_file(folder / name) for name in manifest.files})
+    return Contents(manifest, tensors | {name: load_file(folder / name) for name in manifest.files}, path=folder)
 
 
 def folder_name(step: int) -> str:

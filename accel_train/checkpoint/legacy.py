@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.optimizers import placed
 from accel_train.checkpoint.sources import (
     WEIGHT_KEYS,
     read_pickle,
@@ -24,7 +25,7 @@ from accel_train.checkpoint.sources import (
     strip_wrappers,
     weights_in,
 )
-from accel_train.checkpoint.state import collect, placed, restore_module
+from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.writer import Writer
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from accel_train.checkpoint.encoding import needs_format_2
 from accel_train.config.describing import JsonObject
 
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
 
 # Absent from checkpoints that the Trainer did not write.
 _TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings", "frozen_by_load", "scheduled", "sums")
+# Absent where they are empty. Format 1 may hold the first kind, as a release that ignores them still continues rightly.
+_OPTIONAL = ("task", "optimizer", "converted", "former_best", "reading")
+_OF_FORMAT_2 = ("helpers", "held_norms", "reads_anew")
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,16 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class Best:
-    """The best score so far, and the step whose weights had it. `mode` is "min" or "max"."""
+    """The best score so far, and the step whose weights had it. `mode` is "min" or "max".
+
+    `data` is a fingerprint of the set that was scored.
+    """
 
     metric: str
     mode: str
     step: int
     value: float
+    data: str | None = None
 
     def beats(self, other: Best) -> bool:
         return self.value > other.value if self.mode == "max" else self.value < other.value
@@ -51,27 +59,34 @@ class SavedGroup:
 
 @dataclass(frozen=True)
 class SavedOptimizer:
-    """`kind` is the name of its class, and `state` the encoded state of each parameter, by name."""
+    """`kind` is the name of its class. All state is encoded."""
 
     kind: str
     groups: list[SavedGroup]
-    state: JsonObject
+    state: JsonObject  # of each parameter, by name
+    # Format 2:
+    other_state: Any = None  # under keys that are no parameter
+    other_entries: Any = None  # of its state dict; all of them, if that is not laid out as torch's
+    attributes: Any = None  # numbers and tensors that it, and each optimizer inside it, keeps outside its state dict
+    training_weights: Any = None  # by name, where the model's file holds their average
 
     def to_json(self) -> JsonObject:
-        return {"class": self.kind, "groups": [asdict(group) for group in self.groups], "state": self.state}
+        entries = vars(self) | {"groups": [vars(group) for group in self.groups]}
+        return {"class": entries.pop("kind")} | {name: value for name, value in entries.items() if value is not None}
 
     @classmethod
     def from_json(cls, entries: JsonObject) -> SavedOptimizer:
-        return cls(entries["class"], [SavedGroup(**group) for group in entries["groups"]], entries["state"])
+        given: JsonObject = entries | {"groups": [SavedGroup(**group) for group in entries["groups"]]}
+        return cls(given.pop("class"), **given)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = FORMAT_VERSION
     files: dict[str, FileRecord] = field(default_factory=dict)
     step: int
     extra: Any = None  # the user's, encoded
     module_state: JsonObject = field(default_factory=dict)
+    helpers: JsonObject = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)
     task: JsonObject | None = None
     optimizer: SavedOptimizer | None = None
@@ -79,22 +94,37 @@ class Manifest:
     converted: JsonObject | None = None
 
     best: Best | None = None
+    former_best: list[Best] = field(default_factory=list)
     wandb_id: str | None = None
     owes_evaluation: bool = False
     config: JsonObject = field(default_factory=dict)
     settings: JsonObject = field(default_factory=dict)
     frozen_by_load: list[str] = field(default_factory=list)
+    held_norms: list[str] = field(default_factory=list)
+    reading: int | None = None  # the way of reading datasets that the run began with; absent for the first
+    reads_anew: bool = False  # whether the first way would read this run's data differently
     scheduled: dict[str, float] = field(default_factory=dict)
     sums: Tally = field(default_factory=Tally)
 
+    @property
+    def format_version(self) -> int:
+        """The oldest format that can hold this."""
+        optimizer = self.optimizer.to_json() if self.optimizer else {}
+        has_new_entries = any(getattr(self, name) for name in _OF_FORMAT_2)
+        has_new_state = bool(optimizer.keys() - {"class", "groups", "state"})
+        has_new_values = needs_format_2([self.extra, self.module_state, optimizer])
+        return 2 if has_new_entries or has_new_state or has_new_values else 1
+
     def to_json(self) -> JsonObject:
-        entries = vars(self) | {
+        entries = {"format_version": self.format_version} | vars(self)
+        entries |= {
             "files": {name: asdict(record) for name, record in self.files.items()},
             "optimizer": self.optimizer.to_json() if self.optimizer else None,
             "best": asdict(self.best) if self.best else None,
+            "former_best": [asdict(best) for best in self.former_best],
             "sums": asdict(self.sums),
         }
-        absent = [name for name in ("task", "optimizer", "converted") if entries[name] is None]
+        absent = [name for name in _OPTIONAL + _OF_FORMAT_2 if not entries[name]]
         if not self.config:
             absent += _TRAINERS_ENTRIES
         if not self.config and not self.converted:
@@ -109,6 +139,7 @@ class Manifest:
             given["optimizer"] = SavedOptimizer.from_json(given["optimizer"])
         if "best" in given:
             given["best"] = Best(**given["best"])
+        given["former_best"] = [Best(**best) for best in given.get("former_best", [])]
         if "sums" in given:
             given["sums"] = Tally(**given["sums"])
         return cls(**given)

@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import decode
-from accel_train.checkpoint.folder import RunFolder, find_checkpoint
-from accel_train.checkpoint.format import EXTRA
-from accel_train.checkpoint.state import check_optimizer, collect, restore_module, restore_optimizer
+from accel_train.checkpoint.folder import RunFolder, open_checkpoint
+from accel_train.checkpoint.format import EXTRA, OPTIMIZER
+from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
+from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.writer import Writer
 from accel_train.errors import InputError
+from accel_train.optim.wrappers import layers, unprepared
+from accel_train.runtime.console import warn
 
 
 def save_checkpoint(
@@ -51,7 +54,7 @@ def save_checkpoint(
     folder = RunFolder(run_dir)
     distributed = dist.is_available() and dist.is_initialized()
     writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
-    contents = writer.snapshot(collect(module, optimizer, step, extra))
+    contents = writer.snapshot(collect(module, optimizer and unprepared(optimizer), step, extra))
     if writer.is_main:
         with folder.claim(checkpoints_only=True):
             _make_way(folder, step)
@@ -64,8 +67,8 @@ def save_checkpoint(
 def _make_way(folder: RunFolder, step: int) -> None:
     """Refuse to save before a whole checkpoint. Damaged ones that stand in the way are set aside."""
     newest = max(folder.checkpoints(), default=None)
-    if newest is not None and newest >= step and (path := folder.newest_whole()):
-        newest = format.step_of(path)
+    if newest is not None and newest >= step and (whole := folder.newest_whole()):
+        newest = whole.manifest.step
     folder.tidy(newest)
     if newest is not None and newest >= step:
         raise InputError(f"{folder.path} already holds step {newest}. Save a later step, or use another folder.")
@@ -102,11 +105,19 @@ def load_checkpoint(
     folder = RunFolder(path)
     if missing_ok and not format.is_checkpoint(folder.path) and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, None, None)
-    found = find_checkpoint(path)
-    contents = format.read(found)
+    contents = open_checkpoint(path)
+    manifest, saved = contents.manifest, contents.manifest.optimizer
     if optimizer is not None:
-        check_optimizer(contents, module, optimizer, found)
-    restore_module(contents, module)
-    if optimizer is not None:
-        restore_optimizer(contents, module, optimizer, fields=True)
-    return Loaded(contents.manifest.step, decode(contents.manifest.extra, contents.tensors[EXTRA]), found)
+        optimizer = unprepared(optimizer)
+        kinds = [type(layer).__name__ for layer in layers(optimizer)]
+        if saved is None or saved.kind not in kinds:
+            kind = saved.kind if saved else "no optimizer"
+            raise InputError(f"{contents.path} holds the state of {kind}, not of {kinds[0]}. Load it without.")
+        parameter_names(module, optimizer)  # which refuses an optimizer of another module
+    warnings = restore_module(contents, module)
+    if optimizer is not None and saved is not None:
+        tensors = contents.tensors[OPTIMIZER] | contents.tensors[EXTRA]
+        warnings += restore_optimizer(saved, tensors, module, optimizer, Fields.ALL)
+    for warning in warnings:
+        warn(warning)
+    return Loaded(manifest.step, decode(manifest.extra, contents.tensors[EXTRA]), contents.path)

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import RunFolder, find_checkpoint
+from accel_train.checkpoint.folder import RunFolder, open_checkpoint
 from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.compat import WRAPPER_SEGMENTS
@@ -39,7 +39,7 @@ def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, 
     path = Path(source).expanduser()
     if path.is_dir():
         if format.is_checkpoint(path) or RunFolder(path).is_run():
-            return module_state(format.read(find_checkpoint(path)))
+            return module_state(open_checkpoint(path))
         candidates = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
         candidates = candidates or sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))
         if len(candidates) != 1:

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import find_checkpoint
+from accel_train.checkpoint.folder import open_checkpoint
 from accel_train.checkpoint.state import restore_module
 from accel_train.config.describing import JsonObject, is_opaque
 from accel_train.config.specs import build
 from accel_train.errors import InputError
+from accel_train.runtime.console import warn
 from accel_train.task import Task
 
 
@@ -33,9 +34,8 @@ def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool =
         >>> torch.equal(at.load(run.run_dir, new_task()).model.weight, trained.model.weight.cpu())
         True
     """
-    checkpoint = find_checkpoint(path, best)
-    contents = format.read(checkpoint)
-    task = rebuild_task(contents.manifest.task, checkpoint) if task is None else task
+    contents = open_checkpoint(path, best)
+    task = rebuild_task(contents.manifest.task, contents.path) if task is None else task
     restore(contents, task)
     return task.eval()
 
@@ -55,6 +55,7 @@ def rebuild_task(spec: JsonObject | None, checkpoint: Path) -> Task:
 
 def restore(contents: format.Contents, task: Task) -> None:
     """Load a Task's state, and the scheduled values that it last saw."""
-    restore_module(contents, task)
+    for warning in restore_module(contents, task):
+        warn(warning)
     if isinstance(task, Task):
         task.scheduled.fill(contents.manifest.scheduled, next(task.parameters(), torch.empty(0)).device)

@@ -10,13 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_train.checkpoint.modules import compare, copy_into
 from accel_train.checkpoint.sources import read_weights, strip_wrappers
-from accel_train.checkpoint.state import copy_into, differs_in_shape
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
 from accel_train.runtime.compat import EXTRA_STATE
 from accel_train.runtime.console import Rows, Tabular
-from accel_train.runtime.names import Patterns, as_list, matches, plain_namer, plain_state, select, unwrap
+from accel_train.runtime.names import (
+    Patterns,
+    as_list,
+    matches,
+    named_tensors,
+    plain_namer,
+    plain_state,
+    select,
+    unwrap,
+)
 
 
 @dataclass(repr=False)
@@ -79,15 +88,18 @@ def load_weights(
     weights = _renamed(weights, rename or {})
     if hasattr(target, "adapt_weights"):
         weights = target.adapt_weights(weights)  # type: ignore[operator]
+    comparison = compare(target, weights)
+    weights, tied = comparison.values, _identities(target, comparison.expected)
+    current = comparison.expected
     names = list(current | weights)
     wanted = select(names, include, "include") if as_list(include) else set(names)
     wanted -= select(names, exclude, "exclude")
     shared = [name for name in current if name in weights and name in wanted]
-    mismatched = [name for name in shared if differs_in_shape(name, weights[name], current[name])]
+    mismatched = [name for name in shared if comparison.differs_in_shape(name)]
     loaded = [name for name in shared if name not in mismatched]
-    filled = {_identity(current[name]) for name in loaded}  # a tied tensor may be stored under one of its names
+    filled = {tied[name] for name in loaded}  # a tied tensor may be stored under one of its names
     absent = [name for name in current if name in wanted and name not in weights]
-    missing = [name for name in absent if _identity(current[name]) not in filled and not _is_optional(name)]
+    missing = [name for name in absent if tied[name] not in filled and not _is_optional(name)]
     unexpected = [name for name in weights if name in wanted and name not in current]
 
     if not loaded:
@@ -101,7 +113,7 @@ def load_weights(
         found = "; ".join(f"{kind}: {abridged(names)}" for kind, names in problems.items() if names)
         raise InputError(f"{path} does not fit the module ({found}). Exclude those names, or set strict to false.")
     if copy:
-        _check_ties(loaded, weights, current, path)
+        _check_ties(loaded, weights, tied, path)
         copy_into(target, {name: weights[name] for name in loaded})
     if freeze:
         freeze_names(target, set(loaded), update_statistics=False)
@@ -133,9 +145,17 @@ def _renamed(weights: dict[str, Any], rules: Mapping[str, str]) -> dict[str, Any
     return renamed
 
 
-def _identity(value: Any) -> object:
-    plain = type(value) is Tensor and value.numel()
-    return (value.data_ptr(), value.shape) if plain else id(value)
+def _identities(module: nn.Module, state: dict[str, Any]) -> dict[str, object]:
+    """For each name, something that is equal for tied tensors alone."""
+    tensors = named_tensors(module)
+
+    def identity(name: str, value: Any) -> object:
+        has_memory = type(value) is Tensor and value.numel() and not value.is_meta and value.layout == torch.strided
+        if has_memory:
+            return value.data_ptr(), value.shape
+        return id(tensors[name]) if name in tensors else name
+
+    return {name: identity(name, value) for name, value in state.items()}
 
 
 def _is_optional(name: str) -> bool:
@@ -143,9 +163,9 @@ def _is_optional(name: str) -> bool:
     return matches(name, "*num_batches_tracked") or name.endswith(EXTRA_STATE)
 
 
-def _check_ties(names: list[str], weights: dict[str, Any], current: dict[str, Any], path: object) -> None:
+def _check_ties(names: list[str], weights: dict[str, Any], tied: dict[str, object], path: object) -> None:
     first: dict[object, str] = {}
     for name in names:
-        other = first.setdefault(_identity(current[name]), name)
+        other = first.setdefault(tied[name], name)
         if other != name and isinstance(weights[name], Tensor) and not torch.equal(weights[name], weights[other]):
             raise InputError(f"{other} and {name} are tied in the module, but differ in {path}. Exclude one of them.")

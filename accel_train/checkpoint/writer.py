@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.manifest import Manifest
 from accel_train.errors import RunError, abridged
 from accel_train.runtime.sharding import unsharded
 
@@ -21,14 +23,20 @@ class Writer:
     def __init__(self, folder: RunFolder, is_main: bool) -> None:
         self.folder, self.is_main = folder, is_main
         self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._written: Manifest | None = None  # of the checkpoint whose tensors the buffers still hold
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
     @torch.no_grad()
     def snapshot(self, contents: Contents) -> Contents:
-        """A copy that training cannot change. With a sharded model, every process must call this."""
+        """A copy that training cannot change. With a sharded model, every process must call this.
+
+        If this very state has just been written, the copy's manifest lists those files, and they are not written again.
+        """
         self.wait()
+        written, self._written = self._written, None
         earlier, self._buffers = self._buffers, {}
+        is_unchanged = written is not None and written.step == contents.manifest.step
         copies: dict[str, dict[str, Tensor]] = {file: {} for file in contents.tensors}
         devices = set()
         for file, tensors in contents.tensors.items():
@@ -39,26 +47,30 @@ class Writer:
                 buffer = earlier.pop((file, name), None)
                 if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
                     buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                copies[file][name] = self._buffers[file, name] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                    is_unchanged = False
+                is_unchanged = is_unchanged and torch.equal(buffer, tensor.cpu())
+                if not is_unchanged:
+                    buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                copies[file][name] = self._buffers[file, name] = buffer
                 devices.add(tensor.device)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-        return Contents(contents.manifest, copies, contents.frozen)
+        files = written.files if written and is_unchanged and not earlier else {}
+        return Contents(dataclasses.replace(contents.manifest, files=files), copies, contents.frozen)
 
     def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
         """Write a snapshot, and call `then` only once it is safe on the disk."""
         step = snapshot.manifest.step
-        weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest.parameters}
-        checked = weights | snapshot.tensors[OPTIMIZER]
-        if broken := [name for name, tensor in checked.items() if not _is_sound(tensor, name in snapshot.frozen)]:
-            raise RunError(
-                f"step {step} was not saved, because {abridged(broken)} hold non-finite values. "
-                "Earlier checkpoints are intact. Try a lower learning rate."
-            )
+        if not snapshot.manifest.files:
+            _refuse_nonfinite(snapshot)
         if self.folder.metrics_file.exists():
             format.fsync(self.folder.metrics_file)  # a checkpoint must not get ahead of its log
-        format.write(self.folder.checkpoint(step), snapshot)
+        if snapshot.manifest.files:
+            format.replace_manifest(self.folder.checkpoint(step), snapshot.manifest)
+        else:
+            self._written = format.write(self.folder.checkpoint(step), snapshot)
+        self.folder.note_saved(step)
         then()
 
     def start(self, snapshot: Contents, then: Callable[[], None], in_background: bool) -> None:
@@ -82,11 +94,24 @@ class Writer:
             error, self._error = self._error, None
             raise error
 
+    def join(self) -> None:
+        """Wait for the background write to end, however it does."""
+        if (thread := self._thread) is not None and thread.ident is not None:
+            thread.join()
+
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        self.join()
         self.check()
+
+
+def _refuse_nonfinite(snapshot: Contents) -> None:
+    weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest.parameters}
+    checked = weights | snapshot.tensors[OPTIMIZER]
+    if broken := [name for name, tensor in checked.items() if not _is_sound(tensor, name in snapshot.frozen)]:
+        raise RunError(
+            f"step {snapshot.manifest.step} was not saved, because {abridged(broken)} hold non-finite values. "
+            "Earlier checkpoints are intact. Try a lower learning rate."
+        )
 
 
 def _is_sound(tensor: Tensor | None, may_be_infinite: bool) -> bool:

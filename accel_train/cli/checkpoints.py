@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from accel_train.checkpoint import format, legacy
-from accel_train.checkpoint.folder import RunFolder, find_checkpoint
+from accel_train.checkpoint.folder import RunFolder, open_checkpoint, retrying
 from accel_train.cli.building import build_from
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
@@ -20,28 +21,41 @@ from accel_train.runtime.console import text_table
 from accel_train.training.starting import apply_freezing
 
 
-def inspect(path: str) -> None:
-    folder = RunFolder(path)
-    is_checkpoint = format.is_checkpoint(folder.path)
-    checkpoints = [folder.path] if is_checkpoint and folder.path.is_dir() else list(folder.checkpoints().values())
+class _Survey(NamedTuple):
+    rows: list[list[str]]
+    problems: list[str]
+    newest: format.Contents | None
+
+
+def _survey(folder: RunFolder) -> _Survey:
+    is_checkpoint = format.is_checkpoint(folder.path) and folder.path.is_dir()
+    checkpoints = [folder.path] if is_checkpoint else list(folder.checkpoints().values())
     if not checkpoints and not folder.set_aside():
-        find_checkpoint(path)  # which says what is wrong
+        checkpoints = [open_checkpoint(folder.path).path]  # which most likely says what is wrong
     rows, problems, newest = [], [], None
     for checkpoint in checkpoints:
         try:
-            manifest = format.verify(checkpoint)
+            newest = format.verify(checkpoint)
+        except format.Vanished:
+            if checkpoint == checkpoints[-1]:
+                raise
         except format.Damaged as error:
             rows.append([checkpoint.name, "DAMAGED", ""])
             problems.append(str(error))
         else:
-            size = sum(record.bytes for record in manifest.files.values())
+            size = sum(record.bytes for record in newest.manifest.files.values())
             rows.append([checkpoint.name, "whole", f"{size / 2**20:,.1f} MiB"])
-            newest = checkpoint
+    return _Survey(rows, problems, newest)
+
+
+def inspect(path: str) -> None:
+    folder = RunFolder(path)
+    rows, problems, newest = retrying(lambda: _survey(folder))
     rows += [[aside.name, "set aside", ""] for aside in folder.set_aside()]
     if newest is not None:
-        print(text_table(["path", str(folder.path)], _facts(format.read(newest))), end="\n\n")
+        print(text_table(["path", str(folder.path)], _facts(newest)), end="\n\n")
     print(text_table(["checkpoint", "state", "size"], rows))
-    if not is_checkpoint and folder.metrics_file.exists():
+    if folder.metrics_file.exists():
         scores = [[key, value] for key, value in Run(path).metrics.items() if key != "step"]
         print("\n" + text_table(["latest", "value"], scores))
     if problems or newest is None:
@@ -65,12 +79,13 @@ def _facts(contents: format.Contents) -> list[list[object]]:
 
 
 def export(run: str, out: str, module: str, best: bool) -> None:
-    checkpoint, target = find_checkpoint(run, best), Path(out).expanduser()
+    contents, target = open_checkpoint(run, best), Path(out).expanduser()
+    checkpoint = contents.path
     if target.suffix != ".safetensors":
         raise InputError(f"{out} must be a file name that ends in .safetensors")
     if (target.parent / format.MANIFEST).exists():
         raise InputError(f"{out} lies inside a checkpoint, which would be damaged. Choose another folder.")
-    weights, lead = format.read(checkpoint).tensors[format.MODEL], f"{module.rstrip('.')}." if module else ""
+    weights, lead = contents.tensors[format.MODEL], f"{module.rstrip('.')}." if module else ""
     chosen = {name.removeprefix(lead): tensor for name, tensor in weights.items() if name.startswith(lead)}
     if not chosen:
         known = (".".join(name.split(".")[: lead.count(".")]) for name in weights)

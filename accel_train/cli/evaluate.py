@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import find_checkpoint
+from accel_train.checkpoint.folder import open_checkpoint
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.tasks import rebuild_task, restore
 from accel_train.cli.building import build_from
@@ -31,8 +30,8 @@ _USED_IN_EVALUATION = ("val_data", "seed", "precision", "tf32", "eval_batch_size
 
 
 def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | None, options: JsonObject) -> None:
-    checkpoint = find_checkpoint(run, best)
-    contents = format.read(checkpoint)
+    contents = open_checkpoint(run, best)
+    checkpoint = contents.path
     values = _stored_settings(contents.manifest) if config is None else read_config(config)
     settings = config_from(override(values, options))
     if settings.val_data is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 from accel_train.cli.building import build_from
@@ -20,5 +21,6 @@ def train(config: str, options: JsonObject) -> None:
     settings = dataclasses.replace(settings, task=task.spec, train_data=train_data.spec, val_data=val_data.spec)
     run = Trainer(task.value, train_data.value, settings, val_data=val_data.value).fit()
     if processes.is_main:
-        print(run)
+        with contextlib.suppress(OSError):  # the terminal has closed, and the run is saved all the same
+            print(run, flush=True)
     processes.leave()

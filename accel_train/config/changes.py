@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel_train.config.describing import JsonObject, describe
+from accel_train.config.describing import CONTENTS, JsonObject, describe, digest
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
 
@@ -37,10 +37,13 @@ MATHEMATICS = (
 )
 
 
-def settings(config: TrainConfig, task: nn.Module, samples: int, trainable: list[str]) -> JsonObject:
-    """All that decides a run's mathematics, as JSON. The config's precision and micro-batch size must be resolved."""
+def settings(config: TrainConfig, task: nn.Module, train_data: JsonObject, trainable: list[str]) -> JsonObject:
+    """All that decides a run's mathematics, as JSON. The config's precision and micro-batch size must be resolved.
+
+    `train_data` is what can be told of the dataset from outside.
+    """
     values = {key: describe(getattr(config, key)) for key in MATHEMATICS}
-    values |= {"task": describe(task), "train_data": describe(config.train_data or {}) | {"length": samples}}
+    values |= {"task": describe(task), "train_data": describe(config.train_data or {}) | train_data}
     return values | {"trainable": trainable}
 
 
@@ -61,27 +64,35 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                 inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
                 opens = inner == "train_data" or (name == "init_args" and key != "optimizer")
                 yield from _differences(old[name], new[name], inner, opens)
-            elif not is_open:
+            elif not is_open and name != CONTENTS:
                 yield _Difference(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
         yield _Difference(key, old, new)
 
 
-def check(old: JsonObject, new: JsonObject, config: TrainConfig) -> list[str]:
-    """Describe what differs, and refuse what the config does not allow."""
+def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module) -> list[str]:
+    """Describe what differs, and refuse what the config does not allow. The Task must be as it was built."""
     arguments = (config.train_data or {}).get("init_args") or {}
-    moved = {f"train_data.{name}" for name, value in arguments.items() if isinstance(value, Path)}
-    allowed = [*moved, *config.allow_changes] if isinstance(config.allow_changes, list) else list(moved)
+    allowed = [f"train_data.{name}" for name, value in arguments.items() if isinstance(value, Path)]  # data may move
+    if isinstance(config.allow_changes, list):
+        allowed += config.allow_changes
     notes, refused = [], []
     for key, before, after in _differences(old, new, "", is_open=True):
+        note = f"{key}: {json.dumps(before)} -> {json.dumps(after)}"
         if key == "trainable":
             names = sorted(set(before) ^ set(after))
-            key, note = "freeze", f"what is frozen differs for {len(names)} parameters, such as {names[:1]}"
             if not names:
                 continue
-        else:
-            note = f"{key}: {json.dumps(before)} -> {json.dumps(after)}"
-        notes.append(note)
+            key, note = "freeze", f"what is frozen differs for {len(names)} parameters, such as {names[:1]}"
+        elif key == "train_data.indices":
+            note = "train_data is a Subset of other samples than before, as an unseeded random_split gives"
+        elif key.endswith(CONTENTS):
+            key = key.removesuffix(f".{CONTENTS}")
+            note = f"{key} holds other values than before"
+            if _is_all_state(set(after) - set(before), task):
+                notes.append(f"warning: {note}, but they are in the Task's state, so the checkpoint's are used")
+                continue
+        notes.append(f"continuing with a change: {note}")
         if config.allow_changes is not True and not any(f"{key}.".startswith(f"{word}.") for word in allowed):
             refused.append(note)
     if refused:
@@ -90,3 +101,8 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig) -> list[str]:
             "Set allow_changes to continue it with the new ones, or choose another run_dir."
         )
     return notes
+
+
+def _is_all_state(digests: set[str], task: nn.Module) -> bool:
+    """Whether these are the values of parameters or buffers, such as random starting weights."""
+    return bool(digests) and digests <= {digest(value) for value in task.state_dict().values()}

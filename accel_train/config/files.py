@@ -14,6 +14,7 @@ from accel_train.errors import InputError, suggest
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_CONFIG_VALUES = 500_000
+_BLANKS = re.compile(r"[ \t\xa0]+")
 
 
 class _Int(int):
@@ -112,12 +113,22 @@ def read_config(source: str) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 4 MiB, which no config is. Name a YAML file.")
     text = decode_text(data)
-    text = re.sub(r"[ \t\xa0]+(?=\r|\n|$)|\x1a$", "", text)
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])[\t\xa0]+|[\t\xa0]+(?=#)", lambda blank: " " * len(blank[0]), text)
+    text = _BLANKS.sub(_tidy_blanks, text.removesuffix("\x1a"))
     values = _parse(text, path)
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`")
     return values
+
+
+def _tidy_blanks(run: re.Match[str]) -> str:
+    """Drop blanks at a line's end, and turn tabs and no-break spaces into spaces where YAML wants those."""
+    blanks, text = run[0], run.string
+    before, after = text[run.start() - 1 : run.start()], text[run.end() : run.end() + 1]
+    if after in ("", "\r", "\n"):
+        return ""
+    if before in ("", "\n"):
+        return blanks.replace("\xa0", " ")  # indenting with tabs is an error, which names the remedy
+    return " " * len(blanks) if before in ":,-" or after == "#" else blanks
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:

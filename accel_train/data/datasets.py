@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
+from accel_train.config.describing import JsonObject, digest
 from accel_train.errors import InputError, abridged
 
 
@@ -56,6 +58,33 @@ def sample_name(dataset: object, index: int) -> str:
 
 def name_samples(dataset: object, indices: Iterable[int], limit: int = 64) -> str:
     return abridged((f"{i} ({name})" if (name := sample_name(dataset, i)) else i for i in indices), limit)
+
+
+def identity(dataset: IndexedDataset) -> JsonObject:
+    """What can be told of a dataset without reading a sample: its length, and which samples its Subsets choose."""
+    chosen = _chosen_indices(dataset)
+    return {"length": len(dataset)} | ({"indices": digest(chosen)} if chosen else {})
+
+
+def _chosen_indices(dataset: object) -> list[str]:
+    if isinstance(dataset, Subset):
+        indices = dataset.indices
+        is_range = isinstance(indices, range) and len(indices) > 10**7  # too long to spell out
+        return [digest(indices if is_range else np.asarray(indices, dtype=np.int64)), *_chosen_indices(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return [chosen for member in dataset.datasets for chosen in _chosen_indices(member)]
+    wrapped = getattr(dataset, "__dict__", {}).values()  # as by a class that adds a transform to a split
+    return [chosen for inner in wrapped if isinstance(inner, Subset) for chosen in _chosen_indices(inner)]
+
+
+def reads_batches(dataset: object) -> bool:
+    """Whether it has a `__getitems__` that was written with its `__getitem__` in mind, and not inherited past it."""
+    for cls in type(dataset).__mro__:
+        if vars(cls).get("__getitems__"):
+            return cls is not Subset or reads_batches(cast(Subset, dataset).dataset)
+        if "__getitem__" in vars(cls):
+            return False
+    return False
 
 
 def collate_function(dataset: object) -> Callable[[list[Any]], Any]:

@@ -17,15 +17,17 @@ from torch.utils.data import DataLoader
 
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.order import Draw
-from accel_train.data.reader import MicroBatch, Reader
+from accel_train.data.reader import MicroBatch, Reader, ReadOptions
 from accel_train.errors import InputError
 from accel_train.runtime.compat import kill_workers
 from accel_train.runtime.nested import map_leaves
+from accel_train.runtime.signals import STOPPING
 
 
 def _outlive_signals(_: int) -> None:
     """Ctrl-C and schedulers signal workers too, but the step that is being finished still needs their data."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.set_wakeup_fd(-1)  # or the parent would take this worker's signals for its own
+    for number in STOPPING:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -43,13 +45,14 @@ class Loader:
         device: torch.device,
         workers: int = 0,
         channels_last: bool = False,
+        options: ReadOptions | None = None,
     ) -> None:
         self.device, self.channels_last = device, channels_last
         self._wait_s = 0.0
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_flight: deque[torch.cuda.Event] = deque()
         self._close: Callable[[], object] = lambda: None
-        reader = Reader(dataset)
+        reader = Reader(dataset, options or ReadOptions())
         self._batches: Iterator[MicroBatch | InputError] = map(reader.__getitem__, draws)
         if workers:
             loader = DataLoader(

@@ -113,6 +113,9 @@ def evaluation_draws(length: int, size: int, rank: int, ranks: int, lockstep: bo
     """Every sample once over all ranks, in order, seeded by its index and not by the run or the step."""
     batches = math.ceil(length / size)
     for number, is_padding in deal(batches, rank, ranks, math.ceil(batches / ranks) if lockstep else 0):
-        indices = list(range(number * size, min((number + 1) * size, length)))
-        seeds = [derive_seed(seed, "evaluation", index) for index in indices]
-        yield Draw(indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding)
+        yield evaluation_draw(list(range(number * size, min((number + 1) * size, length))), seed, is_padding)
+
+
+def evaluation_draw(indices: list[int], seed: int = 0, is_padding: bool = False) -> Draw:
+    seeds = [derive_seed(seed, "evaluation", index) for index in indices]
+    return Draw(indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding)

@@ -133,7 +133,9 @@ def evaluate_occupancy(
 
     processes = Processes(accelerator)
     with processes.active():
-        tallies = Pass(processes, batch_size, workers, seed=seed).over(dataset, tally_batch)
-    scores = _scores(torch.cat(tallies).double(), lambda rows: name_samples(dataset, rows))
+        results = Pass(processes, batch_size, workers, seed=seed).over(dataset, tally_batch)
+    shapes = [index for result in results for index in result.samples]
+    tally = torch.cat([result.value for result in results]).double()
+    scores = _scores(tally, lambda rows: name_samples(dataset, (shapes[row] for row in rows)))
     means = {key: values.mean().item() for key, values in scores.items()}
     return means | {f"per_shape_{key}": values.float() for key, values in scores.items()}

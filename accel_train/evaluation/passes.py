@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,63 +13,118 @@ import torch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.loader import Loader
 from accel_train.data.order import Draw, evaluation_draws
-from accel_train.data.reader import MicroBatch
+from accel_train.data.reader import MicroBatch, ReadOptions
 from accel_train.data.seeds import seed_all, undisturbed
+from accel_train.errors import InputError
+from accel_train.runtime.collectives import Evenness, refusing_collectives
 from accel_train.runtime.nested import map_tensors
 from accel_train.runtime.processes import Processes
 
 T = TypeVar("T")
 
 
-class _Result(NamedTuple, Generic[T]):
-    first_sample: int
+class Result(NamedTuple, Generic[T]):
+    """What the function made of a batch, and the dataset indices of that batch's samples."""
+
+    samples: Sequence[int]
     value: T
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Calls a function on batches, under autocast and without gradients. Every process must call the methods."""
+    """Calls a function on batches, under autocast and without gradients. Every process must call the methods.
+
+    A pass that `is_trial` takes only each process's first batch, and on several processes the uneven last ones.
+    """
 
     processes: Processes
     batch_size: int
     workers: int = 0
     channels_last: bool = False
     seed: int = 0
+    options: ReadOptions = field(default_factory=ReadOptions)
+    is_trial: bool = False
+    before_batch: Callable[[], None] = lambda: None  # may raise, to end the pass
 
-    def over(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> list[T]:
+    def over(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> list[Result[T]]:
         """The result for each batch, in dataset order and on the CPU. Every process gets all of them."""
-        processes = self.processes
+        processes, length = self.processes, len(dataset)
         draws = evaluation_draws(
-            len(dataset), self.batch_size, processes.rank, processes.count, processes.is_sharded, self.seed
+            length, self.batch_size, processes.rank, processes.count, processes.is_sharded, self.seed
         )
+        if self.is_trial:
+            draws = self._trial_draws(draws, length)
 
-        def my_share() -> list[_Result[T]]:
-            return self._to_host(list(self._apply(dataset, draws, self.workers, function)))
+        def guarded(batch: MicroBatch) -> T:
+            with self._refusing_uneven_collectives(batch.draw, length):
+                return function(batch)
+
+        def my_share() -> list[Result[T]]:
+            return self._to_host(list(self._apply(dataset, draws, self.workers, guarded)))
 
         # A sharded model's forward pass has collectives, so its failure on one process cannot be shared.
         shares = processes.gather(my_share()) if processes.is_sharded else processes.together(my_share)
-        return [result.value for result in sorted(chain(*shares), key=lambda result: result.first_sample)]
+        results = sorted(chain(*shares), key=lambda result: result.samples[0])
+        if not results and not self.is_trial:
+            raise InputError("collate dropped every evaluation sample. Check that the files can be read.")
+        return results
 
-    def first(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> T | None:
+    def first(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], name: str) -> T | None:
         """The result for the first batch, on the main process. The others help if they hold shards of the weights."""
         draws = islice(evaluation_draws(len(dataset), self.batch_size, 0, 1, False, self.seed), 1)
-        results: list[_Result[T]] = []
+        results: list[Result[T]] = []
 
         def make() -> None:
-            results.extend(self._apply(dataset, draws, 0, function))
+            # In a worker if there are any: a file that this process opened would be shared by all later ones.
+            results.extend(self._apply(dataset, draws, min(self.workers, 1), function))
 
         if self.processes.is_sharded:
             make()
         else:
-            self.processes.on_main(make)
-        return results[0].value if self.processes.is_main else None
+            self.alone(make, name)
+        return results[0].value if results and self.processes.is_main else None
+
+    def alone(self, function: Callable[[], T], name: str) -> T:
+        """Call a hook of the Task on the main process, and give all its result."""
+        message = (
+            f"{name}() runs on the main process alone, but it communicates with the others, which would hang. Leave "
+            "that out. A torchmetrics object must be an attribute of the Task, or have sync_on_compute=False."
+        )
+
+        def call() -> T:
+            with refusing_collectives(Evenness.of([1], self.processes.count), message):
+                return function()
+
+        return self.processes.on_main(call)
+
+    def _last_round(self, length: int) -> int:
+        """The first sample of the batches that are left when each process has had the same number of full ones."""
+        return length - length % (self.batch_size * self.processes.count)
+
+    def _trial_draws(self, draws: Iterator[Draw], length: int) -> Iterator[Draw]:
+        yield from islice(draws, 1)
+        if self.processes.count > 1 and not self.processes.is_sharded:
+            yield from (draw for draw in draws if draw.indices[0] >= self._last_round(length))
+
+    def _refusing_uneven_collectives(self, draw: Draw, length: int) -> contextlib.AbstractContextManager[None]:
+        start, count = self._last_round(length), self.processes.count
+        if count == 1 or self.processes.is_sharded or draw.indices[0] < start:
+            return contextlib.nullcontext()
+        sizes = [min(self.batch_size, length - first) for first in range(start, length, self.batch_size)]
+        message = (
+            f"evaluation communicates between processes, but {length} samples in batches of {self.batch_size} do not "
+            f"divide evenly among {count}, so it would hang. Define an evaluate() that does not communicate, or choose "
+            "an eval_batch_size that divides evenly."
+        )
+        return refusing_collectives(Evenness.of(sizes, count), message)
 
     def _apply(
         self, dataset: IndexedDataset, draws: Iterable[Draw], workers: int, function: Callable[[MicroBatch], T]
-    ) -> Iterator[_Result[T]]:
+    ) -> Iterator[Result[T]]:
         device = self.processes.device
-        with undisturbed(device), Loader(dataset, draws, device, workers, self.channels_last) as loader:
+        with undisturbed(device), Loader(dataset, draws, device, workers, self.channels_last, self.options) as loader:
             for batch in loader:
+                self.before_batch()
                 seed_all(batch.draw.forward_seed, device)
                 try:
                     with torch.no_grad(), self.processes.accelerator.autocast():
@@ -77,12 +133,17 @@ class Pass:
                     error.add_note(f"This happened in the batch of evaluation samples {list(batch.draw.indices)}.")
                     raise
                 if not batch.draw.is_padding:
-                    yield _Result(batch.draw.indices[0], value)
+                    yield Result(batch.draw.indices, value)
 
-    def _to_host(self, results: list[_Result[T]]) -> list[_Result[T]]:
+    def _to_host(self, results: list[Result[T]]) -> list[Result[T]]:
         """With one wait for the device, however many there are."""
         device = self.processes.device
-        copies = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), results)
-        if device.type != "cpu":
-            torch.get_device_module(device).synchronize()
+        if device.type == "cpu":
+            return results
+        copies = [Result(samples, map_tensors(_start_copy, value)) for samples, value in results]
+        torch.get_device_module(device).synchronize()
         return copies
+
+
+def _start_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", non_blocking=True)

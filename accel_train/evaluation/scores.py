@@ -14,9 +14,11 @@ from accel_train.data.datasets import IndexedDataset, sample_name
 from accel_train.data.reader import MicroBatch
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
+from accel_train.evaluation.metric_objects import MetricObjects
 from accel_train.evaluation.passes import Pass
 from accel_train.mean import Mean, Sums, as_mean, on_device
-from accel_train.runtime.buffers import BufferGuard
+from accel_train.runtime.buffers import buffers_put_back, is_dense, writable
+from accel_train.runtime.console import warn, warn_once
 from accel_train.task import Task
 
 
@@ -25,6 +27,7 @@ class SampleTable:
     """The scores that have one number for each sample of a dataset."""
 
     dataset: IndexedDataset
+    samples: list[int]
     columns: dict[str, Tensor]
 
     @property
@@ -33,7 +36,7 @@ class SampleTable:
 
     def rows(self) -> Iterator[list[object]]:
         scores = zip(*(values.tolist() for values in self.columns.values()), strict=True)
-        for index, row in enumerate(scores):
+        for index, row in zip(self.samples, scores, strict=True):
             yield [index, sample_name(self.dataset, index), *row]
 
 
@@ -44,6 +47,9 @@ class Evaluation:
     metrics: dict[str, float] = field(default_factory=dict)
     previews: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, SampleTable] = field(default_factory=dict)
+
+    def __or__(self, other: Evaluation) -> Evaluation:
+        return Evaluation(self.metrics | other.metrics, self.previews | other.previews, self.tables | other.tables)
 
 
 class _Quotient(NamedTuple):
@@ -69,37 +75,56 @@ class Evaluator:
 
     def run(self, sets: dict[str, IndexedDataset], previews: bool = False) -> Evaluation:
         """Every process must call this, and gets the same scores. Only the main one gets the previews."""
-        metrics: dict[str, float] = {}
-        pictures: dict[str, Any] = {}
-        tables = {}
+        evaluation = Evaluation()
         with self._evaluating():
             for prefix, dataset in sets.items():
-                batches = self._pass.over(dataset, self._score)
-                rows = _join([batch.rows for batch in batches])
-                scores = _means([batch.quotients for batch in batches]) | self._summarize(rows)
-                metrics |= {f"{prefix}/{key}": value for key, value in scores.items()}
-                if columns := {key: values for key, values in rows.items() if values.ndim == 1}:
-                    tables[prefix] = SampleTable(dataset, columns)
-                if previews and hasattr(self.task, "preview"):
-                    made = self._pass.first(dataset, lambda batch: self._apply("preview", batch)) or {}
-                    pictures |= {f"{prefix}/{name}": item for name, item in made.items()}
-        return Evaluation(metrics, pictures, tables)
+                evaluation |= self._run_on(prefix, dataset, previews)
+        return evaluation
+
+    def _run_on(self, prefix: str, dataset: IndexedDataset, previews: bool) -> Evaluation:
+        metric_objects = MetricObjects(self.task, self.processes)
+        with metric_objects.afresh():
+            batches = self._pass.over(dataset, self._score)
+            samples = [index for batch in batches for index in batch.samples]
+            if len(samples) < len(dataset) and not self._pass.is_trial and self.processes.is_main:
+                warn_once(f"collate dropped {len(dataset) - len(samples)} of {len(dataset)} evaluation samples")
+            rows = _join([batch.value.rows for batch in batches])
+            with metric_objects.joined():
+                scores = _means([batch.value.quotients for batch in batches]) | self._summarize(rows)
+                pictures = self._preview(dataset) if previews else {}
+        columns = {key: values for key, values in rows.items() if values.ndim == 1}
+        return Evaluation(
+            {f"{prefix}/{key}": value for key, value in scores.items()},
+            {f"{prefix}/{name}": item for name, item in pictures.items()},
+            {prefix: SampleTable(dataset, samples, columns)} if columns else {},
+        )
+
+    def _preview(self, dataset: IndexedDataset) -> dict[str, Any]:
+        if not hasattr(self.task, "preview"):
+            return {}
+        return dict(self._pass.first(dataset, lambda batch: self._apply("preview", batch), "preview") or {})
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         was_training = {module: module.training for module in self.task.modules()}
-        guard = BufferGuard(self.task)
-        guard.remember()
-        self.processes.copy_from_main(guard.buffers())  # what a checkpoint holds is what gets scored
-        self.task.eval()
         try:
-            with undisturbed(self.processes.device):
+            with buffers_put_back(self.task), undisturbed(self.processes.device):
+                self._take_main_buffers()
+                self.task.eval()
                 yield
         finally:
-            guard.restore()
             self.task.train(was_training[self.task])
             for module, training in was_training.items():
                 module.training = training
+
+    def _take_main_buffers(self) -> None:
+        """What a checkpoint holds is what gets scored. A cache that has grown differently on each process is left."""
+        if self.processes.count == 1:
+            return
+        mine = {name: writable(buffer) for name, buffer in self.task.named_buffers() if is_dense(buffer)}
+        by_rank = self.processes.gather({name: buffer.shape for name, buffer in mine.items()})
+        shared = [name for name, shape in by_rank[0].items() if all(shapes.get(name) == shape for shapes in by_rank)]
+        self.processes.copy_from_main([mine[name] for name in shared])
 
     def _apply(self, method: str, batch: MicroBatch) -> Mapping[str, Any]:
         with self.task._looking_at(batch.draw.indices):
@@ -140,7 +165,25 @@ class Evaluator:
         if summarize is None:
             return {key: values.double().mean().item() for key, values in rows.items()}
         seed_all(derive_seed("summarize"))
-        return self.processes.on_main(lambda: _numbers(summarize(dict(rows))))
+
+        def call() -> dict[str, float]:
+            try:
+                summary = summarize(dict(rows))
+            except Exception as error:
+                if not self._pass.is_trial or is_plain_mistake(error, may_lack_keys=True):
+                    raise
+                warn(f"summarize() failed on one batch, which may only be too few samples: {error!r}")
+                return {}
+            return _numbers(summary)
+
+        return self._pass.alone(call, "summarize")
+
+
+def is_plain_mistake(error: Exception, may_lack_keys: bool = False) -> bool:
+    """Whether an error is in the code or the settings, and cannot come from untrained weights or few samples."""
+    if isinstance(error, KeyError):
+        return not may_lack_keys
+    return isinstance(error, InputError | NameError | AttributeError | TypeError | ImportError | NotImplementedError)
 
 
 def _means(batches: list[list[_Quotient]]) -> dict[str, float]:
@@ -152,7 +195,7 @@ def _means(batches: list[list[_Quotient]]) -> dict[str, float]:
 
 
 def _join(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    first = batches[0]
+    first = batches[0] if batches else {}
     for batch in batches:
         for key in batch.keys() | first.keys():
             if key not in batch or key not in first or batch[key].shape[1:] != first[key].shape[1:]:

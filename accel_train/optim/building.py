@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from accel_train.config.describing import is_spec
 from accel_train.config.settings import TrainConfig
 from accel_train.config.specs import import_class
-from accel_train.errors import InputError
+from accel_train.errors import InputError, abridged
 from accel_train.optim.groups import ParameterGroups, parameter_groups
+from accel_train.optim.wrappers import parameters_of
+from accel_train.runtime.names import named_parameters
 
 _CAN_FUSE = {"cpu", "cuda", "xpu"}
 _SET_BY_CONFIG = ("lr", "weight_decay")
@@ -42,6 +44,25 @@ def build_optimizer(module: nn.Module, config: TrainConfig) -> Optimizer:
     if not isinstance(build, type):
         _refuse_overruled(_chosen_by_function(optimizer, config), config)
     return optimizer
+
+
+def doubts_about(optimizer: Optimizer, module: nn.Module, config: TrainConfig) -> list[str]:
+    """Warnings about an optimizer that made groups of its own, just after it was built."""
+    doubts = []
+    held = set(parameters_of(optimizer))
+    if left_out := [name for name, p in named_parameters(module).items() if p.requires_grad and p not in held]:
+        doubts.append(f"the optimizer does not hold {abridged(left_out)}, which will not train. Freeze or add them.")
+    for key in _SET_BY_CONFIG:
+        wanted, default = getattr(config, key), optimizer.defaults.get(key)
+        values = {float(group[key]) for group in optimizer.param_groups if group.get(key)}
+        has_own = bool(values - {default})
+        reference = default if default in values else max(values, default=None)
+        if has_own and not callable(wanted) and reference != wanted:
+            doubts.append(
+                f"the optimizer's groups have their own {key} ({abridged(sorted(values))}). They keep their ratio, but "
+                f"{reference} becomes the config's {key}, {wanted}. Set {key} to {reference} to keep them as they are."
+            )
+    return doubts
 
 
 def _groups(module: nn.Module, config: TrainConfig) -> ParameterGroups:

@@ -1,12 +1,17 @@
 """Exponential moving averages of weights."""
 
+from weakref import WeakSet
+
 import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.compat import lerp_each
+from accel_train.runtime.console import warn
 from accel_train.runtime.names import named_parameters, named_tensors
 from accel_train.runtime.sharding import local
+
+_checked: WeakSet[nn.Module] = WeakSet()
 
 
 @torch.no_grad()
@@ -45,4 +50,18 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
         else:
             old.copy_(new)
     if learned:
+        _warn_if_too_coarse(target, averages, weight)
         lerp_each(averages, learned, weight)
+
+
+def _warn_if_too_coarse(target: nn.Module, averages: list[Tensor], weight: Tensor | float) -> None:
+    """An update that is small beside the gap between two 16-bit numbers is rounded away."""
+    if target in _checked:
+        return
+    for dtype in {average.dtype for average in averages} & {torch.bfloat16, torch.float16}:
+        if not isinstance(weight, Tensor) and not 0 < weight < 16 * torch.finfo(dtype).eps:
+            return  # a later call may have a higher momentum
+        warn(
+            f"an average in {dtype} barely moves, as its updates are rounded away. Keep it in float32: average.float()"
+        )
+    _checked.add(target)

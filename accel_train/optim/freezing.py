@@ -53,6 +53,19 @@ def freeze_names(module: nn.Module, names: set[str], update_statistics: bool) ->
             norm.train(module.training)
 
 
+def norms_frozen_by_hand(root: nn.Module) -> list[str]:
+    """Norms whose eval mode looks deliberate: they have nothing to train, or the module around them is training."""
+    names = []
+    for path, parent in root.named_modules():
+        for name, norm in parent.named_children():
+            if not isinstance(norm, Norm) or not norm.track_running_stats or norm.training or is_held_in_eval(norm):
+                continue
+            weights = list(norm.parameters()) or list(parent.parameters())
+            if parent.training or (weights and not any(weight.requires_grad for weight in weights)):
+                names.append(f"{path}.{name}".lstrip("."))
+    return names
+
+
 def hold_in_eval(norm: nn.Module) -> None:
     """Keep a module in eval mode, even after `.train()`."""
     vars(norm)["train"] = functools.partial(_stay_in_eval, norm)  # a partial survives deepcopy

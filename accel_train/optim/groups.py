@@ -7,8 +7,20 @@ from torch import nn
 
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import Rows, Tabular
-from accel_train.runtime.names import Patterns, as_list, blocks, matches, named_parameters, plain_namer, select, unwrap
+from accel_train.runtime.names import (
+    Patterns,
+    as_list,
+    blocks,
+    lineage,
+    matches,
+    matching,
+    named_parameters,
+    plain_namer,
+    select,
+    unwrap,
+)
 
+NOTHING_TO_TRAIN = "there is nothing to train: every parameter is frozen, or the module has none"
 _INPUT_TABLES = ("*_token", "*_tokens", "*pos_embed*", "*position_embed*", "*patch_embed*")
 
 
@@ -72,7 +84,7 @@ def parameter_groups(
         group["params"].append(parameter)
         group["param_names"].append(name)
     if not groups:
-        raise InputError("there is nothing to train: every parameter is frozen, or the module has none")
+        raise InputError(NOTHING_TO_TRAIN)
     return ParameterGroups(groups.values())
 
 
@@ -90,7 +102,7 @@ def _own_exemptions(module: nn.Module, every: dict[str, nn.Parameter]) -> set[st
         for path, child in module.named_modules()
         for pattern in getattr(child, "no_weight_decay", tuple)()
     ]
-    return {name for name in every for pattern in patterns if matches(name, pattern)}
+    return set().union(*matching(every, patterns).values())
 
 
 def _distances_from_output(module: nn.Module) -> dict[str, int]:
@@ -112,10 +124,11 @@ def _distances_from_output(module: nn.Module) -> dict[str, int]:
 def _distances_by_blocks(module: nn.Module, names: list[str]) -> dict[str, int]:
     """Layer 0 is the input side, each block is a layer, and the last layer is all that follows the blocks."""
     stack = _trained_blocks(module)
+    numbers = {block: number for number, block in enumerate(stack, 1)}
     last_layer = len(stack) + 1
     distances, layer = {}, 0
     for name in names:
-        own_block = next((number for number, block in enumerate(stack, 1) if name.startswith(f"{block}.")), None)
+        own_block = next((numbers[above] for above in lineage(name) if above in numbers), None)
         if own_block is not None:
             layer = own_block
         elif layer == len(stack):  # just past the last block; what lies between two blocks goes with the earlier
@@ -132,5 +145,5 @@ def _trained_blocks(module: nn.Module) -> list[str]:
         raise InputError("layer_decay found no list of blocks in the module. Define layer_patterns() on it.")
     trainable = [name for name, parameter in named_parameters(module).items() if parameter.requires_grad]
     stack_of = {block: block.rpartition(".")[0] for block in every}
-    trained = {stack_of[block] for block in every if any(name.startswith(f"{block}.") for name in trainable)}
+    trained = {stack_of[block] for block, names in matching(trainable, every).items() if names}
     return [block for block in every if stack_of[block] in trained] or every

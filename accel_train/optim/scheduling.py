@@ -3,49 +3,60 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim import Adam
+from torch.optim import Adam, Optimizer
 
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
-from accel_train.optim.building import build_optimizer
+from accel_train.optim.wrappers import Modes, parameters_of
 from accel_train.runtime import compat
 from accel_train.runtime.sharding import local
 from accel_train.schedules import Constant, Schedule, ScheduleLike, apply_schedules, is_optimizer_field, value_at
-from accel_train.task import Task
 
 # Where scheduled values live in device memory, for CUDA graphs to read. Uncaptured steps do the same, to round alike.
 DEVICE_SCALARS = {"cuda"}
 
 
-class ScheduledOptimizer:
-    """The config's optimizer over the Task's parameters. It also keeps the Task's `scheduled` values current."""
+class Schedules:
+    """Named schedules over a run of `total_steps`, with lengths in epochs resolved."""
 
-    def __init__(self, task: Task, config: TrainConfig, samples: int, device: torch.device) -> None:
-        self.inner = inner = build_optimizer(task, config)
-        self.parameters: list[Tensor] = [parameter for group in inner.param_groups for parameter in group["params"]]
-        # Only a fused kernel can read on the device whether to skip a step.
-        self.reads_on_host = not (isinstance(inner, Adam) and all(group["fused"] for group in inner.param_groups))
-        self.values: dict[str, float] = {}  # of every schedule, as last set
-        self._total_steps = config.total_steps(samples)
+    def __init__(self, given: Mapping[str, ScheduleLike], config: TrainConfig, samples: int) -> None:
+        per_epoch = samples / config.batch_size
+        self.total_steps = config.total_steps(samples)
+        self.given = {name: s.in_steps(per_epoch) if isinstance(s, Schedule) else s for name, s in given.items()}
+
+    def at(self, step: int) -> dict[str, float]:
+        """The values for the update that follows `step` finished ones."""
+        return {name: value_at(schedule, step, self.total_steps) for name, schedule in self.given.items()}
+
+
+class ScheduledOptimizer:
+    """A freshly built optimizer, with the config's schedules for those fields that it has."""
+
+    def __init__(self, inner: Optimizer, config: TrainConfig, samples: int, device: torch.device) -> None:
+        self.inner = inner
+        self.parameters = parameters_of(inner)
+        self.modes = Modes(inner)
+        # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
+        is_adam = isinstance(inner, Adam) and _steps_like_adam(inner)
+        self.reads_on_host = not (is_adam and all(group["fused"] for group in inner.param_groups))
+        self.values: dict[str, float] = {}  # of lr, weight_decay and the config's `schedules`, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 
         given = {"lr": config.lr, "weight_decay": config.weight_decay, **config.schedules}
-        per_epoch = samples / config.batch_size
-        self._schedules = {name: s.in_steps(per_epoch) if isinstance(s, Schedule) else s for name, s in given.items()}
+        self._schedules = Schedules(given, config, samples)
         self.fields = [name for name in given if is_optimizer_field(inner, name)]
         if "weight_decay" not in self.fields and config.weight_decay != 0:
             raise InputError(f"{type(inner).__name__} has no weight decay. Leave weight_decay at 0.")
-        task.scheduled.clear()
-        task.scheduled.fill(dict.fromkeys(config.schedules, 0.0), device)
-        self._task_scalars = dict(task.scheduled.items())
+        self._decays: list[Tensor] = []  # lr · weight_decay for each group, where we apply that ourselves
+        self.schedule(0)  # which also turns the groups' own values into scales
 
         # A fused kernel takes its learning rate from the device, but its other fields as constants.
         self.changing_constants = [name for name in self.fields if name != "lr" and _varies(given[name])]
-        self._decays: list[Tensor] = []  # lr · weight_decay for each group, where we apply that ourselves
         if not self.reads_on_host and device.type in DEVICE_SCALARS:
             for group in inner.param_groups:
                 group["lr"] = torch.zeros((), device=device)
@@ -55,11 +66,9 @@ class ScheduledOptimizer:
 
     def schedule(self, step: int) -> None:
         """Set every scheduled value for the update that follows `step` finished ones."""
-        self.values = values = {name: value_at(s, step, self._total_steps) for name, s in self._schedules.items()}
+        self.values = values = self._schedules.at(step)
         values["lr"] *= self._lr_factor
-        apply_schedules(self.inner, step, self._total_steps, **{name: values[name] for name in self.fields})
-        for name, scalar in self._task_scalars.items():
-            scalar.fill_(values[name])
+        apply_schedules(self.inner, step, self._schedules.total_steps, **{name: values[name] for name in self.fields})
         for decay, group in zip(self._decays, self.inner.param_groups, strict=False):
             decay.fill_(values["lr"] * group["lr_scale"] * group["weight_decay"])
             group["weight_decay"] = 0.0
@@ -90,6 +99,10 @@ class ScheduledOptimizer:
     def release(self) -> None:
         """Free the memory of the optimizer's state."""
         self.inner.state.clear()
+
+
+def _steps_like_adam(optimizer: Adam) -> bool:
+    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(Adam.step)
 
 
 def _varies(schedule: ScheduleLike) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import mmap
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,10 @@ from accel_train.runtime.console import warn
 
 Row = dict[str, Any]
 """A step, and numbers by key. A non-finite one is read back as None."""
+
+
+_BLOCK_BYTES = 2**20
+_MAX_PATTERNS = 32
 
 
 def as_json(row: Mapping[str, float]) -> str:
@@ -37,19 +43,70 @@ def _row(line: bytes) -> Row | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def read(path: Path) -> list[Row]:
-    """Every complete row. A last line that a kill cut short is passed over."""
-    rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
-        if row := _row(line):
-            rows.append(row)
-        elif line.strip() and line.endswith(b"\n"):
-            warn(f"line {number} of {path} is not a row of metrics, and was passed over")
-    return rows
+def read(path: Path, containing: bytes = b"") -> Iterator[Row]:
+    """Every complete row, or those whose line holds some text. A last line that a kill cut short is passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if containing not in line:
+                continue
+            if row := _row(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):
+                warn(f"line {number} of {path} is not a row of metrics, and was passed over")
 
 
-def cut_after(path: Path, step: int) -> None:
-    """Drop the rows of later steps, which are about to be run again. Only the file's end is read."""
+def latest(path: Path) -> Row:
+    """The last value of every key. Reading from the end, only a line with a new list of keys is parsed."""
+    rows: list[Row] = []
+    known: list[bytes] = []  # a pattern for each list of keys
+    for block in _blocks_from_end(path):
+        lines = _without(known, block).splitlines()
+        while lines:
+            if row := _row(lines.pop()):
+                rows.append(row)
+                if len(known) < _MAX_PATTERNS:
+                    known.append(_line_pattern(row))
+                    lines = _without(known[-1:], b"\n".join([b"", *lines, b""])).splitlines()
+    return {key: value for row in reversed(rows) for key, value in row.items()}
+
+
+def _line_pattern(row: Row) -> bytes:
+    return b", ".join(re.escape(json.dumps(key).encode()) + rb": [^,\n]*+" for key in row)
+
+
+def _without(patterns: list[bytes], lines: bytes) -> bytes:
+    """`lines` starts with a line break."""
+    return re.sub(rb"\n\{(?:%b)(?=\n)" % b"|".join(patterns), b"", lines) if patterns else lines
+
+
+def _blocks_from_end(path: Path) -> Iterator[bytes]:
+    """Complete lines, a megabyte or so at a time. Each block starts and ends with a line break."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        end, rest = file.seek(0, os.SEEK_END), b""
+        while end:
+            start = file.seek(max(0, end - _BLOCK_BYTES))
+            block, end = file.read(end - start) + rest, start
+            rest, _, lines = block.partition(b"\n") if start else (b"", b"", block)
+            yield b"\n" + lines + b"\n"
+
+
+def last_step(path: Path) -> int | None:
+    """The step of the last row, if there is one."""
+    rows = (_row(line) for block in _blocks_from_end(path) for line in reversed(block.splitlines()))
+    return next((row["step"] for row in rows if row), None)
+
+
+def cut_after(path: Path, step: int, with_its_scores: bool = False) -> None:
+    """Drop the rows of later steps, and this step's evaluation if asked: they are about to be run again."""
+
+    def stays(row: Row) -> bool:
+        is_evaluation = not any(key.startswith(("train/", "perf/")) for key in row)
+        return row["step"] < step or (row["step"] == step and not (with_its_scores and is_evaluation))
+
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("r+b") as file:
@@ -57,7 +114,7 @@ def cut_after(path: Path, step: int) -> None:
             end = data.rfind(b"\n") + 1
             while end:
                 start = data.rfind(b"\n", 0, end - 1) + 1
-                if (row := _row(data[start:end])) and row["step"] <= step:
+                if (row := _row(data[start:end])) and stays(row):
                     break
                 end = start
         file.truncate(end)

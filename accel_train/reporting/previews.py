@@ -52,6 +52,14 @@ def as_pixels(picture: Any) -> np.ndarray:
     return pixels.clip(0, 255).astype(np.uint8)
 
 
+def check_preview(item: Any) -> None:
+    """Refuse what could not be written."""
+    if not isinstance(item, Mesh):
+        as_pixels(item)
+    elif _array(item.vertices).size % 3 or _array(item.faces).size % 3:
+        raise InputError("a Mesh needs vertices [V, 3] and faces [F, 3]")
+
+
 def write_png(path: Path, picture: Any) -> None:
     """Write anything that `as_pixels` accepts."""
     pixels = as_pixels(picture)

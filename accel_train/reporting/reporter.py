@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
 from accel_train.reporting.trackers import TensorBoard, Tracker, UsersOwn, Wandb, wandb_run_id
-from accel_train.runtime.console import in_notebook, say, warn
+from accel_train.runtime.console import in_notebook, is_terminal, say, warn
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
@@ -65,6 +65,7 @@ class Reporter(SilentReporter):
         *,
         samples: int,
         resumed_step: int | None,
+        owes_evaluation: bool,
         wandb_id: str | None,
         accelerator: Accelerator,
     ) -> None:
@@ -77,7 +78,9 @@ class Reporter(SilentReporter):
 
         first_new_step = 0 if resumed_step is None else resumed_step + 1
         folder.write_text(folder.config_file, dump_config(stored_config))
-        history.cut_after(folder.metrics_file, first_new_step - 1)
+        if resumed_step is None and folder.metrics_file.exists():
+            os.replace(folder.metrics_file, folder.path / "metrics-before-restart.jsonl")
+        history.cut_after(folder.metrics_file, first_new_step - 1, with_its_scores=owes_evaluation)
         if config.wandb:
             run_id = self.wandb_id = wandb_run_id(folder.path, wandb_id)
             self._open("W&B", lambda: Wandb(_wandb_options(config), folder.path, run_id, stored_config))
@@ -173,7 +176,7 @@ def _progress_bar(step: int, total_steps: int) -> tqdm | None:
         from tqdm.notebook import tqdm as widget
 
         return widget(total=total_steps, initial=step, unit="step")
-    if in_notebook() or sys.stderr.isatty():
+    if in_notebook() or is_terminal():
         return tqdm(total=total_steps, initial=step, bar_format=_BAR, dynamic_ncols=True)
     return None
 

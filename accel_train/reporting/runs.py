@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.folder import RunFolder, retrying
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import read_config
 from accel_train.errors import InputError, require, suggest
@@ -58,7 +58,7 @@ class Run(Tabular):
     @property
     def metrics(self) -> Row:
         """The latest value of every key."""
-        return {key: value for row in self.history for key, value in row.items()}
+        return history.latest(self._folder.metrics_file)
 
     @property
     def step(self) -> int:
@@ -67,12 +67,21 @@ class Run(Tabular):
 
     @property
     def last_checkpoint(self) -> Path | None:
-        return self._folder.checkpoints().get(self.step)
+        return next(reversed(self._folder.checkpoints().values()), None)
 
     @property
     def best_checkpoint(self) -> Path | None:
         """The checkpoint that the config's `best_metric` chose, if it has one."""
-        best = format.read_manifest(last).best if (last := self.last_checkpoint) else None
+        return retrying(self._find_best)
+
+    def _find_best(self) -> Path | None:
+        last = self.last_checkpoint
+        if last is None:
+            return None
+        with format.noticing_deletion(last):
+            best = format.read_manifest(last).best
+        if best is not None and best.step not in self._folder.checkpoints() and self.last_checkpoint != last:
+            raise format.Vanished(f"the best checkpoint of {self.run_dir} was replaced meanwhile. Try again.")
         return self._folder.checkpoints().get(best.step) if best else None
 
     def plot(self, keys: str | Sequence[str] | None = None) -> Figure:

@@ -95,7 +95,7 @@ class Wandb(Tracker):
         # W&B drops a row whose own step is lower than the last, as replayed steps' are. So we bring our own axis.
         self.run.define_metric("*", step_metric="step")
         self._extremes: dict[str, float] = {}
-        for row in history.read(run_dir / "metrics.jsonl"):
+        for row in history.read(run_dir / "metrics.jsonl", containing=b'"val/'):
             self._note_extremes(row)
 
     def log(self, row: Row) -> None:
@@ -118,7 +118,9 @@ class Wandb(Tracker):
             media[name] = (self.wandb.Object3D if path.suffix == ".obj" else self.wandb.Image)(str(path))
         for prefix, table in evaluation.tables.items():
             rows = list(itertools.islice(table.rows(), MAX_TABLE_ROWS))
-            media[f"{prefix}/per_sample"] = self.wandb.Table(columns=list(table.header), data=rows)
+            key = f"{prefix}/per_sample"
+            is_taken = key in media or key in evaluation.metrics
+            media[f"trainer/{key}" if is_taken else key] = self.wandb.Table(columns=list(table.header), data=rows)
         if media:
             self.tracker.log(axes | media)
 

@@ -7,6 +7,7 @@ import copy
 import logging
 import operator
 import random
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -18,13 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.runtime import compat
-from accel_train.runtime.buffers import BufferGuard
+from accel_train.runtime.buffers import buffers_put_back
 
 _NOT_STATE = compat.MODULE_BOOKKEEPING | {"sample_indices", "init_args"}
 # How far attributes are searched for state.
 _DEPTH = 3
 _MAX_MEMBERS = 256
 _MAX_VALUES = 2**16
+_MAX_COPIED_VALUES = 2**24
 
 
 class Attribute(NamedTuple):
@@ -48,21 +50,19 @@ def host_state(modules: list[nn.Module]) -> dict[Attribute, object]:
 
 @contextlib.contextmanager
 def put_back(root: nn.Module) -> Iterator[None]:
-    """Leave the buffers and attributes of a module, and of all below it, as they were found."""
-    guard = BufferGuard(root)
-    guard.remember()
+    """Leave the buffers, attributes and submodules of a module, and of all below it, as they were found."""
     undoers: list[Callable[[], object]] = []
     for module in root.modules():
-        for table in (vars(module), compat.own_buffers(module)):
-            undoers.append(partial(_refill, table, dict(table)))
+        for table in (vars(module), *compat.own_members(module)):
+            undoers.append(partial(compat.refill, table, dict(table)))
         for name in vars(module).keys() - _NOT_STATE:
             undoers += _undoers(vars(module)[name])
-    try:
-        yield
-    finally:
-        for undo in undoers:
-            undo()
-        guard.restore()
+    with buffers_put_back(root):
+        try:
+            yield
+        finally:
+            for undo in undoers:
+                undo()
 
 
 def _contents(value: Any) -> Any:
@@ -99,10 +99,10 @@ def _undoers(value: Any, depth: int = _DEPTH) -> Iterator[Callable[[], object]]:
     """Calls that put a value, and what it holds, back as it is now."""
     if isinstance(value, Tensor):
         is_dense = value.layout == torch.strided and value.is_contiguous()
-        if is_dense and value.numel() <= _MAX_VALUES and not value.requires_grad:
+        if is_dense and value.numel() <= _MAX_COPIED_VALUES and not value.requires_grad:
             yield partial(value.data.copy_, value.clone())  # through .data, or that would count as a change
     elif isinstance(value, np.ndarray):
-        if value.size <= _MAX_VALUES and value.flags.writeable:
+        if value.size <= _MAX_COPIED_VALUES and value.flags.writeable:
             yield partial(np.copyto, value, value.copy())
     elif isinstance(value, random.Random):
         yield partial(value.setstate, value.getstate())
@@ -111,7 +111,7 @@ def _undoers(value: Any, depth: int = _DEPTH) -> Iterator[Callable[[], object]]:
     elif isinstance(value, np.random.Generator):
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif depth and (container := _contents(value)) is not None:
-        if type(container) in (list, dict, set):
+        if type(container) in (list, dict, set, defaultdict, OrderedDict):
             yield partial(_refill, container, copy.copy(container))
         for member in _members(container):
             yield from _undoers(member, depth - 1)

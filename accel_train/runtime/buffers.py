@@ -1,88 +1,90 @@
-"""Putting a module's buffers back as they were, on the device and with no host read."""
+"""Putting a module's buffers back as they were: whatever their shape or view, and also if they were replaced."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from accel_train.runtime.compat import copy_each, own_buffers
+from accel_train.runtime.compat import own_buffers, refill
 
-Slot = tuple[nn.Module, str]
+Table = dict[str, Tensor | None]
 
 
-class BufferGuard:
-    """Remembers a module's buffers, packed by dtype so that checking and restoring take a few kernels in all."""
+def writable(tensor: Tensor) -> Tensor:
+    """A dense tensor's own memory, each value once. Writes to it are hidden from autograd and from `write_count`."""
+    view = tensor.data
+    if view.is_contiguous():
+        return view
+    for dim, stride in enumerate(view.stride()):
+        if stride == 0:  # broadcast
+            view = view.narrow(dim, 0, 1)
+    return view
 
-    def __init__(self, module: nn.Module) -> None:
-        self._owners = [owner for owner in module.modules() if own_buffers(owner)]
-        self._layout: list[tuple[Slot, torch.Size, torch.dtype, torch.device]] = []
-        self._packs: list[_Pack] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._owners)
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
 
-    def _slots(self) -> dict[Slot, Tensor]:
-        """Looked up afresh, since a forward pass may assign new tensors. Broadcast views cannot be written to."""
-        return {
-            (owner, name): buffer
-            for owner in self._owners
-            for name, buffer in own_buffers(owner).items()
-            if buffer is not None
-            and buffer.layout == torch.strided
-            and (buffer.is_contiguous() or 0 not in buffer.stride())
-        }
 
-    def buffers(self) -> list[Tensor]:
-        return list(self._slots().values())
+class Kept(NamedTuple):
+    """A buffer, an alias that keeps its memory and shape even if the buffer is resized, and a copy of its values."""
 
-    @torch.no_grad()
-    def remember(self) -> None:
-        slots = self._slots()
-        if (layout := [(slot, b.shape, b.dtype, b.device) for slot, b in slots.items()]) != self._layout:
-            kinds: dict[tuple[torch.dtype, torch.device], dict[Slot, Tensor]] = {}
-            for slot, buffer in slots.items():
-                kinds.setdefault((buffer.dtype, buffer.device), {})[slot] = buffer
-            self._layout, self._packs = layout, [_Pack(members) for members in kinds.values()]
-        for pack in self._packs:
-            copy_each(pack.before_views, [slots[slot] for slot in pack.slots])
+    buffer: Tensor
+    alias: Tensor
+    values: Tensor
 
-    @torch.no_grad()
-    def spoiled(self) -> list[Tensor]:
-        """Flags that say whether a value has stopped being finite. Masks that always held an infinity have not."""
-        packs = [pack for pack in self._packs if pack.now.is_floating_point() and pack.read()]
-        return [(pack.before.isfinite() & ~pack.now.isfinite()).any() for pack in packs]
+    @classmethod
+    def of(cls, buffer: Tensor) -> Kept:
+        return cls(buffer, buffer.data, (writable(buffer) if is_dense(buffer) else buffer.data).clone())
 
-    @torch.no_grad()
     def restore(self) -> None:
-        for pack in self._packs:
-            copy_each(pack.read(), pack.before_views)
-
-    @torch.no_grad()
-    def restore_if(self, condition: Tensor) -> None:
-        for pack in self._packs:
-            buffers = pack.read()
-            torch.where(condition.to(pack.now.device), pack.before, pack.now, out=pack.now)
-            copy_each(buffers, pack.now_views)
+        if not is_dense(self.buffer):
+            self.buffer.detach().copy_(self.values)
+            return
+        if not has_same_form(self.buffer, self.alias):
+            self.buffer.data = self.alias
+        writable(self.buffer).copy_(self.values)
 
 
-class _Pack:
-    """Buffers of one dtype, laid end to end: as they were `before`, and as they are `now`."""
+def has_same_form(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device and a.layout == b.layout
 
-    def __init__(self, members: dict[Slot, Tensor]) -> None:
-        self.slots, buffers = list(members), list(members.values())
-        sizes = [buffer.numel() for buffer in buffers]
-        self.before, self.now = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
-        self.before_views, self.now_views = (
-            [piece.view(buffer.shape) for buffer, piece in zip(buffers, flat.split(sizes), strict=True)]
-            for flat in (self.before, self.now)
-        )
 
-    def read(self) -> list[Tensor]:
-        """Fill `now`, and return the buffers. One that has changed its shape, such as a cache, is left out."""
-        buffers = []
-        for (owner, name), old in zip(self.slots, self.before_views, strict=True):
-            buffer = own_buffers(owner).get(name)
-            is_same = buffer is not None and buffer.shape == old.shape and buffer.dtype == old.dtype
-            buffers.append(buffer if buffer is not None and is_same else old)
-        copy_each(self.now_views, buffers)
-        return buffers
+@contextlib.contextmanager
+def buffers_put_back(module: nn.Module) -> Iterator[None]:
+    """Leave every buffer as it was found. This copies them all, so it is not for each step."""
+    tables = [(own_buffers(owner), dict(own_buffers(owner))) for owner in module.modules()]
+    kept = [Kept.of(buffer) for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)]
+    try:
+        yield
+    finally:
+        for table, entries in tables:
+            refill(table, entries)
+        for buffer in kept:
+            buffer.restore()
+
+
+class BuffersOfThen:
+    """Each time this is entered, a module has copies of the buffers that it had when this was built.
+
+    `constant_value(buffer)` returns how to get that value later, for a buffer that need not be copied now, or None.
+    """
+
+    def __init__(self, module: nn.Module, constant_value: Callable[[Tensor], Callable[[], Tensor] | None]) -> None:
+        self._tables = [table for table in map(own_buffers, module.modules()) if table]
+        self._then = [dict(table) for table in self._tables]
+        self._values = {buffer: constant_value(buffer) or buffer.detach().clone().clone for buffer in module.buffers()}
+        self._now: list[Table] = []
+
+    def __enter__(self) -> None:
+        copies = {buffer: value() for buffer, value in self._values.items()}
+        self._now = [dict(table) for table in self._tables]
+        for table, entries in zip(self._tables, self._then, strict=True):
+            refill(table, {name: None if buffer is None else copies[buffer] for name, buffer in entries.items()})
+
+    def __exit__(self, *_: object) -> None:
+        for table, entries in zip(self._tables, self._now, strict=True):
+            refill(table, entries)

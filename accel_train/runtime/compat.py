@@ -7,10 +7,14 @@ either library breaks a test.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
@@ -19,6 +23,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T")
+_VALUES = operator.methodcaller("values")
 
 # Modules
 
@@ -40,6 +45,44 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's live table of buffers. `named_buffers` is too slow for every step, and cannot put one back."""
     return module._buffers
+
+
+def own_members(module: nn.Module) -> list[dict[str, Any]]:
+    """The module's live tables of parameters and of submodules, which can be checked for a change at every step."""
+    return [module._parameters, module._modules]
+
+
+def refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
+    """Make one of those tables hold these entries. A scripted module's is no dict, and its keys are fixed."""
+    if list(table.keys()) != list(entries):
+        table.clear()
+    for name, value in entries.items():
+        if name not in table or table[name] is not value:
+            table[name] = value
+
+
+def listed(tables: list[dict[str, Any]]) -> list[Any]:
+    """The values of such tables, end to end."""
+    return list(itertools.chain.from_iterable(map(_VALUES, tables)))
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    """Whether the module has a say in how its state dict is read. A norm only fills in a missing counter."""
+    usual = (nn.Module._load_from_state_dict, Norm._load_from_state_dict)
+    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict not in usual
+
+
+def keep_from_ddp(module: nn.Module, buffer_names: list[str]) -> None:
+    """Tell DDP, before it wraps the module, not to broadcast these buffers at each step."""
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffer_names)
+
+
+# Tensors
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values as they are. The public methods need it coalesced, which would round."""
+    return tensor._indices(), tensor._values()
 
 
 def write_count(tensor: Tensor) -> int:
@@ -76,13 +119,13 @@ LERP_EACH_BY_NUMBER = torch.ops.aten._foreach_lerp_.Scalar
 LERP_EACH_BY_TENSORS = torch.ops.aten._foreach_lerp_.List
 
 
-def written_arguments(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
+def written_arguments(op: Operator, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
     """The arguments that an operator writes to, which only its schema tells."""
-    if not operator._schema.is_mutable:
+    if not op._schema.is_mutable:
         return []
     return [
         args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
+        for position, argument in enumerate(op._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
 
@@ -107,6 +150,31 @@ def kill_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
     for worker in iterator._workers:
         worker.kill()  # one that is stuck in a sample ignores SIGTERM, and would hold up the exit
+
+
+# Processes
+
+_GATHERS = re.compile(r"gather|all_?to_?all")
+_COLLECTIVES = re.compile(r"gather|all_?to_?all|reduce|broadcast|barrier|scatter")
+
+
+@contextlib.contextmanager
+def collectives_replaced(stand_in: Callable[..., object], only_gathers: bool) -> Iterator[None]:
+    """Call `stand_in` where Python code would communicate. All of `torch.distributed` ends in these methods."""
+    pattern = _GATHERS if only_gathers else _COLLECTIVES
+    methods = {n: m for n, m in vars(dist.ProcessGroup).items() if pattern.search(n) and not n.startswith("__")}
+    try:
+        for name in methods:
+            setattr(dist.ProcessGroup, name, stand_in)
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(dist.ProcessGroup, name, method)
+
+
+def rendezvous_store() -> dist.Store:
+    """The key-value store through which the processes met. It answers even while a collective is stuck."""
+    return dist.distributed_c10d._get_default_store()
 
 
 # Warnings

@@ -1,6 +1,8 @@
 """Talking to the user. Everything goes to stderr, so that stdout carries results only."""
 
+import functools
 import html
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,12 +12,36 @@ Rows = Sequence[Sequence[object]]
 
 
 def say(message: str) -> None:
-    """Print a line without tearing a progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    """Print a line without tearing a progress bar. A terminal or pipe that has closed does not end the run."""
+    try:
+        if sys.stderr is not None:
+            tqdm.write(message, file=sys.stderr)
+    except (OSError, ValueError):  # there is nobody left to tell, and metrics.jsonl has the record
+        _discard_output()
+
+
+def _discard_output() -> None:
+    """Also for other writers, and for Python's own flush at exit, which would turn the exit status into 120."""
+    if sys.stderr.closed or sys.stderr is not sys.__stderr__:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        return
+    with open(os.devnull, "w") as nowhere:
+        if os.path.sameopenfile(1, 2):
+            os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
 
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warn(message)
+
+
+def is_terminal() -> bool:
+    return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
 
 
 def in_notebook() -> bool:

@@ -20,7 +20,8 @@ def call_unless(skip: Tensor, function: Callable[[], object], parameters: list[n
     with _Gate({_storage(home) for home in homes}, skip):
         function()
     for parameter, home in zip(parameters, homes, strict=True):
-        if not is_sharded(parameter) and parameter.data_ptr() != home.data_ptr():  # `parameter.data = ...`
+        has_moved = not is_sharded(parameter) and parameter.data_ptr() != home.data_ptr()  # `parameter.data = ...`
+        if has_moved and parameter.shape == home.shape:  # another shape is for the caller to notice
             parameter.data = home.copy_(torch.where(skip, home, parameter))
 
 

@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_train.errors import InputError
-from accel_train.runtime.buffers import BufferGuard
-from accel_train.runtime.names import blocks, matches, select
+from accel_train.runtime.buffers import BuffersOfThen
+from accel_train.runtime.guard import BufferGuard
+from accel_train.runtime.names import blocks, lineage, select
+
+# Kept beside the modules and not in them, so that they can still be copied and pickled.
+_guards: weakref.WeakKeyDictionary[nn.Module, weakref.ref[BufferGuard]] = weakref.WeakKeyDictionary()
 
 
 def lay_out(module: nn.Module, channels_last: bool) -> None:
@@ -43,7 +48,7 @@ def largest_that_fits(attempt: Callable[[int], None], at_most: int) -> int:
     return low
 
 
-def checkpoint_activations(task: nn.Module, wanted: bool | list[str]) -> None:
+def checkpoint_activations(task: nn.Module, wanted: bool | list[str], guard: BufferGuard) -> None:
     """Make every block, or the modules that match the patterns, recompute its activations in the backward pass."""
     modules = {name: module for name, module in task.named_modules() if name}
     for module in modules.values():  # from an earlier Trainer
@@ -53,13 +58,14 @@ def checkpoint_activations(task: nn.Module, wanted: bool | list[str]) -> None:
     if wanted and not patterns:
         raise InputError("activation_checkpointing found no list of blocks in the Task. Name modules by pattern.")
     chosen = select(modules, patterns, "activation_checkpointing")
-    done: list[str] = []
+    done: set[str] = set()
     for name, module in modules.items():
         if name not in chosen or isinstance(module, torch.jit.ScriptModule):
             continue
-        if type(module).forward is not nn.Module.forward and not any(matches(name, outer) for outer in done):
+        if type(module).forward is not nn.Module.forward and done.isdisjoint(lineage(name)):
             module.forward = functools.partial(_recomputed, module)
-            done.append(name)
+            _guards[module] = weakref.ref(guard)
+            done.add(name)
 
 
 def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -68,21 +74,7 @@ def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    contexts = (contextlib.nullcontext(), _KeepingBuffers(module))
+    # Recomputing must see the buffers that this pass sees, and must not update BatchNorm's statistics again.
+    guard = _guards[module]() if module in _guards else None
+    contexts = (contextlib.nullcontext(), BuffersOfThen(module, guard.constant_value if guard else lambda _: None))
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
-
-
-class _KeepingBuffers:
-    """Recomputing, which can happen more than once, must not update BatchNorm's statistics again."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.before: list[tuple[Tensor, Tensor]] = []
-
-    def __enter__(self) -> None:
-        # Through .data, as autograd must not see them change.
-        self.before = [(buffer.data, buffer.data.clone()) for buffer in BufferGuard(self.module).buffers()]
-
-    def __exit__(self, *_: object) -> None:
-        for buffer, value in self.before:
-            buffer.copy_(value)

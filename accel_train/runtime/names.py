@@ -1,5 +1,6 @@
 """Tensor names: seeing through wrappers, selecting by pattern, and finding a network's blocks."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,11 +23,28 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.removesuffix('.')}.*")
 
 
+def lineage(name: str) -> list[str]:
+    """The names of the modules above a name, outermost first, and then the name itself."""
+    return list(itertools.accumulate(name.split("."), lambda above, segment: f"{above}.{segment}"))
+
+
+def matching(names: Iterable[str], patterns: Patterns) -> dict[str, set[str]]:
+    """The names that each pattern matches. Patterns without wildcards, of which there may be many, are looked up."""
+    found: dict[str, set[str]] = {pattern: set() for pattern in as_list(patterns)}
+    globs = [pattern for pattern in found if pattern.endswith(".") or set(pattern) & set("*?[")]
+    for name in names if found else ():
+        for pattern in found.keys() & lineage(name):
+            found[pattern].add(name)
+        for pattern in globs:
+            if matches(name, pattern):
+                found[pattern].add(name)
+    return found
+
+
 def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "") -> set[str]:
     """The names that match any pattern. A pattern that matches none is an error."""
     names, chosen = list(names), set()
-    for pattern in as_list(patterns):
-        found = {name for name in names if matches(name, pattern)}
+    for pattern, found in matching(names, patterns).items():
         if not found:
             depth = pattern.count(".") + 1
             known = (".".join(name.split(".")[:depth]) for name in names)
@@ -89,7 +107,7 @@ def blocks(module: nn.Module) -> list[str]:
         if not isinstance(container, nn.ModuleList | nn.Sequential):
             continue
         prefix = f"{plain(path)}.".lstrip(".")
-        if prefix.startswith(tuple(stacks)):
+        if "" in stacks or any(f"{above}." in stacks for above in lineage(plain(path))):
             continue
         entries = {name: child for name, child in container.named_children() if _has_parameters(child)}
         kinds = {type(unwrap(child)) for child in entries.values()}

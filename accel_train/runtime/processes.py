@@ -17,8 +17,10 @@ from accelerate import Accelerator, DistributedType
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
+from accel_train.runtime import launcher
 from accel_train.runtime.compat import SeparateState
 from accel_train.runtime.console import in_notebook, say
+from accel_train.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
@@ -43,6 +45,8 @@ class Processes:
         )
         self._check(launched, precision)
         self.host_group = _host_group(dist.group.WORLD) if self.count > 1 else None
+        self.watchdog = _watchdog(self.host_group, self.rank, self.count)
+        launcher.note_launcher()
 
     def _build(self, launched: int, precision: str | None) -> Accelerator:
         asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()  # the launcher exports "no" by default
@@ -96,6 +100,7 @@ class Processes:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
+        self.watchdog.arrive()
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
@@ -107,7 +112,7 @@ class Processes:
             is_ours = isinstance(error, InputError | RunError)
             self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
             raise
-        outcomes: list[tuple[Any, Any]] = self.gather((result, None))
+        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
         for _, failure in outcomes:
             if failure:
                 raise failure
@@ -128,6 +133,7 @@ class Processes:
         if self.count == 1:
             return numbers
         shared = torch.tensor(numbers)
+        self.watchdog.arrive()
         work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
         if timeout_s is None:
             work.wait()
@@ -169,6 +175,12 @@ def _host_group(world: object) -> dist.ProcessGroup:
     except RuntimeError as error:
         remedy = "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
         raise RunError(f"the processes could not connect over gloo ({error}). {remedy}") from error
+
+
+@functools.lru_cache(maxsize=1)
+def _watchdog(group: object, rank: int, count: int) -> Watchdog:
+    """One for all Trainers of a process, as they share its group."""
+    return Watchdog(rank, count)
 
 
 @functools.cache

@@ -2,36 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import threading
-from typing import Any, Self
+from typing import Self
 
+from accel_train.runtime import launcher
 from accel_train.runtime.console import in_notebook
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Signals:
-    """While entered, notes SIGTERM, SIGUSR1 and Ctrl-C. A second Ctrl-C acts at once."""
+    """While entered, notes SIGTERM, SIGUSR1, a hang-up and Ctrl-C. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
         self._received = 0
-        is_launched = os.environ.keys() & {"TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_MODE"}
-        self._launcher = os.getppid() if is_launched else None
-        self._earlier: dict[int, Any] = {}
+        self._noticed = 0  # by a thread
+        self._pipe: int | None = None
+        self._undo = contextlib.ExitStack()
 
     def poll(self) -> int:
-        """The signal that has arrived, or 0. A launcher that dies passes nothing on, so its death counts as SIGTERM."""
-        return self._received or (signal.SIGTERM if self._launcher and os.getppid() != self._launcher else 0)
+        """The signal that has arrived, or 0. The launcher's death counts as SIGTERM."""
+        return self._received or (signal.SIGTERM if launcher.has_died() else 0)
+
+    def poll_from_thread(self) -> int:
+        """Also a signal whose handler has yet to run, because the main thread is in a long call of torch's."""
+        if (pipe := self._pipe) is not None:
+            with contextlib.suppress(BlockingIOError):  # it is empty
+                numbers = [number for number in os.read(pipe, 4096) if number in STOPPING]
+                self._noticed = self._noticed or next(iter(numbers), 0)
+        return self.poll() or self._noticed
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-                self._earlier[number] = signal.signal(number, self._note)
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in STOPPING:
+            earlier = signal.getsignal(number)
+            if number != signal.SIGHUP or earlier == signal.SIG_DFL:  # nohup has it ignored
+                signal.signal(number, self._note)
+                self._undo.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
+        self._open_pipe()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._pipe = None
+        self._undo.close()
+
+    def _open_pipe(self) -> None:
+        """Python writes each signal's number there at once, unless an event loop has asked for that already."""
+        reading, writing = os.pipe()
+        for end in (reading, writing):
+            os.set_blocking(end, False)
+            self._undo.callback(os.close, end)
+        if (theirs := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)
+            return
+        self._undo.callback(signal.set_wakeup_fd, -1)
+        self._pipe = reading
 
     def _note(self, number: int, frame: object) -> None:
         if self._received and number != signal.SIGINT:  # a launcher follows Ctrl-C with SIGTERM

@@ -7,22 +7,31 @@ import os
 
 from torch import nn
 
-from accel_train.checkpoint.format import Contents
+from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.state import restore_module, restore_optimizer
+from accel_train.checkpoint.modules import materialize
+from accel_train.checkpoint.optimizers import Fields, restore_optimizer
+from accel_train.checkpoint.state import restore_module
 from accel_train.config import changes
-from accel_train.errors import InputError
-from accel_train.optim.scheduling import ScheduledOptimizer
+from accel_train.config.settings import TrainConfig
+from accel_train.data.datasets import identity
+from accel_train.data.generators import held_by
+from accel_train.data.reader import ReadOptions, Way, is_read_anew
+from accel_train.errors import InputError, abridged
+from accel_train.optim.building import build_optimizer, doubts_about
+from accel_train.optim.groups import NOTHING_TO_TRAIN
+from accel_train.optim.scheduling import ScheduledOptimizer, Schedules
 from accel_train.runtime.graphs import say_uncaptured
+from accel_train.runtime.guard import BufferGuard
 from accel_train.runtime.memory import checkpoint_activations, lay_out
-from accel_train.runtime.names import named_parameters
+from accel_train.runtime.names import named_parameters, named_tensors
 from accel_train.runtime.sharding import is_sharded
 from accel_train.training import capture
 from accel_train.training.job import Job
 from accel_train.training.ledger import Ledger
 from accel_train.training.nonfinite import Judge
-from accel_train.training.phase import AfterUpdate, Phase
-from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches
+from accel_train.training.phase import AfterUpdate, Phase, Split
+from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches, split_of
 from accel_train.training.starting import apply_freezing, load_starting_weights
 from accel_train.training.state import RunState, Setup
 from accel_train.training.weighting import declares_counts
@@ -38,27 +47,28 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     _check_sharding(job, notes)
     if saved:
         frozen_by_load = manifest.frozen_by_load
+        materialize(task, saved.tensors[MODEL])
     else:
         frozen_by_load = processes.main_first(lambda: load_starting_weights(task, job.config, notes))
-    apply_freezing(task, job.config, frozen_by_load)
-    _place(job)
-    optimizer = _build_optimizer(job)
-    setup = _resolve(job, manifest, frozen_by_load)
+    held_norms = _freeze(job, frozen_by_load, manifest, notes)
+    buffers = BufferGuard(task)
+    _place(job, buffers)
+    setup = _resolve(job, manifest, frozen_by_load, held_norms, notes)
 
-    changed = changes.check(manifest.settings, setup.settings, setup.config)
-    if saved:
-        restore_module(saved, task)
+    changed = processes.on_main(lambda: changes.check(manifest.settings, setup.settings, setup.config, task))
+    warnings = restore_module(saved, task) if saved else []
     model = WrappedTask(task, job.config.compile, processes)
-    if processes.is_sharded:  # the parameters are new objects
-        optimizer = _build_optimizer(job)
+    # Only now, as an optimizer may copy the weights, and FSDP has made new parameters.
+    inner = build_optimizer(task, job.config)
+    warnings += doubts_about(inner, task, job.config)
+    optimizer = ScheduledOptimizer(inner, job.config, len(job.train_data), processes.device)
     if saved:
-        _restore_optimizer(job, saved, optimizer, is_unchanged=bool(manifest.settings) and not changed, notes=notes)
-    notes += [f"continuing with a change: {change}" for change in changed]
-    processes.say("\n".join([headline(job, setup), *notes]))
+        warnings += _restore_optimizer(job, saved, optimizer, is_unchanged=bool(manifest.settings) and not changed)
+    processes.say("\n".join([headline(job, setup), *notes, *changed, *(f"warning: {text}" for text in warnings)]))
 
     max_failures = job.config.max_nonfinite_steps
     judge = Judge(max_failures, min(manifest.sums.failures, max_failures - 1), processes)
-    phase, after_update = _build_phase(model, optimizer, judge, setup)
+    phase, after_update = _build_phase(model, optimizer, judge, buffers, setup.config, split_of(job, setup))
     ledger = Ledger(manifest.sums, job.train_data, declares_counts(task), max_failures, processes)
     return RunState(job, setup, [phase], after_update, ledger, manifest.step)
 
@@ -72,60 +82,91 @@ def _check_sharding(job: Job, notes: list[str]) -> None:
         notes.append("warning: Accelerate shards only across GPUs, so this run is not sharded")
 
 
-def _place(job: Job) -> None:
-    """Put the Task on its device, in training mode, with the config's memory options."""
-    task = job.task
-    for name, parameter in task.named_parameters():
-        if nn.parameter.is_lazy(parameter):
+def _freeze(job: Job, frozen_by_load: list[str], manifest: Manifest, notes: list[str]) -> list[str]:
+    """Returns the norms that stay in eval mode as the user left them. A run keeps those that it began with."""
+    began_with = manifest.held_norms if manifest.settings else None
+    by_hand = apply_freezing(job.task, job.config, frozen_by_load, began_with)
+    held = by_hand if began_with is None else began_with
+    if held:
+        notes.append(f"{abridged(held)} stay in eval mode, as they were left, unless update_frozen_statistics is set")
+    if moving := [name for name in by_hand if name not in held]:
+        notes.append(
+            f"warning: {abridged(moving)} are in eval mode, but update their statistics, as when the run began"
+        )
+    return held
+
+
+def _place(job: Job, buffers: BufferGuard) -> None:
+    """Put the Task on its device, in training mode, with the config's memory options and scheduled values."""
+    task, config, device = job.task, job.config, job.processes.device
+    for name, tensor in named_tensors(task).items():
+        if isinstance(tensor, nn.Parameter) and nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} is lazy and has no size yet. Call the Task on one batch before training.")
+        if tensor.is_meta:
+            raise InputError(f"{name} is on the meta device, and has no values. Build it, or name it in load_weights.")
     if not job.processes.is_sharded:  # FSDP moves one shard at a time
-        task.to(job.processes.device)
-    lay_out(task, job.config.channels_last)
-    checkpoint_activations(task, job.config.activation_checkpointing)
+        task.to(device)
+    lay_out(task, config.channels_last)
+    checkpoint_activations(task, config.activation_checkpointing, buffers)
     task.train()
+    task.scheduled.clear()
+    task.scheduled.fill(Schedules(config.schedules, config, len(job.train_data)).at(0), device)
 
 
-def _build_optimizer(job: Job) -> ScheduledOptimizer:
-    optimizer = ScheduledOptimizer(job.task, job.config, len(job.train_data), job.processes.device)
-    optimizer.schedule(0)
-    return optimizer
-
-
-def _resolve(job: Job, manifest: Manifest, frozen_by_load: list[str]) -> Setup:
+def _resolve(job: Job, manifest: Manifest, frozen_by_load: list[str], held_norms: list[str], notes: list[str]) -> Setup:
     """Settle what the config left open."""
-    size = choose_micro_batch_size(job, manifest.settings)
-    precision = job.processes.precision
-    config = dataclasses.replace(job.config, micro_batch_size=size, precision=precision)
-    samples = len(job.train_data)
     trainable = [name for name, parameter in named_parameters(job.task).items() if parameter.requires_grad]
-    settings = changes.settings(config, job.task, samples, trainable)
-    plan = plan_batches(job, size)
-    return Setup(config, settings, plan, config.total_steps(samples), frozen_by_load)
+    if not trainable:
+        raise InputError(NOTHING_TO_TRAIN)
+    options = ReadOptions(Way(manifest.reading or Way.FIRST) if manifest.settings else max(Way))
+    if options.way is Way.FIRST and held_by(job.train_data):
+        notes.append("warning: train_data holds a generator, which is not seeded in a run that began with release 0.1")
+    size = choose_micro_batch_size(job, manifest.settings, options)
+    config = dataclasses.replace(job.config, micro_batch_size=size, precision=job.processes.precision)
+
+    identities = job.processes.gather(identity(job.train_data))
+    if any(other != identities[0] for other in identities):
+        notes.append(
+            "warning: the processes have different train_data, as an unseeded random_split gives. Each must have all "
+            "of the same samples, or some are never seen and validation samples may be trained on."
+        )
+    return Setup(
+        config,
+        changes.settings(config, job.task, identities[0], trainable),
+        plan_batches(job, size),
+        config.total_steps(len(job.train_data)),
+        frozen_by_load,
+        held_norms,
+        options,
+        reads_anew=options.way > Way.FIRST and is_read_anew(job.train_data),
+    )
 
 
-def _restore_optimizer(
-    job: Job, saved: Contents, optimizer: ScheduledOptimizer, is_unchanged: bool, notes: list[str]
-) -> None:
-    manifest, kind = saved.manifest, type(optimizer.inner).__name__
-    if manifest.optimizer and manifest.optimizer.kind == kind:
-        restore_optimizer(saved, job.task, optimizer.inner, fields=is_unchanged)
-    else:
-        notes.append(f"warning: the checkpoint holds no state for {kind}: it starts afresh")
-    scaler = job.processes.accelerator.scaler
+def _restore_optimizer(job: Job, saved: Contents, optimizer: ScheduledOptimizer, is_unchanged: bool) -> list[str]:
+    manifest, scaler = saved.manifest, job.processes.accelerator.scaler
     if scaler is not None and manifest.scaler:
         scaler.load_state_dict(manifest.scaler)
+    if manifest.optimizer is None:
+        return [f"the checkpoint holds no state for {type(optimizer.inner).__name__}: it starts afresh"]
+    fields = Fields.ALL_BUT_SCALES if is_unchanged else Fields.STATE
+    tensors = saved.tensors[OPTIMIZER] | saved.tensors[EXTRA]
+    return restore_optimizer(manifest.optimizer, tensors, job.task, optimizer.inner, fields)
 
 
 def _build_phase(
-    model: WrappedTask, optimizer: ScheduledOptimizer, judge: Judge, setup: Setup
+    model: WrappedTask,
+    optimizer: ScheduledOptimizer,
+    judge: Judge,
+    buffers: BufferGuard,
+    config: TrainConfig,
+    split: Split,
 ) -> tuple[Phase, AfterUpdate]:
-    config, turns = setup.config, len(setup.plan.turns)
     if config.cuda_graph:
-        obstacle = capture.obstacle(config, optimizer, model.processes)
+        obstacle = capture.obstacle(config, model, optimizer)
         if obstacle is None:
-            captured = capture.CapturedPhase(model, optimizer, judge, config, turns)
+            captured = capture.CapturedPhase(model, optimizer, judge, buffers, config, split)
             return captured, capture.CapturedAfterUpdate(captured)
         if model.processes.is_main:
             say_uncaptured(obstacle)
-    phase = Phase(model, optimizer, judge, config, turns)
+    phase = Phase(model, optimizer, judge, buffers, config, split)
     return phase, AfterUpdate(phase)

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from accel_train.checkpoint.helpers import find_helpers
 from accel_train.config.settings import TrainConfig
 from accel_train.optim.scheduling import ScheduledOptimizer
 from accel_train.runtime.attributes import host_state
 from accel_train.runtime.graphs import BACKENDS, Graphs, signature
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.guard import BufferGuard
 from accel_train.training.nonfinite import Judge
-from accel_train.training.phase import AfterUpdate, Phase
+from accel_train.training.phase import AfterUpdate, Phase, Split
 from accel_train.training.readings import Term, Verdict
 from accel_train.training.rehearsal import rehearse
 from accel_train.training.weighting import Counts
@@ -22,8 +23,9 @@ MAX_SHAPES = 32
 MAX_RESTARTS = 8
 
 
-def obstacle(config: TrainConfig, optimizer: ScheduledOptimizer, processes: Processes) -> str | None:
-    """Why these settings cannot be captured, whatever the Task."""
+def obstacle(config: TrainConfig, model: WrappedTask, optimizer: ScheduledOptimizer) -> str | None:
+    """Why this run cannot be captured, whatever its batches."""
+    processes = model.processes
     if processes.device.type not in BACKENDS:
         return f"the device is {processes.device.type}, not CUDA"
     if processes.count > 1:
@@ -36,6 +38,8 @@ def obstacle(config: TrainConfig, optimizer: ScheduledOptimizer, processes: Proc
         return f"a graph would freeze the schedule of {', '.join(optimizer.changing_constants)}"
     if config.activation_checkpointing:
         return "activation checkpointing reads the generator's state on the host"
+    if helpers := find_helpers(model.task):
+        return f"{next(iter(helpers))} keeps state on the host"
     return None
 
 
@@ -43,9 +47,15 @@ class CapturedPhase(Phase):
     """The graphs meet in the gradients, which therefore stay in place from step to step."""
 
     def __init__(
-        self, model: WrappedTask, optimizer: ScheduledOptimizer, judge: Judge, config: TrainConfig, turns: int
+        self,
+        model: WrappedTask,
+        optimizer: ScheduledOptimizer,
+        judge: Judge,
+        buffers: BufferGuard,
+        config: TrainConfig,
+        split: Split,
     ) -> None:
-        super().__init__(model, optimizer, judge, config, turns)
+        super().__init__(model, optimizer, judge, buffers, config, split)
         self.graphs = Graphs(self.processes.device, while_recording=optimizer.capturable)
         self._modules = list(model.task.modules())
         self._host_state = host_state(self._modules)

@@ -1,23 +1,28 @@
-"""What is due after a step. The run's last step always logs, evaluates and saves."""
+"""What is due after a step."""
 
-from accel_train.training.state import RunState
+from __future__ import annotations
 
+from typing import NamedTuple
 
-def log(state: RunState) -> bool:
-    return _every(state.config.log_every, state) or _is_last(state)
-
-
-def evaluation(state: RunState) -> bool:
-    return bool(state.job.val_sets) and (_every(state.config.eval_every, state) or _is_last(state))
+from accel_train.config.settings import TrainConfig
 
 
-def save(state: RunState) -> bool:
-    return _every(state.config.save_every, state) or _every(state.config.keep_every, state) or state.is_best
+class Due(NamedTuple):
+    """What has yet to be done for the step that the run stands at."""
+
+    log: bool = False
+    evaluation: bool = False
+    save: bool = False
 
 
-def _every(interval: int | None, state: RunState) -> bool:
-    return interval is not None and state.step % interval == 0
+def due_after(step: int, config: TrainConfig, total_steps: int, has_val_data: bool) -> Due:
+    """The run's last step always logs, evaluates and saves."""
 
+    def every(interval: int | None) -> bool:
+        return step == total_steps or (interval is not None and step % interval == 0)
 
-def _is_last(state: RunState) -> bool:
-    return state.step == state.setup.total_steps
+    return Due(
+        log=every(config.log_every),
+        evaluation=has_val_data and every(config.eval_every),
+        save=every(config.save_every) or every(config.keep_every) or step == config.stop_after,
+    )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from accel_train.checkpoint.manifest import Tally
 from accel_train.data.datasets import IndexedDataset, name_samples
@@ -13,6 +16,8 @@ from accel_train.training.readings import MicroBatchReading, PhaseReading, Term,
 from accel_train.training.weighting import unknown_counts
 
 MAX_PENDING_STEPS = 10_000
+_GRAD_NORM = "grad_norm"
+_USERS_GRAD_NORM = "$grad_norm"  # how a loss term of that name is summed
 
 
 class TooManyFailures(RunError):
@@ -23,6 +28,21 @@ class TooManyFailures(RunError):
         self.good_step = good_step
 
 
+@dataclass
+class _Books:
+    sums: Sums
+    skipped: int
+    failures_in_a_row: int
+    pending: dict[int, list[PhaseReading]] = field(default_factory=dict)
+
+
+class Report(NamedTuple):
+    """The means since the last report: of the Task's loss terms, and of our own figures."""
+
+    terms: dict[str, float]
+    ours: dict[str, float]
+
+
 class Ledger:
     """Sums the loss terms since the last report. Sums are made step by step, so it never matters when they are read."""
 
@@ -30,60 +50,69 @@ class Ledger:
         self, saved: Tally, dataset: IndexedDataset, has_counts: bool, max_failures: int, processes: Processes
     ) -> None:
         self.dataset, self.has_counts, self.max_failures, self.processes = dataset, has_counts, max_failures, processes
-        self._sums = Sums(saved.sums)
-        self._skipped = saved.skipped
-        self._failures_in_a_row = saved.failures
-        self._pending: dict[int, list[PhaseReading]] = {}
+        # Replaced in one assignment, so that an exception at any line counts no step twice.
+        self._books = _Books(Sums(saved.sums), saved.skipped, saved.failures)
 
     @property
     def is_full(self) -> bool:
-        return len(self._pending) >= MAX_PENDING_STEPS
+        return len(self._books.pending) >= MAX_PENDING_STEPS
+
+    @property
+    def skipped(self) -> int:
+        return self._books.skipped
 
     def add(self, step: int, readings: list[PhaseReading]) -> None:
-        self._pending[step] = readings
+        self._books.pending[step] = readings
 
     def tally(self) -> Tally:
         """What a checkpoint keeps, as of the last `settle`."""
-        return Tally(self._sums.as_json(), self._skipped, self._failures_in_a_row)
+        return Tally(self._books.sums.as_json(), self._books.skipped, self._books.failures_in_a_row)
 
-    def report(self) -> dict[str, float]:
-        """The means since the last report. Every process must call this."""
-        self.settle()
-        means, self._sums = self._sums.means(empty=0.0), Sums()
-        return means | {"skipped_steps": self._skipped}
+    def report(self) -> Report:
+        """As of the last `settle`."""
+        terms = self._books.sums.means(empty=0.0)
+        ours = {_GRAD_NORM: terms.pop(_GRAD_NORM)} if _GRAD_NORM in terms else {}
+        if _USERS_GRAD_NORM in terms:
+            terms[_GRAD_NORM] = terms.pop(_USERS_GRAD_NORM)
+        return Report(terms, ours | {"skipped_steps": self._books.skipped})
+
+    def begin_report(self) -> None:
+        self._books = dataclasses.replace(self._books, sums=Sums())
 
     def settle(self) -> None:
         """Read the pending steps, in one copy from the device and one exchange. Every process must call this."""
-        if not self._pending:
+        pending = self._books.pending
+        if not pending:
             return
-        by_rank = self.processes.gather(read_back(list(self._pending.values())))
-        for step, *phases_by_rank in zip(self._pending, *by_rank, strict=True):
-            for ranks in zip(*phases_by_rank, strict=True):
-                self._enter(step, ranks)
-        self._pending = {}
+        by_rank = self.processes.gather(read_back(list(pending.values())))
+        books = dataclasses.replace(self._books, sums=Sums(self._books.sums.as_json()), pending={})
+        try:
+            for step, *phases_by_rank in zip(pending, *by_rank, strict=True):
+                for ranks in zip(*phases_by_rank, strict=True):
+                    self._enter(books, step, ranks)
+        except TooManyFailures:  # the run goes back to the step before them
+            self._books = dataclasses.replace(books, failures_in_a_row=0)
+            raise
+        self._books = books
 
-    def drop_failures(self) -> None:
-        """Forget the steps that `TooManyFailures` was raised for, and those after them."""
-        self._pending = {}
-        self._failures_in_a_row = 0
-
-    def _enter(self, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
+    def _enter(self, books: _Books, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
         verdict: Verdict[float] = ranks[0].verdict  # all ranks have the same
         micro_batches = [reading for rank in ranks for reading in rank.micro_batches if len(reading.samples)]
-        self._failures_in_a_row = int(verdict.failures_in_a_row)
-        self._skipped += int(verdict.skip)
-        if self._failures_in_a_row:
-            self._fail(step, micro_batches)
+        books.failures_in_a_row = int(verdict.failures_in_a_row)
+        books.skipped += int(verdict.skip)
+        if books.failures_in_a_row:
+            self._fail(step, books.failures_in_a_row, micro_batches)
             return
         for samples, terms in micro_batches:
             for term in terms:
                 self._check_count(step, term)
+                name = _USERS_GRAD_NORM if term.name == _GRAD_NORM else str(term.name)
                 if term.count is None:
-                    self._sums.add(term.name, term.position, term.total * len(samples), len(samples))
+                    books.sums.add(name, term.position, term.total * len(samples), len(samples))
                 else:
-                    self._sums.add(term.name, term.position, term.total, term.count)
+                    books.sums.add(name, term.position, term.total, term.count)
         if not verdict.skip:
-            self._sums.add("grad_norm", 0, verdict.grad_norm, 1)
+            books.sums.add(_GRAD_NORM, 0, verdict.grad_norm, 1)
 
     def _check_count(self, step: int, term: Term[float]) -> None:
         assumed, count = term.assumed_count, term.count
@@ -96,13 +125,13 @@ class Ledger:
             f"{count:g}. Return the same counts, in the order in which the loss adds the Means."
         )
 
-    def _fail(self, step: int, micro_batches: list[MicroBatchReading[float]]) -> None:
+    def _fail(self, step: int, in_a_row: int, micro_batches: list[MicroBatchReading[float]]) -> None:
         message = f"step {step} was skipped: {'; '.join(self._causes(micro_batches)[:4])}"
-        if self._failures_in_a_row >= self.max_failures:
+        if in_a_row >= self.max_failures:
             raise TooManyFailures(
-                f"{message}. That makes {self._failures_in_a_row} in a row, so the run stops, with its weights as they "
+                f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
                 "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps.",
-                good_step=step - self._failures_in_a_row,
+                good_step=step - in_a_row,
             )
         self.processes.warn(message)
 

@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import threading
 import time
+from collections.abc import Callable, Iterator
 
-from accel_train.checkpoint import format
 from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.state import collect
 from accel_train.checkpoint.writer import Writer
-from accel_train.training.state import RunState
+from accel_train.training.state import RunState, Status
+
+_POLL_EVERY_S = 0.05
 
 
 def contents_of(state: RunState) -> Contents:
     """All that a checkpoint holds. Its tensors are the live ones. Every process must call this."""
-    phase, scaler = state.main_phase, state.processes.accelerator.scaler
-    state.ledger.settle()
+    phase, setup, scaler = state.main_phase, state.setup, state.processes.accelerator.scaler
+    state.settle()
     phase.model.reshard()
+    status = state.status
+    if phase.optimizer.modes:  # whose average is swapped in for a moment
+        state.mark(Status.UPDATING)
     contents = collect(state.task, phase.optimizer.inner, state.step)
+    state.mark(status)
     manifest = dataclasses.replace(
         contents.manifest,
-        config=state.setup.stored_config(),
-        settings=state.setup.settings,
-        frozen_by_load=state.setup.frozen_by_load,
+        config=setup.stored_config(),
+        settings=setup.settings,
+        frozen_by_load=setup.frozen_by_load,
+        held_norms=setup.held_norms,
+        reading=int(setup.read_options.way),
+        reads_anew=setup.reads_anew,
         scheduled={name: phase.optimizer.values[name] for name in state.config.schedules},
         sums=state.ledger.tally(),
         scaler=None if scaler is None else scaler.state_dict(),
-        best=state.best,
+        best=state.best.current,
+        former_best=state.best.former,
         wandb_id=state.wandb_id,
-        owes_evaluation=state.owes_evaluation,
+        owes_evaluation=state.due.evaluation,
     )
     return dataclasses.replace(contents, manifest=manifest)
 
 
 class Saver:
-    """Saves each step at most once. Every process must call its methods, and the main one writes."""
+    """Every process must call its methods, and the main one writes."""
 
     def __init__(self, state: RunState) -> None:
         self.state, self.folder, self.processes = state, state.job.folder, state.processes
         self.writer = Writer(self.folder, self.processes.is_main)
+        self._held: Contents | None = None  # a copy from before an evaluation, not yet written
         self._saved_time = time.monotonic()
 
     @property
@@ -48,30 +61,69 @@ class Saver:
         return minutes is not None and time.monotonic() - self._saved_time >= 60 * minutes
 
     def save_in_background(self) -> None:
-        self._start(self.state.config.keep, in_background=True)
+        self._save(prune=True, in_background=True)
 
     def save_now(self, *, prune: bool = True) -> None:
-        """Return once the checkpoint is on the disk. All wait, as a launcher kills the rest once one has exited."""
-        self._start(self.state.config.keep if prune else None, in_background=False)
-        self.processes.on_main(self.writer.wait)
+        """Return once the checkpoint is on the disk."""
+        self._save(prune, in_background=False)
+        self._wait_together()
 
-    def note_best(self) -> None:
-        """Record in the newest checkpoint that its weights have since proved the best."""
-        checkpoint = self.folder.checkpoint(self.state.step)
+    def hold(self) -> None:
+        """Before an evaluation: take a copy, which can be written whatever then becomes of the Task."""
+        self._held = None if self.state.is_saved else self._snapshot()
 
-        def amend() -> None:
-            manifest = dataclasses.replace(format.read_manifest(checkpoint), best=self.state.best)
-            format.replace_manifest(checkpoint, manifest)
+    def write_held(self, together: bool = True) -> None:
+        """Write that copy, and wait for it. Older checkpoints stay until the one with the scores replaces it."""
+        self._start_held()
+        if together:
+            self._wait_together()
+        else:
+            self.writer.wait()
+        self._note_saved()
 
-        self.processes.on_main(amend)
+    @contextlib.contextmanager
+    def writing_held_on(self, poll: Callable[[], int]) -> Iterator[None]:
+        """Write that copy as soon as a signal arrives, without waiting for the evaluation to notice."""
+        has_ended = threading.Event()
 
-    def _start(self, keep: int | None, in_background: bool) -> None:
+        def watch() -> None:
+            while not has_ended.wait(_POLL_EVERY_S):
+                if poll():
+                    self._start_held()
+                    return
+
+        watcher = threading.Thread(target=watch, name="signal watcher", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
+
+    def _start_held(self) -> None:
+        held, self._held = self._held, None
+        if held is not None and self.processes.is_main:
+            self.writer.start(held, lambda: None, in_background=True)
+
+    def _snapshot(self) -> Contents:
+        with self.state.in_trained_form():
+            return self.writer.snapshot(contents_of(self.state))
+
+    def _save(self, prune: bool, in_background: bool) -> None:
         state = self.state
-        if state.step == state.saved_step:
+        if state.is_saved:
             return
-        snapshot = self.writer.snapshot(contents_of(state))
-        spare = [state.best.step] if state.best else []
-        state.note_saved()
-        self._saved_time = time.monotonic()
+        snapshot = self._snapshot()
+        keep, spare = state.config.keep if prune else None, state.best.steps
         if self.processes.is_main:
             self.writer.start(snapshot, lambda: self.folder.prune(keep, state.config.keep_every, spare), in_background)
+        self._note_saved()
+
+    def _note_saved(self) -> None:
+        self.state.note_saved()
+        self._saved_time = time.monotonic()
+
+    def _wait_together(self) -> None:
+        """All wait, as a launcher kills the rest once one process has exited."""
+        with self.processes.watchdog.patient():
+            self.processes.on_main(self.writer.wait)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 from collections.abc import Iterable, Iterator
 
 from accel_train.checkpoint.format import MODEL
 from accel_train.data.loader import Loader
 from accel_train.data.reader import MicroBatch
 from accel_train.data.seeds import undisturbed
-from accel_train.evaluation.passes import Pass
-from accel_train.evaluation.scores import Evaluation, Evaluator
+from accel_train.evaluation.scores import Evaluation
+from accel_train.reporting import history
 from accel_train.reporting.pace import Pace, Profiler
 from accel_train.reporting.reporter import Reporter, SilentReporter
-from accel_train.runtime.compiling import is_compiled
+from accel_train.runtime import launcher
+from accel_train.runtime.console import warn_once
 from accel_train.runtime.precision import tensor_float_32
 from accel_train.runtime.signals import Signals, leave
+from accel_train.training.first_step import check_first_step
 from accel_train.training.job import Job
 from accel_train.training.recovery import rescue
-from accel_train.training.saving import Saver, contents_of
-from accel_train.training.state import RunState, Status, Stop
+from accel_train.training.saving import Saver
+from accel_train.training.state import USABLE, RunState, Status, Stop
+from accel_train.training.validation import Interrupted, validate
 
 _LEAVING_TIMEOUT_S = 60
 
@@ -27,6 +31,9 @@ _LEAVING_TIMEOUT_S = 60
 @contextlib.contextmanager
 def claim_run(job: Job) -> Iterator[None]:
     """Hold the folder's lock and set TF32. The caller's generators and settings are put back afterwards."""
+    if any(job.processes.gather(launcher.has_died() or launcher.died_before_import())):
+        job.processes.say("the launcher has died, so the run does not start")
+        raise leave(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         job.processes.on_main(lambda: stack.enter_context(job.folder.claim()))
         stack.enter_context(tensor_float_32(job.config.tf32, job.processes.device))
@@ -37,22 +44,27 @@ def claim_run(job: Job) -> Iterator[None]:
 def has_work(state: RunState) -> bool:
     """Whether there is a step to take, to save or to evaluate. If there is none, say so."""
     setup = state.setup
-    if state.step < setup.last_step or state.step != state.saved_step or state.owes_evaluation:
+    if state.step < setup.last_step or not state.is_saved or state.due.evaluation:
         return True
     why = "is finished" if setup.last_step == setup.total_steps else f"has reached stop_after ({setup.last_step})"
     state.processes.say(f"{state.job.folder.path} {why}, at step {state.step}: nothing to do")
+    for phase in state.phases:
+        phase.optimizer.modes.to_average()
     return False
 
 
 @contextlib.contextmanager
 def open_session(state: RunState) -> Iterator[Session]:
     """However the block ends, save what can be saved."""
-    config = state.config
-    draws = state.setup.plan.draws(state.step, state.setup.last_step)
+    config, setup, processes = state.config, state.setup, state.processes
+    draws = setup.plan.draws(state.step, setup.last_step)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
-        loader = Loader(state.job.train_data, draws, state.processes.device, config.workers, config.channels_last)
+        loader = Loader(
+            state.job.train_data, draws, processes.device, config.workers, config.channels_last, setup.read_options
+        )
         session = Session(state, signals, stack.enter_context(loader))
+        stack.enter_context(processes.watchdog.obeying(signals.poll_from_thread, session.saver.writer.join))
         stack.push(session.close)
         try:
             session.begin()
@@ -60,7 +72,7 @@ def open_session(state: RunState) -> Iterator[Session]:
                 yield session
             session.end()
         except Exception as error:
-            rescue(state, session.saver, error)
+            rescue(state, session.saver, error, session.log_again)
             raise
 
 
@@ -70,70 +82,88 @@ class Session:
     def __init__(self, state: RunState, signals: Signals, loader: Loader) -> None:
         self.state, self.processes, self.folder = state, state.processes, state.job.folder
         self.saver = Saver(state)
-        self.is_save_overdue = False  # on any process
-        self._signals, self._loader = signals, loader
+        self._signals = signals
+        self._batches = loader.batches(len(state.setup.plan.turns))
         self._signal = 0  # that any process has had
-        self._first_step = state.step + 1
-        self._is_resumed = state.step > 0 or state.saved_step is not None
-        self._evaluator = _evaluator(state)
+        self._resumed_step = state.step if state.step > 0 or state.saved_step is not None else None
         self._scores_at_start: Evaluation | None = None
+        self._has_evaluated = False
         self._reporter = SilentReporter()
         self._pace = Pace(loader, self.processes, state.config.batch_size, state.step)
         self._profiler = Profiler(self.folder.path / "profile", state.setup.last_step - state.step)
 
     def begin(self) -> None:
         state = self.state
-        if self._is_resumed:
+        for phase in state.phases:
+            phase.optimizer.modes.to_training()
+        if self._resumed_step is not None:
             self.processes.say(f"resuming {self.folder.path} from step {state.step}")
         elif self.folder.metrics_file.exists():
             self.processes.say(f"{self.folder.path} was stopped before its first checkpoint, so it starts from step 0")
-        if state.config.eval_at_start and not self._is_resumed:
+        if state.config.eval_at_start and self._resumed_step is None:
             with self._pace.paused():
-                self._scores_at_start = self._evaluator.run(state.job.val_sets, previews=True)
-        if state.owes_evaluation:
-            self._start_writing()
-            self.evaluate()
-            if state.is_best and state.step == state.saved_step:
-                self.saver.note_best()
+                self._scores_at_start = validate(state, poll=lambda: 0)
+            self._has_evaluated = True
+        if state.due.evaluation:
+            self._start_writing(owes_evaluation=True)
+        else:
+            self._stop_at_last_step()
         if state.config.profile and self.processes.is_main:
             self._profiler.start()
-        self._stop_at_last_step()
 
-    def batches(self) -> Iterator[Iterable[MicroBatch]]:
-        """This process's micro-batches, step by step."""
-        for batch in self._loader.batches(len(self.state.setup.plan.turns)):
-            self.saver.writer.check()
-            yield batch
+    def next_batch(self) -> Iterable[MicroBatch]:
+        """This process's micro-batches for the coming step."""
+        self.saver.writer.check()
+        return next(self._batches)
 
     def note_step(self) -> None:
-        if self.state.step == self._first_step:
-            self._check_first_step()
-            self._start_writing()
-        if self.state.ledger.is_full:
-            self.state.ledger.settle()
+        state = self.state
+        if state.status is Status.ON_TRIAL:
+            with self._pace.paused():
+                check_first_step(state, try_evaluation=not self._has_evaluated and not state.due.evaluation)
+            self._start_writing(owes_evaluation=False)
+            state.pass_trial()
+        if state.ledger.is_full:
+            state.settle()
         self._profiler.step()
         self._reporter.advance()
 
     def log(self) -> None:
         state = self.state
-        terms = state.ledger.report()
-        samples = state.step * state.config.batch_size
-        ours = state.main_phase.optimizer.values | {"epoch": samples / len(state.job.train_data), "samples": samples}
-        values = terms | {key: value for key, value in ours.items() if key not in terms}
-        row = {f"train/{key}": value for key, value in values.items()}
-        row |= {f"perf/{key}": value for key, value in self._pace.report(state.step).items()}
-        self._reporter.log(state.step, row)
+        state.settle()
+        speed = {f"perf/{key}": value for key, value in self._pace.report(state.step).items()}
+        self._reporter.log(state.step, _training_row(state) | speed)
+        state.note_logged()
+
+    def log_again(self) -> None:
+        """After a failure, which may have come before or after the row was written."""
+        if history.last_step(self.folder.metrics_file) == self.state.step:
+            self.state.note_logged()
+        else:
+            self.log()
 
     def evaluate(self) -> None:
-        state = self.state
-        state.ledger.settle()
-        state.begin_evaluation()
+        """A save that is due is on the disk first. Without one, a signal or a failure still finds a copy to write."""
+        state, saver = self.state, self.saver
         with self._pace.paused():
-            evaluation = self._evaluator.run(state.job.val_sets, previews=True)
+            saver.hold()
+            state.mark(Status.EVALUATING)
+            if self._is_save_due():
+                saver.write_held()
+            try:
+                with saver.writing_held_on(self._signals.poll_from_thread):
+                    evaluation = validate(state, self._signals.poll)
+            except Interrupted:
+                saver.write_held()
+                self._agree(is_leaving=False)
+                self._say_stopped()
+                raise leave(self._signal) from None
             self.processes.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
-        state.end_evaluation(evaluation.metrics)
-        if state.best and state.is_best:
-            self._reporter.log_best(state.best)
+        state.note_scores(evaluation.metrics)
+        state.mark(Status.READY)
+        self._has_evaluated = True
+        if state.best.current and state.best.current.step == state.step:
+            self._reporter.log_best(state.best.current)
 
     def should_stop(self) -> bool:
         """Whether the run is at its last step, or any process has had a signal or has left its loop."""
@@ -149,21 +179,30 @@ class Session:
             self._agree(is_leaving=True)
         self.saver.save_now()
         if not has_left and state.step < state.setup.total_steps:
-            self.processes.say(f"saved and stopped after step {state.step}; {self.folder.path} can be continued")
+            self._say_stopped()
             if state.stop is Stop.SIGNAL:
                 raise leave(self._signal)
 
     def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        state = self.state
+        state, best = self.state, self.state.best.current
         try:
             self._profiler.stop()
             self.saver.writer.wait()
         finally:
-            if state.best:
-                self._reporter.log_best(state.best)
-                if state.step == state.setup.total_steps:
-                    self._reporter.upload(self.folder.checkpoint(state.best.step) / MODEL, state.best)
+            if state.status in USABLE:
+                for phase in state.phases:  # the Task is left with the weights that were scored and saved
+                    phase.optimizer.modes.to_average()
+            if best:
+                self._reporter.log_best(best)
+                if state.step == state.setup.total_steps and not state.due.evaluation:
+                    self._reporter.upload(self.folder.checkpoint(best.step) / MODEL, best)
             self._reporter.close(failed=isinstance(error, Exception))
+
+    def _is_save_due(self) -> bool:
+        return self.state.due.save or any(self.processes.largest([int(self.saver.is_overdue)]))
+
+    def _say_stopped(self) -> None:
+        self.processes.say(f"saved and stopped after step {self.state.step}; {self.folder.path} can be continued")
 
     def _stop_at_last_step(self) -> None:
         state = self.state
@@ -177,26 +216,14 @@ class Session:
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
         mine = [self._signals.poll(), int(self.saver.is_overdue), int(is_leaving)]
         self._signal, is_overdue, has_left = self.processes.largest(mine, timeout_s)
-        self.is_save_overdue = bool(is_overdue)
+        if is_overdue:
+            self.state.ask_for_save()
         if self._signal:
             self.state.stop_for(Stop.SIGNAL)
         elif has_left:
             self.state.stop_for(Stop.LOOP_WAS_LEFT)
 
-    def _check_first_step(self) -> None:
-        state = self.state
-        state.mark(Status.ON_TRIAL)
-        contents_of(state)  # wrong counts, and state that cannot be saved, are refused now and not at the first save
-        state.mark(Status.READY)
-        if is_compiled(state.config.compile, self.processes):  # compiled reads leave no trace
-            return
-        used = {*state.main_phase.optimizer.fields, *state.task.scheduled.read}
-        for name in sorted(state.config.schedules.keys() - used):
-            self.processes.warn(
-                f"schedules.{name} is no field of the optimizer, and the Task's first step did not read it"
-            )
-
-    def _start_writing(self) -> None:
+    def _start_writing(self, owes_evaluation: bool) -> None:
         state = self.state
         if not self.processes.is_main or isinstance(self._reporter, Reporter):
             return
@@ -207,7 +234,8 @@ class Session:
                 state.config,
                 state.setup.stored_config(),
                 samples=len(state.job.train_data),
-                resumed_step=self._first_step - 1 if self._is_resumed else None,
+                resumed_step=self._resumed_step,
+                owes_evaluation=owes_evaluation,
                 wandb_id=state.wandb_id,
                 accelerator=self.processes.accelerator,
             )
@@ -216,8 +244,19 @@ class Session:
             self._reporter.log_evaluation(0, self._scores_at_start)
 
 
-def _evaluator(state: RunState) -> Evaluator:
-    config = state.config
-    size = config.eval_batch_size or state.setup.plan.micro_batch_size
-    one_pass = Pass(state.processes, size, config.workers, config.channels_last)
-    return Evaluator(state.task, one_pass, state.main_phase.model.call)
+def _training_row(state: RunState) -> dict[str, float]:
+    """The user's terms and schedules keep their keys. A figure of ours whose key they have taken moves aside."""
+    terms, ours = state.ledger.report()
+    scheduled, samples = dict(state.main_phase.optimizer.values), state.step * state.config.batch_size
+    ours |= {name: scheduled.pop(name) for name in ("lr", "weight_decay")}
+    ours |= {"epoch": samples / len(state.job.train_data), "samples": samples}
+    row: dict[str, float] = {}
+    for aside, values in (("train", terms), ("schedules", scheduled), ("trainer", ours)):
+        for name, value in values.items():
+            key = f"train/{name}"
+            if key in row:
+                key = f"{aside}/{name}"
+                if state.processes.is_main:
+                    warn_once(f"train/{name} is the Task's own, so the run's {name} is logged as {key}")
+            row[key] = value
+    return row

@@ -6,20 +6,25 @@ import math
 
 import torch
 from torch import nn
+from torch.utils.data import default_collate
 
 from accel_train.config.describing import JsonObject
+from accel_train.data.datasets import collate_function
 from accel_train.data.loader import Loader
 from accel_train.data.order import Plan
+from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
 from accel_train.runtime.attributes import put_back
+from accel_train.runtime.collectives import Evenness
 from accel_train.runtime.memory import largest_that_fits
 from accel_train.task import loss_terms
 from accel_train.training.job import Job
+from accel_train.training.phase import Split
 from accel_train.training.state import Setup
 
 
-def choose_micro_batch_size(job: Job, saved_settings: JsonObject) -> int:
+def choose_micro_batch_size(job: Job, saved_settings: JsonObject, options: ReadOptions) -> int:
     """A size that the user left open is kept to the end of the run, as the noise depends on it."""
     config = job.config
     if isinstance(config.micro_batch_size, int):
@@ -27,10 +32,10 @@ def choose_micro_batch_size(job: Job, saved_settings: JsonObject) -> int:
     if saved_settings.get("batch_size") == config.batch_size:
         return saved_settings["micro_batch_size"]
     share = math.ceil(config.batch_size / job.processes.count)
-    return _find_largest(job, share) if config.micro_batch_size == "auto" else share
+    return _find_largest(job, share, options) if config.micro_batch_size == "auto" else share
 
 
-def _find_largest(job: Job, share: int) -> int:
+def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
     """The largest size, up to this process's share of the batch, whose forward and backward pass fit everywhere."""
     task, config, processes, device = job.task, job.config, job.processes, job.processes.device
     if processes.is_sharded:
@@ -40,7 +45,7 @@ def _find_largest(job: Job, share: int) -> int:
     def attempt(size: int) -> None:
         plan = Plan(config.seed, len(job.train_data), size, size, rank=0, ranks=1, lockstep=False)
         draws = plan.draws(0, 2)  # the second pass meets the gradients of the first
-        loader = Loader(job.train_data, draws, device, 0, config.channels_last)
+        loader = Loader(job.train_data, draws, device, min(config.workers, 1), config.channels_last, options)
         try:
             with put_back(task), undisturbed(device), loader:
                 _ballast = torch.empty(spare_bytes, dtype=torch.uint8, device=device)
@@ -89,6 +94,16 @@ def plan_batches(job: Job, micro_batch_size: int) -> Plan:
             f"{plan.micro_batches} micro-batches. Choose a micro_batch_size that gives each the same number."
         )
     return plan
+
+
+def split_of(job: Job, setup: Setup) -> Split:
+    plan, processes = setup.plan, job.processes
+    sizes = [min(plan.micro_batch_size, plan.batch_size - n * plan.micro_batch_size) for n in range(plan.micro_batches)]
+    if len(sizes) < processes.count:  # the idle ones run padding
+        sizes += sizes[:1] * (processes.count - len(sizes))
+    evenness = Evenness.EVEN if processes.is_sharded else Evenness.of(sizes, processes.count)
+    collate = setup.read_options.collate or collate_function(job.train_data)
+    return Split(len(plan.turns), evenness, may_drop_samples=collate is not default_collate)
 
 
 def headline(job: Job, setup: Setup) -> str:

@@ -10,13 +10,21 @@ from torch import nn
 
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.settings import TrainConfig, WeightSource
-from accel_train.optim.freezing import freeze, freeze_names, is_held_in_eval, release_from_eval
+from accel_train.optim.freezing import (
+    freeze,
+    freeze_names,
+    hold_in_eval,
+    is_held_in_eval,
+    norms_frozen_by_hand,
+    release_from_eval,
+)
 from accel_train.task import Task
 
 
 class _Frozen(NamedTuple):
     parameters: list[nn.Parameter]
     norms: list[nn.Module]
+    by_hand: list[nn.Module]
 
 
 _frozen_by_config: WeakKeyDictionary[Task, _Frozen] = WeakKeyDictionary()
@@ -35,13 +43,22 @@ def load_starting_weights(task: Task, config: TrainConfig, notes: list[str]) -> 
     return to_freeze
 
 
-def apply_freezing(task: Task, config: TrainConfig, loaded: list[str]) -> None:
-    """Freeze what the config asks for, after undoing what an earlier config did to this Task, as in a notebook."""
+def apply_freezing(
+    task: Task, config: TrainConfig, loaded: list[str], held_norms: list[str] | None = None
+) -> list[str]:
+    """Freeze what the config asks for, after undoing what an earlier config did to this Task, as in a notebook.
+
+    Norms that the user has put in eval mode stay there: `held_norms`, if the run has begun. Returns those that look so.
+    """
     if earlier := _frozen_by_config.pop(task, None):
         for parameter in earlier.parameters:
             parameter.requires_grad_(True)
         for norm in earlier.norms:
             release_from_eval(norm)
+            norm.train(task.training)
+        for norm in earlier.by_hand:
+            release_from_eval(norm)
+    by_hand = [] if config.update_frozen_statistics else norms_frozen_by_hand(task)
     trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
     free = [module for module in task.modules() if module is not task and not is_held_in_eval(module)]
 
@@ -52,7 +69,14 @@ def apply_freezing(task: Task, config: TrainConfig, loaded: list[str]) -> None:
     freeze_names(task, set(loaded), config.update_frozen_statistics)
 
     parameters = [parameter for parameter in trainable if not parameter.requires_grad]
-    _frozen_by_config[task] = _Frozen(parameters, list(filter(is_held_in_eval, free)))
+    norms = list(filter(is_held_in_eval, free))
+    modules = dict(task.named_modules(remove_duplicate=False))
+    by_hand = [name for name in by_hand if not is_held_in_eval(modules[name])]
+    held = [modules[name] for name in (by_hand if held_norms is None else held_norms) if name in modules]
+    for norm in held:
+        hold_in_eval(norm)
+    _frozen_by_config[task] = _Frozen(parameters, norms, held)
+    return by_hand
 
 
 def _freezes_all_loaded(task: Task, config: TrainConfig) -> bool:

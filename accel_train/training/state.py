@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-import math
-from collections.abc import Container
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from accel_train.checkpoint.manifest import Best, Manifest
+from accel_train.checkpoint.helpers import find_helpers
+from accel_train.checkpoint.manifest import Manifest
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.settings import TrainConfig
 from accel_train.data.order import Plan
-from accel_train.errors import InputError, abridged, suggest
+from accel_train.data.reader import ReadOptions
+from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.errors import RunError, abridged
+from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.compat import EXTRA_STATE
-from accel_train.runtime.names import named_parameters
+from accel_train.runtime.console import warn
+from accel_train.training.best import BestScores
+from accel_train.training.due import Due, due_after
+from accel_train.training.form import Form, FormChanged
 from accel_train.training.job import Job
 from accel_train.training.ledger import Ledger
 from accel_train.training.phase import AfterUpdate, Phase
@@ -26,7 +33,7 @@ class Status(enum.Enum):
     READY = enum.auto()
     """They are those of `step`, and can be saved or trained on."""
     EVALUATING = enum.auto()
-    """As READY, and a failure now is one that all processes share."""
+    """As READY, but for what evaluation has swapped out. The Saver holds a copy."""
     IN_STEP = enum.auto()
     """Forward and backward passes have changed only buffers, which can be put back."""
     UPDATING = enum.auto()
@@ -35,6 +42,9 @@ class Status(enum.Enum):
     """They are those of a first step that has yet to pass its checks."""
     SPOILT = enum.auto()
     """Only a checkpoint can replace them."""
+
+
+USABLE = (Status.READY, Status.EVALUATING)
 
 
 class Stop(enum.Enum):
@@ -55,6 +65,9 @@ class Setup:
     plan: Plan
     total_steps: int
     frozen_by_load: list[str]
+    held_norms: list[str]  # those that the user left in eval mode
+    read_options: ReadOptions
+    reads_anew: bool  # whether the first way of reading would give other samples
 
     @property
     def last_step(self) -> int:
@@ -78,13 +91,15 @@ class RunState:
         self.phases, self.after_update, self.ledger = phases, after_update, ledger
         self.step = step  # the number of finished steps
         self.saved_step: int | None = None  # that of the newest checkpoint
-        self.best: Best | None = None
-        self.owes_evaluation = False  # of `step`
+        self.is_saved = False  # whether that checkpoint holds all of the present state
+        self.due = Due()
+        self.best = BestScores()
         self.wandb_id: str | None = None
         self.status = Status.READY
         self.stop: Stop | None = None
-        self._parameters = named_parameters(job.task)
-        self._is_trainable = [parameter.requires_grad for parameter in self._parameters.values()]
+        self._has_passed_trial = False
+        self._form = Form(job.task)
+        self._schedules = Schedules(setup.config.schedules, setup.config, len(job.train_data))
         self._schedule(max(step - 1, 0))
 
     @property
@@ -97,7 +112,8 @@ class RunState:
     # Steps
 
     def begin_step(self) -> None:
-        self._check_frozen()
+        if not self._form.is_unchanged():
+            self._take_new_form()
         if not self.task.training:
             self.task.train()
         self._schedule(self.step)
@@ -107,28 +123,38 @@ class RunState:
             self.status = Status.IN_STEP
 
     def begin_update(self) -> None:
+        self._form.check_shapes()
         self.status = Status.UPDATING
+        if self.processes.count > 1 and (self.after_update or self.main_phase.optimizer.reads_on_host):
+            # Each process's generators stand where its last micro-batch left them, and the weights must not part.
+            seed_all(derive_seed(self.config.seed, "update", self.step), self.processes.device)
 
     def end_step(self, readings: list[PhaseReading]) -> None:
         self.ledger.add(self.step + 1, readings)
         self.step += 1
+        self.is_saved = False
+        self.due = due_after(self.step, self.config, self.setup.total_steps, bool(self.job.val_sets))
+        self.status = Status.READY if self._has_passed_trial else Status.ON_TRIAL
+
+    def pass_trial(self) -> None:
+        self._has_passed_trial = True
         self.status = Status.READY
 
-    def undo_step(self) -> None:
-        """Go back to READY from a step that raised an exception, if the step can be undone."""
-        if self.status is Status.IN_STEP and not any(name.endswith(EXTRA_STATE) for name in self.task.state_dict()):
+    def undo_step(self) -> bool:
+        """Go back to READY from a step that raised an exception, if it can be undone. Returns whether it is READY."""
+        if self.status is Status.IN_STEP and not self._has_host_state():
             self.main_phase.buffers.restore()
             self.status = Status.READY
         if self.status is Status.READY:
             self._schedule(max(self.step - 1, 0))
+        return self.status is Status.READY
 
     def rewind(self, good_step: int) -> None:
         """Go back to the last step that was applied, from the skipped ones after it."""
-        self.step = good_step
-        self.ledger.drop_failures()
+        self.step, self.is_saved = good_step, good_step == self.saved_step
         self._schedule(max(good_step - 1, 0))
-        if self.best and self.best.step > good_step:
-            self.best = None
+        self.best.forget_after(good_step)
+        self.due = Due()
         self.status = Status.READY
 
     def spoil(self) -> None:
@@ -140,55 +166,88 @@ class RunState:
     def _schedule(self, step: int) -> None:
         for phase in self.phases:
             phase.optimizer.schedule(step)
+        if self.task.scheduled:
+            self.task.scheduled.write(self._schedules.at(step))
 
-    def _check_frozen(self) -> None:
-        """Neither DDP nor the optimizer would notice a change."""
-        now = [parameter.requires_grad for parameter in self._parameters.values()]
-        if now != self._is_trainable:
-            changed = [name for name, a, b in zip(self._parameters, now, self._is_trainable, strict=True) if a != b]
-            raise InputError(
-                f"{abridged(sorted(changed))} were frozen or unfrozen during the run, but what is frozen is fixed for "
-                "a run. Start the next stage as a new run, with load_weights."
+    def _has_host_state(self) -> bool:
+        return bool(find_helpers(self.task)) or any(name.endswith(EXTRA_STATE) for name in self.task.state_dict())
+
+    # The Task's form
+
+    def _take_new_form(self) -> None:
+        if changed := self._form.check():
+            self.processes.warn(
+                f"the frozen {abridged(changed)} came, went or changed in size during the run. "
+                "To resume, the Task must be built in the form that the checkpoint has."
             )
+        self._form = Form(self.task)
+        self.main_phase.buffers.find_modules()
+        self.after_update.find_parameters()
 
-    # Evaluations
+    @contextlib.contextmanager
+    def in_trained_form(self) -> Iterator[None]:
+        """For saving. A change to what trains is left out, so that the checkpoint resumes; a next step refuses it."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if not self._form.is_unchanged():
+                    self._take_new_form()
+            except FormChanged:
+                stack.enter_context(self._form.as_it_was())
+            yield
 
-    def begin_evaluation(self) -> None:
-        self.owes_evaluation = True
-        self.status = Status.EVALUATING
+    # Reports
 
-    def end_evaluation(self, metrics: dict[str, float]) -> None:
-        """Note the scores of `step`, which may be the best so far."""
-        metric, mode = self.config.best_metric, self.config.best_mode or "min"
-        if metric is not None:
-            if metric not in metrics:
-                raise InputError(f"best_metric: evaluation gives no {metric!r}. {suggest(metric, metrics)}")
-            candidate = Best(metric, mode, self.step, metrics[metric])
-            if not math.isnan(candidate.value) and (self.best is None or candidate.beats(self.best)):
-                self.best = candidate
-        self.owes_evaluation = False
-        self.status = Status.READY
+    def settle(self) -> None:
+        """Read back what the steps so far have left on the device. Every process must call this."""
+        skipped = self.ledger.skipped
+        self.ledger.settle()
+        if self.ledger.skipped == skipped:
+            return
+        missed = set(self.main_phase.buffers.missed_writes())
+        for name, buffer in self.task.named_buffers():
+            if buffer not in missed:
+                continue
+            cause = f"{name} was taken for a constant, until it was written through .data, so a skipped step changed it"
+            if buffer.isnan().any():
+                self.spoil()
+                raise RunError(f"{cause}. Write to it under torch.no_grad() instead, and run the same command again.")
+            warn(f"{cause}. It is guarded from now on.")
 
-    @property
-    def is_best(self) -> bool:
-        """Whether the weights in memory have the best score so far."""
-        return self.best is not None and self.best.step == self.step
+    def note_logged(self) -> None:
+        self.ledger.begin_report()
+        self.due = self.due._replace(log=False)
+
+    def note_scores(self, metrics: dict[str, float]) -> None:
+        """Note the evaluation of `step`. A checkpoint that was written before it has to be brought up to date."""
+        is_best = self.best.note(self.step, metrics)
+        self.is_saved = False
+        self.due = self.due._replace(evaluation=False, save=self.due.save or is_best or self.saved_step == self.step)
+
+    @contextlib.contextmanager
+    def with_averaged_weights(self) -> Iterator[None]:
+        """For evaluation, where an optimizer has modes."""
+        with contextlib.ExitStack() as stack:
+            for phase in self.phases:
+                stack.enter_context(phase.optimizer.modes.averaged())
+            yield
 
     # The run's folder
 
-    def start_from(self, newest: Manifest | None, kept_steps: Container[int], owes_evaluation: bool) -> None:
+    def start_from(self, newest: Manifest | None, best: BestScores) -> None:
         """Take up what the folder's newest checkpoint says of the run's past."""
         self.saved_step = newest.step if newest else None
         self.wandb_id = newest.wandb_id if newest else None
-        self.owes_evaluation = owes_evaluation
-        self.status, self.stop = Status.READY, None
-        best = newest.best if newest else None
-        rule = self.config.best_metric, self.config.best_mode or "min"
-        still_counts = best is not None and (best.metric, best.mode) == rule and best.step in kept_steps
-        self.best = best if still_counts else None
+        self.best = best
+        self.is_saved = self.saved_step == self.step
+        if newest is not None and self.is_saved:
+            self.due = Due(evaluation=newest.owes_evaluation and bool(self.job.val_sets))
+        self.status, self.stop, self._has_passed_trial = Status.READY, None, False
+
+    def ask_for_save(self) -> None:
+        self.due = self.due._replace(save=True)
 
     def note_saved(self) -> None:
-        self.saved_step = self.step
+        self.saved_step, self.is_saved = self.step, True
 
     def note_wandb_id(self, wandb_id: str | None) -> None:
         self.wandb_id = wandb_id

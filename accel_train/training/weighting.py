@@ -26,6 +26,7 @@ class Counts(NamedTuple):
     names: tuple[str | int, ...]
     here: Tensor
     in_batch: Tensor
+    samples_in_batch: Tensor  # fewer than the batch size, if `collate` drops some
 
 
 class CountedMicroBatch(NamedTuple):
@@ -53,9 +54,10 @@ def with_counts(task: Task, batch: Iterable[MicroBatch], processes: Processes) -
     declared = [_declared_counts(task, data) for data, _ in micro_batches]
     each = [torch.stack([on_device(count, processes.device) for count in counts.values()]) for counts in declared]
     without_padding = [here * bool(draw.size) for here, (_, draw) in zip(each, micro_batches, strict=True)]
-    in_batch = processes.sum(torch.stack(without_padding).sum(0))
+    samples = on_device(sum(draw.size for _, draw in micro_batches), processes.device)
+    totals = processes.sum(torch.cat([torch.stack(without_padding).sum(0), samples[None]]))
     return [
-        CountedMicroBatch(data, draw, Counts(tuple(counts), here, in_batch))
+        CountedMicroBatch(data, draw, Counts(tuple(counts), here, totals[:-1], totals[-1]))
         for (data, draw), counts, here in zip(micro_batches, declared, each, strict=True)
     ]
 
@@ -83,6 +85,7 @@ class Weigher:
         # These two carry over between micro-batches, and CUDA graphs need them to stay in place.
         self._running = torch.zeros(2, device=processes.device)
         self._count_so_far, self._divisor = self._running
+        self._is_plain = False  # whether the latest loss was weighted by its share of the samples alone
         self._is_running = False  # whether they have ever been used
         self._has_counts: bool | None = None  # as the step's earlier micro-batches had it
 
@@ -96,6 +99,7 @@ class Weigher:
         """The loss of a micro-batch of `size` samples. With `reduces`, every process must call this."""
         parts = losses.terms["loss"].parts
         counted = {position: part.count for position, part in enumerate(parts) if part.count is not None}
+        self._is_plain = not counted
         if counted and counts is not None:
             return self._by_declared_counts(losses, size, counts)
         if 0 < len(counted) < len(parts):
@@ -110,6 +114,19 @@ class Weigher:
         assumed = dict.fromkeys(counted, counted[0]) if len(counted) > 1 else {}
         return WeightedLoss(_sum(losses.totals) * (scale if size else 0.0), assumed)
 
+    def make_up_for_dropped(self, samples: int) -> None:
+        """After a step's last micro-batch, given how many samples this process had. Every process must call this."""
+        if self._is_plain and (self.processes.count > 1 or samples < self.batch_size):
+            self._rescale(self._shortfall(self.processes.sum(on_device(samples, self.processes.device))))
+
+    def _shortfall(self, samples: Tensor) -> Tensor:
+        """The batch size over the number of samples that the batch really had: exactly 1 if it had all."""
+        return torch.full_like(samples, self.batch_size) / samples.clamp(min=1)
+
+    def _rescale(self, factor: Tensor) -> None:
+        if gradients := [local(p.grad) for p in self.parameters if p.grad is not None]:
+            multiply_each(gradients, factor)
+
     def _share(self, size: int) -> float:
         return size * self.processes.count / self.batch_size
 
@@ -121,7 +138,7 @@ class Weigher:
                 scale = reciprocal(counts.in_batch[own_count[position]]) * self.processes.count * bool(size)
                 weighted.append(total * scale)
             else:
-                weighted.append(total * self._share(size))
+                weighted.append(total * (self._share(size) * self._shortfall(counts.samples_in_batch)))
         return WeightedLoss(_sum(weighted), {position: counts.here[index] for position, index in own_count.items()})
 
     def _running_scale(self, count: Tensor | float, reduces: bool) -> Tensor | float:
@@ -131,8 +148,7 @@ class Weigher:
         if reduces:
             divisor = self.processes.sum(divisor) / self.processes.count
         scale = reciprocal(divisor)
-        if gradients := [local(p.grad) for p in self.parameters if p.grad is not None]:
-            multiply_each(gradients, self._divisor * scale)
+        self._rescale(self._divisor * scale)
         self._divisor.copy_(divisor)
         return scale
 

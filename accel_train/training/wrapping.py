@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from accel_train.errors import InputError
 from accel_train.mean import Mean
 from accel_train.runtime import compat
+from accel_train.runtime.buffers import is_dense, writable
 from accel_train.runtime.compiling import Compiled, compile_backend
+from accel_train.runtime.guard import BufferGuard, is_large
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task, loss_terms
 
@@ -33,10 +36,35 @@ class WrappedTask:
 
     def __init__(self, task: Task, compile: bool | str | None, processes: Processes) -> None:
         self.task, self.processes = task, processes
+        self._own_broadcast: list[str] = []  # the buffers that DDP leaves to `share_buffers`
         objective = _Objective(task)
         if backend := compile_backend(compile, processes):
             objective.forward = Compiled(objective.forward, backend)  # type: ignore[method-assign,arg-type]
+        if processes.count > 1:
+            self._own_broadcast = [name for name, buffer in task.named_buffers() if self._is_ours_to_share(buffer)]
+            compat.keep_from_ddp(objective, [f"task.{name}" for name in self._own_broadcast])
         self.module = _shard(objective, processes) if processes.is_sharded else _replicate(objective, processes)
+        if getattr(self.module, "broadcast_buffers", True):
+            processes.copy_from_main([writable(buffer) for buffer in self._buffers_to_share()])
+        else:  # the user's Accelerator says so
+            self._own_broadcast = []
+
+    def _is_ours_to_share(self, buffer: Tensor) -> bool:
+        """DDP would send a large constant at every step, and cannot take a sparse or a broadcast tensor."""
+        return self.processes.is_sharded or not is_dense(buffer) or is_large(buffer) or 0 in buffer.stride()
+
+    def _buffers_to_share(self) -> list[Tensor]:
+        return list(filter(is_dense, map(self.task.get_buffer, self._own_broadcast)))
+
+    def share_buffers(self, guard: BufferGuard) -> None:
+        """Before a step: give every process the main one's values of those buffers that may have changed."""
+        if not self._own_broadcast:
+            return
+        buffers = self._buffers_to_share()
+        may_differ = [int(not guard.is_constant(buffer)) for buffer in buffers]
+        if any(map(is_large, buffers)):
+            may_differ = list(self.processes.largest(may_differ))
+        self.processes.copy_from_main([writable(buffer) for buffer in itertools.compress(buffers, may_differ)])
 
     def losses(self, batch: Any) -> Losses:
         """The forward pass of training."""
@@ -125,6 +153,8 @@ def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
         raise InputError("FSDP's parameter offloading is not supported. Set fsdp_offload_params to false.")
     # Every process starts from the main one's weights, as under DDP.
     for tensor in [*objective.parameters(), *objective.buffers()]:
+        if not is_dense(tensor):
+            continue
         shared = tensor.detach().to(processes.device)
         processes.copy_from_main([shared])
         tensor.data = shared.to(tensor.device)

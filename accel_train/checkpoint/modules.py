@@ -1,0 +1,128 @@
+"""Putting a state dict into a module as torch would, through its own load hooks, and all or nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from accel_train.errors import InputError, abridged
+from accel_train.runtime.attributes import put_back
+from accel_train.runtime.buffers import has_same_form
+from accel_train.runtime.compat import EXTRA_STATE, has_load_hooks
+from accel_train.runtime.console import warn
+from accel_train.runtime.names import lineage, named_tensors, plain_namer, plain_state
+from accel_train.runtime.sharding import is_sharded, sharded_like
+
+
+class Comparison(NamedTuple):
+    """Values by plain name, and the state that a module expects, both as its load hooks would leave them."""
+
+    values: dict[str, Any]
+    expected: dict[str, Any]
+
+    def differs_in_shape(self, name: str) -> bool:
+        expected = self.expected[name]
+        if not isinstance(expected, Tensor) or nn.parameter.is_lazy(expected) or name.endswith(EXTRA_STATE):
+            return False
+        return getattr(self.values[name], "shape", None) != expected.shape
+
+
+def compare(module: nn.Module, values: Mapping[str, Any]) -> Comparison:
+    """Change nothing. Hooks may rename entries, as weight norm's do, or resize buffers, as quantization's do."""
+    plainly = Comparison(dict(values), plain_state(module))
+    fits = all(name in plainly.expected and not plainly.differs_in_shape(name) for name in values)
+    overrides = type(module).load_state_dict is not nn.Module.load_state_dict
+    if fits or not (overrides or any(map(has_load_hooks, module.modules()))):
+        return plainly
+    if any(is_sharded(tensor) or nn.parameter.is_lazy(tensor) for tensor in named_tensors(module).values()):
+        return plainly
+    with _undone(module):
+        return _try_loading(module, dict(values))
+
+
+def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
+    set_aside: dict[str, Any] = {}
+    try:
+        result = module.load_state_dict(_as_state_dict(module, values), strict=False)
+    except RuntimeError:  # for what the hooks have left in another shape
+        after = Comparison(values, plain_state(module))
+        misfits = [name for name in values if name in after.expected and after.differs_in_shape(name)]
+        if not misfits:
+            raise
+        set_aside = {name: values.pop(name) for name in misfits}
+        result = module.load_state_dict(_as_state_dict(module, values), strict=False)
+    plain = plain_namer(module)
+    missing, unexpected = set(map(plain, result.missing_keys)), set(map(plain, result.unexpected_keys))
+    # Aliases keep the shapes that the hooks gave, when the module is put back.
+    expected = {
+        name: value.detach() if isinstance(value, Tensor) else value for name, value in plain_state(module).items()
+    }
+    renamed = {name: copy.deepcopy(expected[name]) for name in expected.keys() - values.keys() - missing}
+    if values.keys() <= expected.keys() | unexpected:
+        renamed = {}  # the hooks took nothing, so these are only what they fill in by default
+    taken = {name: value for name, value in values.items() if name in expected or name in unexpected}
+    return Comparison(renamed | taken | set_aside, expected)
+
+
+@contextlib.contextmanager
+def _undone(module: nn.Module) -> Iterator[None]:
+    kept = {p: (p.data, p.data if p.is_meta else p.detach().to("cpu", copy=True)) for p in module.parameters()}
+    extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if _has_extra_state(child)}
+    try:
+        with put_back(module):
+            yield
+    finally:
+        for parameter, (alias, values) in kept.items():
+            if not has_same_form(parameter, alias):
+                parameter.data = alias
+            parameter.data.copy_(values)
+        for child, state in extra.items():
+            child.set_extra_state(state)
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def copy_into(module: nn.Module, values: Mapping[str, Any]) -> None:
+    """Load values by plain name, leaving the module's other state alone."""
+    materialize(module, values)
+    current = plain_state(module)
+    shards = {
+        name: sharded_like(values[name], current[name]) for name in values if isinstance(current.get(name), Tensor)
+    }
+    result = module.load_state_dict(_as_state_dict(module, {**current, **values, **shards}), strict=False)
+    if result is not None and result.unexpected_keys:
+        raise InputError(f"the module does not take {abridged(result.unexpected_keys)}, which its own state dict has")
+    if empty := [name for name, tensor in named_tensors(module).items() if tensor.is_meta]:
+        warn(f"{abridged(empty)} are still on the meta device, with no values. Build or load them too.")
+
+
+def materialize(module: nn.Module, names: Collection[str]) -> None:
+    """Give memory to those of these tensors that are on the meta device. They stay the same objects, so ties hold."""
+    for name, tensor in named_tensors(module).items():
+        if name in names and tensor.is_meta:
+            empty = torch.empty_like(tensor, device="cpu")
+            if isinstance(tensor, nn.Parameter):
+                empty = nn.Parameter(empty, tensor.requires_grad)
+            vars(empty).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, empty)
+
+
+def _as_state_dict(module: nn.Module, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values under the names that the module has with its wrappers, and with its version numbers."""
+    plain, state = plain_namer(module), module.state_dict()
+    wrapped = {plain(name): name for name in state}
+    owners = {plain(path): path for path, _ in module.named_modules(remove_duplicate=False)}
+    state.clear()
+    for name, value in values.items():
+        if name not in wrapped:
+            owner = next(above for above in reversed(["", *lineage(name)[:-1]]) if above in owners)
+            wrapped[name] = f"{owners[owner]}.{name.removeprefix(owner).lstrip('.')}".lstrip(".")
+        state[wrapped[name]] = value
+    return state

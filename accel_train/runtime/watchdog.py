@@ -1,0 +1,119 @@
+"""A process that waits long for another says for which, and does not let the wait outlast a signal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from accel_train.errors import abridged
+from accel_train.runtime import launcher
+from accel_train.runtime.compat import rendezvous_store
+from accel_train.runtime.console import say
+
+TELL_AFTER_S = 30.0
+GRACE_AFTER_SIGNAL_S = 10.0
+_LOOK_EVERY_S = 0.5
+_STORE_TIMEOUT_S = 3.0
+
+
+class _Orders(NamedTuple):
+    poll: Callable[[], int]  # the signal that has arrived, or 0
+    before_exit: Callable[[], object]
+
+
+class Watchdog:
+    """A thread that compares how often each process has arrived at a place where all of them meet.
+
+    The counts go through the rendezvous store, and only once this process has stood still for a while.
+    """
+
+    def __init__(self, rank: int, count: int) -> None:
+        self.rank, self.count = rank, count
+        self._arrivals = 0
+        self._orders = _Orders(lambda: signal.SIGTERM if launcher.has_died() else 0, lambda: None)
+        self._is_patient = False
+        if count > 1:
+            self._store = dist.PrefixStore("accel_train/arrivals/", rendezvous_store())
+            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def arrive(self) -> None:
+        """Every process must call this equally often: just before it may have to wait for the others."""
+        self._arrivals += 1
+
+    @contextlib.contextmanager
+    def obeying(self, poll: Callable[[], int], before_exit: Callable[[], object]) -> Iterator[None]:
+        """For as long as our own handlers keep signals from ending the process."""
+        earlier, self._orders = self._orders, _Orders(poll, before_exit)
+        try:
+            yield
+        finally:
+            self._orders = earlier
+
+    @contextlib.contextmanager
+    def patient(self) -> Iterator[None]:
+        """For a wait that is worth it even after a signal: that for a checkpoint."""
+        self._is_patient = True
+        try:
+            yield
+        finally:
+            self._is_patient = False
+
+    def _watch(self) -> None:
+        while dist.is_initialized():
+            self._watch_one_standstill()
+
+    def _watch_one_standstill(self) -> None:
+        arrivals, since = self._arrivals, time.monotonic()
+        time.sleep(_LOOK_EVERY_S)
+        if arrivals != self._arrivals:
+            return
+        self._ask_store(self._publish)
+        tell_after_s, signalled = TELL_AFTER_S, None
+        while arrivals == self._arrivals and dist.is_initialized():
+            now, number = time.monotonic(), self._orders.poll()
+            signalled = (signalled or now) if number else None
+            if signalled and now - signalled > GRACE_AFTER_SIGNAL_S and not self._is_patient:
+                self._leave_if_waiting(number)
+            if now - since > tell_after_s:
+                tell_after_s *= 4
+                if awaited := self._awaited():
+                    say(f"process {self.rank} has waited {now - since:.0f} s for process {abridged(awaited)}")
+            time.sleep(_LOOK_EVERY_S)
+
+    def _publish(self) -> list[int]:
+        self._store.set(str(self.rank), str(self._arrivals))
+        return []
+
+    def _leave_if_waiting(self, number: int) -> None:
+        if awaited := self._awaited():
+            name = signal.Signals(number).name
+            say(f"{name}: process {self.rank} exits, as process {abridged(awaited)} is not coming")
+            self._orders.before_exit()
+            os._exit(128 + number)
+
+    def _awaited(self) -> list[int]:
+        """The processes that have yet to get where this one is."""
+        arrivals = self._arrivals
+        others = [rank for rank in range(self.count) if rank != self.rank]
+        behind = self._ask_store(lambda: [rank for rank in others if self._store.add(str(rank), 0) < arrivals])
+        return behind if arrivals == self._arrivals else []
+
+    def _ask_store(self, ask: Callable[[], list[int]]) -> list[int]:
+        """A store that gives no answer has gone with the main process, which is then the one to blame."""
+        answers = [[0] if self.rank else []]
+
+        def call() -> None:
+            with contextlib.suppress(dist.DistError):  # a lost connection is no answer either
+                answers.append(ask())
+
+        asking = threading.Thread(target=call, daemon=True)
+        asking.start()
+        asking.join(_STORE_TIMEOUT_S)
+        return answers[-1]

@@ -1,0 +1,104 @@
+"""Evaluation within a run: the real one, a trial of it after the first step, and the fingerprint of its data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_train.config.describing import digest
+from accel_train.data.datasets import identity
+from accel_train.data.loader import Loader
+from accel_train.data.order import evaluation_draw
+from accel_train.data.seeds import undisturbed
+from accel_train.errors import InputError, RunError
+from accel_train.evaluation.passes import Pass
+from accel_train.evaluation.scores import Evaluation, Evaluator, is_plain_mistake
+from accel_train.reporting.previews import check_preview
+from accel_train.runtime.attributes import put_back
+from accel_train.runtime.nested import leaves
+from accel_train.training.best import Rule
+from accel_train.training.state import RunState
+
+_FINGERPRINTED_SAMPLES = 4
+
+
+class Interrupted(RunError):
+    """A signal has ended an evaluation early."""
+
+
+def validate(state: RunState, poll: Callable[[], int]) -> Evaluation:
+    """Evaluate on every set. Every process must call this, and all raise `Interrupted` if one has had a signal."""
+
+    def stop_on_signal() -> None:
+        if poll() and not state.processes.is_sharded:  # where the others would wait for this one's shards
+            raise Interrupted("the evaluation was stopped by a signal")
+
+    return _run(state, dataclasses.replace(_pass(state), before_batch=stop_on_signal))
+
+
+def try_validation(state: RunState) -> None:
+    """Evaluate one batch of each set and leave no trace, so that a mistake shows now and not after the last step.
+
+    A failure that few samples or barely trained weights might explain is only warned of.
+    """
+    processes, one_pass = state.processes, dataclasses.replace(_pass(state), is_trial=True)
+    try:
+        with put_back(state.task):
+            evaluation = _run(state, one_pass)
+        processes.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
+    except Exception as error:
+        if processes.is_sharded or any(processes.gather(is_plain_mistake(error))):
+            error.add_note("This was a trial of the evaluation, on one batch after the first step.")
+            raise
+        processes.warn(
+            f"a trial of the evaluation failed with {error!r}. Unless that comes from weights that have had only one "
+            "step, the real evaluation will fail too: stop now, and mend it."
+        )
+        return
+    try:
+        state.best.check_metric(evaluation.metrics)
+    except InputError as error:
+        saw_all = all(len(dataset) <= one_pass.batch_size for dataset in state.job.val_sets.values())
+        if saw_all and evaluation.metrics:
+            raise
+        processes.warn(f"on one batch, {error}")
+
+
+def best_rule(state: RunState) -> Rule | None:
+    """Every process must call this."""
+    metric = state.config.best_metric
+    if metric is None:
+        return None
+    prefix = max((prefix for prefix in state.job.val_sets if metric.startswith(f"{prefix}/")), key=len)
+    return Rule(metric, state.config.best_mode or "min", state.processes.on_main(lambda: _fingerprint(state, prefix)))
+
+
+def _fingerprint(state: RunState, prefix: str) -> str:
+    """A set's length, and the numbers in a few of its samples. Text is left out, as it may be a path that has moved."""
+    dataset, cpu = state.job.val_sets[prefix], torch.device("cpu")
+    indices = sorted(
+        {number * (len(dataset) - 1) // (_FINGERPRINTED_SAMPLES - 1) for number in range(_FINGERPRINTED_SAMPLES)}
+    )
+    options = dataclasses.replace(state.setup.read_options, collate=_digest_numbers)
+    loader = Loader(dataset, [evaluation_draw(indices)], cpu, min(state.config.workers, 1), options=options)
+    with undisturbed(cpu), loader:
+        return digest([identity(dataset), next(loader).data])
+
+
+def _digest_numbers(samples: object) -> str:
+    return digest([digest(leaf) for leaf in leaves(samples) if isinstance(leaf, Tensor | np.ndarray | int | float)])
+
+
+def _pass(state: RunState) -> Pass:
+    config = state.config
+    size = config.eval_batch_size or state.setup.plan.micro_batch_size
+    return Pass(state.processes, size, config.workers, config.channels_last, options=state.setup.read_options)
+
+
+def _run(state: RunState, one_pass: Pass) -> Evaluation:
+    with state.with_averaged_weights():
+        return Evaluator(state.task, one_pass, state.main_phase.model.call).run(state.job.val_sets, previews=True)
