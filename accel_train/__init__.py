@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from accel_train.checkpoint.tasks import load
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config.settings import TrainConfig
+    from accel_train.data.buckets import Buckets
+    from accel_train.data.mix import Mix
+    from accel_train.data.shards.dataset import Shards
+    from accel_train.data.weighted import Weighted
     from accel_train.errors import InputError, RunError
     from accel_train.evaluation.occupancy import evaluate_occupancy, occupancy_scores
     from accel_train.mean import Mean
@@ -25,20 +29,24 @@ if TYPE_CHECKING:
     from accel_train.trainer import Trainer
 
 __all__ = [
+    "Buckets",
     "Constant",
     "Cosine",
     "InputError",
     "Linear",
     "Mean",
     "Mesh",
+    "Mix",
     "OneCycle",
     "Run",
     "RunError",
     "Schedule",
+    "Shards",
     "Supervised",
     "Task",
     "TrainConfig",
     "Trainer",
+    "Weighted",
     "apply_schedules",
     "ema_update",
     "evaluate_occupancy",
@@ -58,6 +66,10 @@ _HOMES = {
     "checkpoint.tasks": ["load"],
     "checkpoint.weights": ["load_weights"],
     "config.settings": ["TrainConfig"],
+    "data.buckets": ["Buckets"],
+    "data.mix": ["Mix"],
+    "data.shards.dataset": ["Shards"],
+    "data.weighted": ["Weighted"],
     "errors": ["InputError", "RunError"],
     "evaluation.occupancy": ["evaluate_occupancy", "occupancy_scores"],
     "mean": ["Mean"],

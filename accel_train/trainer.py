@@ -7,7 +7,7 @@ import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from accelerate import Accelerator
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
-from accel_train.data.datasets import IndexedDataset, check_dataset, named_sets
+from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
 from accel_train.errors import InputError, require
 from accel_train.reporting.runs import Run
 from accel_train.runtime.compiling import compile_backend
@@ -37,10 +37,11 @@ class Trainer:
 
     Args:
         task: what to train.
-        train_data: anything with `__len__` and `__getitem__`.
+        train_data: anything with `__len__` and `__getitem__`, or any other iterable of samples.
         config: how to train. The Trainer keeps a copy.
         val_data: a dataset to evaluate on, or a dict of them by name.
         accelerator: your own, with its accumulation left at 1. Default: one that is built from the config.
+        collate_fn: makes a batch from a list of samples, in training and evaluation, in place of a dataset's `collate`.
 
     Example:
         >>> import torch, accel_train as at
@@ -61,15 +62,21 @@ class Trainer:
         *,
         val_data: Any = None,
         accelerator: Accelerator | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         if not isinstance(task, Task):
             raise InputError(f"{type(task).__name__} is not a Task. Subclass Task, or use Supervised(model, loss_fn).")
         self.task = task
-        self._train_data = check_dataset(train_data, "train_data")
-        self._val_sets = named_sets(val_data)
+        check_kind(train_data, "train_data")
         config = dataclasses.replace(config)  # checks it again, in case a field was assigned to
-        _check_config(config, self._val_sets)
         self._processes = Processes(accelerator, config.precision)
+        if is_stream(train_data):
+            config.total_steps(None)  # which refuses epochs
+        else:
+            check_dataset(train_data, "train_data", self._processes)
+        self._train_data, self._collate = train_data, collate_fn
+        self._val_sets = named_sets(val_data, self._processes)
+        _check_config(config, self._val_sets)
         self.accelerator = self._processes.accelerator
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
@@ -93,9 +100,12 @@ class Trainer:
         atexit.register(_close, self._open_loop)  # while there is still an interpreter to save with
         return steps
 
+    def _job(self) -> Job:
+        config, folder = dataclasses.replace(self.config, run_dir=self.run_dir), RunFolder(self.run_dir)
+        return Job(self.task, self._train_data, self._val_sets, config, self._processes, folder, self._collate)
+
     def _loop(self) -> _Steps:
-        config = dataclasses.replace(self.config, run_dir=self.run_dir)
-        job = Job(self.task, self._train_data, self._val_sets, config, self._processes, RunFolder(self.run_dir))
+        job = self._job()
         with claim_run(job):
             state = self._state = restore_or_start(job, self._state)
             if not has_work(state):

@@ -84,7 +84,8 @@ def _files(monkeypatch):
         ("--task.class_path nowhere.Task", "cannot import nowhere.Task"),
         ("--task.class_path toys.Points", "must be a subclass of Task"),
         ("--task.class_path mine.Unreduced", "must be a scalar, but has shape [10, 3]"),
-        ("--train_data.class_path mine.Stream", "iterable"),
+        ("--train_data.class_path mine.Stream --epochs 1", "iterable"),
+        ("--val_data.class_path mine.Stream", "iterable"),
         ("--train_data.class_path mine.Folder", "train_data.root is required"),
         ("--train_data.class_path mine.Folder --train_data.root absent", "absent"),
         ("--train_data.class_path mine.Folder --train_data.root empty", "train_data is empty"),
@@ -199,7 +200,7 @@ def test_named_sets_export_and_inspect(capsys):
 
 def test_python_input_is_checked_too():
     with pytest.raises(ValueError, match="iterable"):
-        at.Trainer(Regression(), iter(Points()), at.TrainConfig(steps=1))
+        at.Trainer(Regression(), iter(Points()), at.TrainConfig(epochs=1))
     with pytest.raises(ValueError, match="steps and epochs"):
         at.TrainConfig(steps=1, epochs=1)
 

@@ -36,12 +36,13 @@ def private_names(source):
 
 def test_no_other_file_uses_a_private_name_of_a_library():
     sources = [path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "compat.py"]
-    our_methods = {name for source in sources for name in re.findall(r"def (_\w+)", source)}
+    our_own = {name for source in sources for name in re.findall(r"(?:def |self\.)(_\w+)", source)}
+    our_own -= set(private_names(Path(compat.__file__).read_text()))
     named_tuples = {"_fields", "_replace", "_asdict"}
     our_text = {"_spec", "_baseline"}
     of_others = {"_core", "_exit"}  # NumPy's as pickles name it, and Python's public os._exit
     used = {name for source in sources for name in private_names(source)}
-    assert used - our_methods - named_tuples - our_text - of_others == set()
+    assert used - our_own - named_tuples - our_text - of_others == set()
     assert {"_shared_state", "_buffers", "_python_dispatch", "_orig_mod"} <= set(
         private_names(Path(compat.__file__).read_text())
     )

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from accel_train.data.loader import Loader
-from accel_train.data.order import Plan, stream
+from accel_train.data.order import Layout, Plan, Shuffle, stream
 from accel_train.data.seeds import seed_all
 
 CPU = torch.device("cpu")
@@ -40,8 +40,11 @@ def test_any_split_deals_the_same_micro_batches():
     for _ in range(50):
         length, batch, ranks, step = (chooser.randint(1, top) for top in (10**12, 40, 5, 10**9))
         micro, lockstep = chooser.randint(1, batch), chooser.random() < 0.5
-        alone = list(Plan(1, length, batch, micro, 0, 1, False).draws(step, step + 1))
-        dealt = [list(Plan(1, length, batch, micro, r, ranks, lockstep).draws(step, step + 1)) for r in range(ranks)]
+        alone = list(Plan(Layout(1, batch, micro)).draws(Shuffle(length, 1), step, step + 1))
+        dealt = [
+            list(Plan(Layout(1, batch, micro), r, ranks, lockstep).draws(Shuffle(length, 1), step, step + 1))
+            for r in range(ranks)
+        ]
         assert sorted(draw for mine in dealt for draw in mine if draw.size) == sorted(alone)
         assert [i for draw in alone for i in draw.indices] == stream(1, length, step * batch, (step + 1) * batch)[0]
         assert all(dealt) and (not lockstep or len(set(map(len, dealt))) == 1)
@@ -60,7 +63,7 @@ class RarelyRandom:
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_loading_equals_seeding_everything_before_each_sample(workers):
-    dataset, draws = RarelyRandom(), list(Plan(0, 40, 2, 2, 0, 1, False).draws(0, 40))
+    dataset, draws = RarelyRandom(), list(Plan(Layout(0, 2, 2)).draws(Shuffle(40, 0), 0, 40))
     assert not {7, 30} & set(draws[0].indices)
     with Loader(Subset(dataset, range(40)), draws, CPU, workers) as loader:
         loaded = [batch.data for batch in loader]
@@ -72,7 +75,7 @@ def test_loading_equals_seeding_everything_before_each_sample(workers):
 
 def test_a_tensor_dataset_gives_what_indexing_gives():
     dataset = TensorDataset(torch.randn(9, 2), torch.arange(9))
-    with Loader(dataset, Plan(0, 9, 4, 4, 0, 1, False).draws(0, 3), CPU) as loader:
+    with Loader(dataset, Plan(Layout(0, 4, 4)).draws(Shuffle(9, 0), 0, 3), CPU) as loader:
         for batch, draw in loader:
             torch.testing.assert_close(batch, default_collate([dataset[index] for index in draw.indices]))
 
@@ -91,7 +94,7 @@ class Boxed(TensorDataset):
 
 
 def test_concatenated_datasets_keep_their_collate_and_objects_move_themselves():
-    boxed, draws = Boxed(torch.ones(2)), list(Plan(0, 4, 4, 4, 0, 1, False).draws(0, 1))
+    boxed, draws = Boxed(torch.ones(2)), list(Plan(Layout(0, 4, 4)).draws(Shuffle(4, 0), 0, 1))
     batch = next(Loader(boxed + boxed, draws, torch.device("meta"))).data
     assert batch["boxes"].tensor.is_meta and batch["packed"].data.is_meta and batch["packed"].batch_sizes.is_cpu
     with pytest.raises(ValueError, match="collate differently"):

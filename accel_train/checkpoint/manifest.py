@@ -14,7 +14,7 @@ NEWEST_FORMAT = 2
 _TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings", "frozen_by_load", "scheduled", "sums")
 # Absent where they are empty. Format 1 may hold the first kind, as a release that ignores them still continues rightly.
 _OPTIONAL = ("task", "optimizer", "converted", "former_best", "reading")
-_OF_FORMAT_2 = ("helpers", "held_norms", "reads_anew")
+_OF_FORMAT_2 = ("helpers", "held_norms", "reads_anew", "data_state")
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Manifest:
     held_norms: list[str] = field(default_factory=list)
     reading: int | None = None  # the way of reading datasets that the run began with; absent for the first
     reads_anew: bool = False  # whether the first way would read this run's data differently
+    data_state: JsonObject = field(default_factory=dict)  # encoded: a stream's place, or the unreadable samples
     scheduled: dict[str, float] = field(default_factory=dict)
     sums: Tally = field(default_factory=Tally)
 

@@ -48,7 +48,7 @@ def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | No
         val_data = processes.main_first(lambda: build_from(settings, "val_data", trusted=is_named_by_user).value)
         one_pass = Pass(processes, _batch_size(settings, contents.manifest), settings.workers)
         with processes.active(), tensor_float_32(settings.tf32, processes.device):
-            evaluation = Evaluator(task, one_pass).run(named_sets(val_data))
+            evaluation = Evaluator(task, one_pass).run(named_sets(val_data, processes))
     if processes.is_main:
         _print_scores(contents.manifest.step, evaluation, json)
         _write_tables(evaluation, checkpoint, out)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel_train.config.describing import CONTENTS, JsonObject, describe, digest
+from accel_train.config.describing import CONTENTS, JsonObject, describe, digest, is_spec
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
 
@@ -64,6 +64,10 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                 inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
                 opens = inner == "train_data" or (name == "init_args" and key != "optimizer")
                 yield from _differences(old[name], new[name], inner, opens)
+            elif name == "order" and key == "train_data":  # which a plain shuffle has no entry for
+                yield _Difference(
+                    "train_data.order.kind", *(side.get(name, {}).get("kind", "shuffle") for side in (old, new))
+                )
             elif not is_open and name != CONTENTS:
                 yield _Difference(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
@@ -72,8 +76,7 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
 
 def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module) -> list[str]:
     """Describe what differs, and refuse what the config does not allow. The Task must be as it was built."""
-    arguments = (config.train_data or {}).get("init_args") or {}
-    allowed = [f"train_data.{name}" for name, value in arguments.items() if isinstance(value, Path)]  # data may move
+    allowed = list(_places(config.train_data, "train_data"))
     if isinstance(config.allow_changes, list):
         allowed += config.allow_changes
     notes, refused = [], []
@@ -86,6 +89,8 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
             key, note = "freeze", f"what is frozen differs for {len(names)} parameters, such as {names[:1]}"
         elif key == "train_data.indices":
             note = "train_data is a Subset of other samples than before, as an unseeded random_split gives"
+        elif key.startswith("train_data.order."):
+            note = _of_the_order(key, before, after)
         elif key.endswith(CONTENTS):
             key = key.removesuffix(f".{CONTENTS}")
             note = f"{key} holds other values than before"
@@ -96,11 +101,38 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
         if config.allow_changes is not True and not any(f"{key}.".startswith(f"{word}.") for word in allowed):
             refused.append(note)
     if refused:
+        listed = "; ".join(refused if len(refused) <= 12 else [*refused[:12], "..."])
         raise InputError(
-            f"{config.run_dir} was trained with other settings ({'; '.join(refused)}). "
+            f"{config.run_dir} was trained with other settings ({listed}). "
             "Set allow_changes to continue it with the new ones, or choose another run_dir."
         )
     return notes
+
+
+def _places(spec: object, key: str) -> Iterator[str]:
+    """The keys that say where a dataset lies, which may change so that data can move. Shards compare their contents."""
+    if not is_spec(spec):
+        for name, inner in spec.items() if isinstance(spec, Mapping) else ():
+            yield from _places(inner, f"{key}.{name}")
+        return
+    assert isinstance(spec, Mapping)
+    is_shards = spec["class_path"] in ("Shards", "accel_train.Shards")
+    for name, value in (spec.get("init_args") or {}).items():
+        if isinstance(value, Path) or (is_shards and name != "transform"):
+            yield f"{key}.{name}"
+        yield from _places(value, f"{key}.{name}")
+
+
+def _of_the_order(key: str, before: object, after: object) -> str:
+    """Digests would tell the user nothing."""
+    key = key.replace(".order.", ".").replace(".sources.", ".")
+    if ".files." not in key:
+        is_digest = key.endswith((".weights", ".classes", ".keys"))
+        return f"{key} differ" if is_digest else f"{key}: {json.dumps(before)} -> {json.dumps(after)}"
+    name = key.partition(":")[2]
+    if before is None or after is None:
+        return f"the file {name} is {'new' if before is None else 'gone'}, or has another place in the list"
+    return f"the file {name} has other contents"
 
 
 def _is_all_state(digests: set[str], task: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from accel_train.config.describing import class_path
+from accel_train.config.describing import JsonObject, class_path, describe
 from accel_train.config.specs import check_arguments, convert, import_class, split_spec
 from accel_train.errors import InputError
 from accel_train.schedules import ScheduleLike
@@ -78,6 +78,11 @@ class TrainConfig:
     """Samples per forward pass; auto finds the largest that fits. Default: batch_size / processes."""
     seed: int = 0
     """Decides data order and all noise, and on the command line the initial weights."""
+
+    max_unreadable_samples: int = 0
+    """How many distinct training samples may fail to load, and be replaced by others."""
+    stream_splits: Literal["none", "processes", "workers", "both"] | None = None
+    """Among whom an iterable dataset divides its samples by itself. Default: found out from its first samples."""
 
     optimizer: Any = "torch.optim.AdamW"
     """Any torch optimizer: a name, {class_path, init_args}, or in Python a class or a function of the groups."""
@@ -170,7 +175,7 @@ class TrainConfig:
             raise InputError("wandb.upload_best needs best_metric, to know which weights are best")
 
     def _check_ranges(self) -> None:
-        may_be_zero = ("lr", "weight_decay", "workers")
+        may_be_zero = ("lr", "weight_decay", "workers", "max_unreadable_samples")
         for name, value in vars(self).items():
             if name == "seed" or isinstance(value, bool) or not isinstance(value, int | float):
                 continue
@@ -180,9 +185,24 @@ class TrainConfig:
                 wanted = "0 or more" if name in may_be_zero else "positive"
                 raise InputError(f"{name} must be {wanted} and finite, not {value}{remedy}")
 
-    def total_steps(self, samples: int) -> int:
-        """The length of a run on a dataset of this size."""
-        return self.steps or max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
+    def total_steps(self, samples: int | None) -> int:
+        """The length of a run on a dataset of this size. A stream has none."""
+        if self.steps is not None:
+            return self.steps
+        if samples is None:
+            raise InputError(
+                "train_data is only iterable, so the length of an epoch is unknown. Give steps, not epochs."
+            )
+        return max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
+
+
+_NEWER_KEYS = ("max_unreadable_samples", "stream_splits")
+
+
+def stored_form(config: TrainConfig) -> JsonObject:
+    """As plain values. Keys that release 0.1 lacks are left out at their defaults, so that it can still read them."""
+    unused = [key for key in _NEWER_KEYS if getattr(config, key) == getattr(TrainConfig, key, None)]
+    return {key: value for key, value in describe(config).items() if key not in unused}
 
 
 def config_from(values: Mapping[str, Any], *, trusted: bool = True) -> TrainConfig:

@@ -98,7 +98,8 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     """The object, and its spec with defaults filled in and paths absolute."""
     path, given = split_spec(spec, key)
     cls = import_class(path, key, base, trusted=trusted)
-    arguments = check_arguments(cls, given, key, trusted=trusted)
+    nested = _build_nested(given, key, trusted) if getattr(cls, "nests_datasets", False) else {}
+    arguments = check_arguments(cls, given | {name: built for name, (built, _) in nested.items()}, key, trusted=trusted)
     try:
         built = cls(**arguments)
     except (ValueError, OSError) as error:
@@ -110,8 +111,10 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     defaults = {name: p.default for name, p in _parameters(cls)[0].items() if p.default is not p.empty}
     resolved = {name: value for name, value in describe(defaults).items() if not is_opaque(value)}
     for name, value in arguments.items():
-        plain = describe(value)
-        if isinstance(value, Path):
+        plain = None if name in nested else describe(value)
+        if name in nested:
+            _, resolved[name] = nested[name]
+        elif isinstance(value, Path):
             resolved[name] = value
         elif is_opaque(plain):
             resolved[name] = given[name]
@@ -121,6 +124,20 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     if isinstance(built, Schedule) and not dataclasses.is_dataclass(built):
         vars(built)["_spec"] = spec
     return built, spec
+
+
+def _build_nested(given: JsonObject, key: str, trusted: bool) -> dict[str, tuple[Any, JsonObject]]:
+    """The `dataset` or `datasets` among a class's arguments, built, and with their specs resolved in their turn."""
+    nested = {}
+    if isinstance(given.get("dataset"), Mapping | str):
+        nested["dataset"] = build_resolved(given["dataset"], f"{key}.dataset", trusted=trusted)
+    if isinstance(sources := given.get("datasets"), Mapping):
+        each = {name: build_resolved(spec, f"{key}.datasets.{name}", trusted=trusted) for name, spec in sources.items()}
+        nested["datasets"] = (
+            {name: built for name, (built, _) in each.items()},
+            {name: spec for name, (_, spec) in each.items()},
+        )
+    return nested
 
 
 def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:

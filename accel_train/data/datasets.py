@@ -1,69 +1,222 @@
-"""What a dataset must offer, and what it may: names for its samples, and its own collation."""
+"""What a dataset must offer, and what it may. Each function here sees through Subsets and our own datasets."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from accel_train.config.describing import JsonObject, digest
+from accel_train.data.order import Layout, Order, Shuffle
 from accel_train.errors import InputError, abridged
+from accel_train.runtime.processes import Processes
+
+Collate = Callable[[list[Any]], Any]
 
 
 class IndexedDataset(Protocol):
-    """A map-style dataset. It may also have `collate(samples)` and `sample_name(index)`."""
+    """A map-style dataset. docs/data.md lists the further methods that it may have."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def check_dataset(dataset: Any, key: str) -> IndexedDataset:
-    """The dataset, unless it cannot be read by index. `key` names it in errors."""
+class BadFile(InputError):
+    """A fault of a file or a store, and not of one sample, so that no other sample may stand in."""
+
+
+class Located(NamedTuple):
+    """A sample as the dataset inside another knows it, and what the outer one calls that dataset."""
+
+    dataset: Any
+    index: int  # type: ignore[assignment]
+    name: str = ""
+
+
+class OrderedDataset(Dataset):
+    """The base of the datasets that bring their own order. An index names a sample, whatever its place in the order."""
+
+    nests_datasets = True  # so a config's nested specs are stored with their defaults and absolute paths
+
+    def __len__(self) -> int:
+        """The samples in an epoch."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Any:
+        inner = self._locate(range(self._count())[index])
+        assert inner is not None
+        return inner.dataset[inner.index]
+
+    def _order(self, layout: Layout) -> Order:
+        raise NotImplementedError
+
+    def _identity(self) -> JsonObject:
+        """All that decides the order, for a resume to compare."""
+        raise NotImplementedError
+
+    def _members(self) -> Sequence[Any]:
+        """The datasets that it reads from."""
+        raise NotImplementedError
+
+    def _locate(self, index: int) -> Located | None:
+        """None if it reads its samples itself."""
+        raise NotImplementedError
+
+    def _count(self) -> int:
+        """The number of distinct samples."""
+        return len(self)
+
+    def _evaluation_groups(self) -> list[Sequence[int]]:
+        """Every sample once, in groups that no batch of an evaluation may mix."""
+        return [range(self._count())]
+
+    def _stand_in(self, index: int, seed: int) -> int:
+        """A sample that could have been drawn in place of one that is unreadable."""
+        return seed % self._count()
+
+    def _prepare(self, processes: Processes) -> None:
+        """Do slow work once, shared among the processes. Every process calls this."""
+
+    def _stage(self, indices: Sequence[int], ahead: Sequence[int]) -> None:
+        """Fetch these samples, all at once, and begin to fetch the neighbourhood of those `ahead`."""
+
+
+def is_stream(dataset: object) -> bool:
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not is_indexed)
+
+
+def check_kind(dataset: object, key: str) -> None:
+    """Refuse what is no dataset at all. `key` names it in errors."""
     if isinstance(dataset, DataLoader):
         raise InputError(f"{key} is a DataLoader. Pass its .dataset: batches are made from the seed and the step.")
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset | Mapping | str) or not indexed:
+    if isinstance(dataset, Mapping):
+        name = "train" if "train" in dataset else next(iter(dataset), "train")
         raise InputError(
-            f"{key} ({type(dataset).__name__}) is iterable at most, and an iterable dataset cannot be resumed exactly. "
-            "Use a map-style dataset, with __len__ and __getitem__."
+            f"{key} is a {type(dataset).__name__} with the keys {abridged(dataset) or 'none'}, and not one dataset. "
+            f"Pick one, such as data[{name!r}], or combine several datasets with Mix(data)."
         )
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, str | bytes) or not (is_indexed or is_stream(dataset)):
+        raise InputError(
+            f"{key} is a {type(dataset).__name__}. A dataset has __len__ and __getitem__, or else __iter__. "
+            "For tar or Parquet files, use Shards(urls)."
+        )
+
+
+def check_indexed(dataset: Any, key: str) -> IndexedDataset:
+    check_kind(dataset, key)
+    if is_stream(dataset):
+        raise InputError(
+            f"{key} ({type(dataset).__name__}) is only iterable, and here samples are needed by index. "
+            "Use list(stream) if they fit in memory, or Shards for tar and Parquet files."
+        )
+    return dataset
+
+
+def check_dataset(dataset: Any, key: str, processes: Processes | None = None) -> IndexedDataset:
+    """The dataset, ready to be read by index. With `processes`, every one of them must call this."""
+    check_indexed(dataset, key)
+    for member in walk(dataset):
+        if isinstance(member, OrderedDataset) and processes is not None:
+            member._prepare(processes)
     if len(dataset) == 0:
         raise InputError(f"{key} is empty. Check its folder or split.")
     return dataset
 
 
-def named_sets(val_data: Any) -> dict[str, IndexedDataset]:
+def named_sets(val_data: Any, processes: Processes) -> dict[str, IndexedDataset]:
     """Evaluation sets by the prefix of their keys."""
     if val_data is None:
         return {}
     if isinstance(val_data, Mapping):
-        return {f"val/{name}": check_dataset(dataset, f"val_data.{name}") for name, dataset in val_data.items()}
-    return {"val": check_dataset(val_data, "val_data")}
+        return {f"val/{name}": check_dataset(one, f"val_data.{name}", processes) for name, one in val_data.items()}
+    return {"val": check_dataset(val_data, "val_data", processes)}
+
+
+def members(dataset: object) -> Sequence[Any]:
+    if isinstance(dataset, OrderedDataset):
+        return dataset._members()
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    return dataset.datasets if isinstance(dataset, ConcatDataset) else []
+
+
+def walk(dataset: object) -> Iterator[Any]:
+    """The dataset, and all inside it."""
+    yield dataset
+    for member in members(dataset):
+        yield from walk(member)
+
+
+def locate(dataset: object, index: int) -> Located | None:
+    """The same sample one level further in, or None if this dataset reads it itself."""
+    if isinstance(dataset, OrderedDataset):
+        return dataset._locate(index)
+    if isinstance(dataset, Subset):
+        return Located(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        member = bisect.bisect_right(dataset.cumulative_sizes, index)
+        start = dataset.cumulative_sizes[member - 1] if member else 0
+        return Located(dataset.datasets[member], index - start)
+    return None
+
+
+def order_of(dataset: IndexedDataset, layout: Layout) -> Order:
+    return dataset._order(layout) if isinstance(dataset, OrderedDataset) else Shuffle(len(dataset), layout.seed)
+
+
+def count_of(dataset: IndexedDataset) -> int:
+    """The number of distinct samples, which for a Mix need not be its length."""
+    return dataset._count() if isinstance(dataset, OrderedDataset) else len(dataset)
+
+
+def evaluation_groups(dataset: IndexedDataset) -> list[Sequence[int]]:
+    return dataset._evaluation_groups() if isinstance(dataset, OrderedDataset) else [range(len(dataset))]
+
+
+def stand_in(dataset: IndexedDataset, index: int, seed: int) -> int:
+    return dataset._stand_in(index, seed) if isinstance(dataset, OrderedDataset) else seed % len(dataset)
+
+
+def stage(dataset: object, indices: Sequence[int], ahead: Sequence[int]) -> None:
+    if isinstance(dataset, OrderedDataset):
+        dataset._stage(indices, ahead)
+    elif isinstance(dataset, Subset) and isinstance(dataset.dataset, OrderedDataset):
+        dataset.dataset._stage([int(dataset.indices[index]) for index in indices], [])
 
 
 def sample_name(dataset: object, index: int) -> str:
-    """What the dataset calls a sample, or "" if it has no `sample_name`."""
-    if isinstance(dataset, Subset):
-        return sample_name(dataset.dataset, int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "sample_name"):
-        member = bisect.bisect_right(dataset.cumulative_sizes, index)
-        start = dataset.cumulative_sizes[member - 1] if member else 0
-        return sample_name(dataset.datasets[member], index - start)
-    return str(dataset.sample_name(index)) if hasattr(dataset, "sample_name") else ""
+    """What the dataset calls a sample, after the name of its source if it has one. It may be ""."""
+    if hasattr(dataset, "sample_name") and not isinstance(dataset, Subset):
+        return str(dataset.sample_name(index))
+    inner = locate(dataset, index)
+    if inner is None:
+        return ""
+    name = sample_name(inner.dataset, inner.index)
+    return f"{inner.name}: {name or inner.index}" if inner.name else name
 
 
 def name_samples(dataset: object, indices: Iterable[int], limit: int = 64) -> str:
-    return abridged((f"{i} ({name})" if (name := sample_name(dataset, i)) else i for i in indices), limit)
+    indices = list(indices)
+    named = [f"{index} ({name})" if (name := sample_name(dataset, index)) else index for index in indices[:limit]]
+    return abridged([*named, *indices[limit:]], limit)
 
 
 def identity(dataset: IndexedDataset) -> JsonObject:
-    """What can be told of a dataset without reading a sample: its length, and which samples its Subsets choose."""
-    chosen = _chosen_indices(dataset)
-    return {"length": len(dataset)} | ({"indices": digest(chosen)} if chosen else {})
+    """What can be told of a dataset without reading a sample: its length, its order, and what its Subsets choose."""
+    facts: JsonObject = {"length": len(dataset)}
+    if chosen := _chosen_indices(dataset):
+        facts["indices"] = digest(chosen)
+    if isinstance(dataset, OrderedDataset):
+        facts["order"] = {"kind": type(dataset).__name__} | dataset._identity()
+    elif inside := [member._identity() for member in walk(dataset) if isinstance(member, OrderedDataset)]:
+        facts["inside"] = digest(inside)
+    return facts
 
 
 def _chosen_indices(dataset: object) -> list[str]:
@@ -82,17 +235,41 @@ def reads_batches(dataset: object) -> bool:
     for cls in type(dataset).__mro__:
         if vars(cls).get("__getitems__"):
             return cls is not Subset or reads_batches(cast(Subset, dataset).dataset)
+        if cls is OrderedDataset:
+            return any(map(reads_batches, members(dataset)))
         if "__getitem__" in vars(cls):
             return False
     return False
 
 
-def collate_function(dataset: object) -> Callable[[list[Any]], Any]:
-    if isinstance(dataset, Subset) and not hasattr(dataset, "collate"):
-        return collate_function(dataset.dataset)
-    if isinstance(dataset, ConcatDataset) and not hasattr(dataset, "collate"):
-        functions = [collate_function(member) for member in dataset.datasets]
-        if len({getattr(function, "__func__", function) for function in functions}) > 1:
-            raise InputError("the datasets in a ConcatDataset collate differently. Set .collate on it.")
-        return functions[0]
-    return getattr(dataset, "collate", None) or default_collate
+def read_batch(dataset: Any, indices: list[int]) -> Any:
+    """What `__getitems__` gives. Our own datasets pass the call on to each of theirs that takes it."""
+    if not reads_batches(dataset):
+        return [dataset[index] for index in indices]
+    if not isinstance(dataset, OrderedDataset) or hasattr(dataset, "__getitems__"):
+        return dataset.__getitems__(indices)
+    located = [inner for index in indices if (inner := dataset._locate(index))]
+    by_member = {}
+    for member in {id(inner.dataset): inner.dataset for inner in located}.values():
+        own = [inner.index for inner in located if inner.dataset is member]
+        samples = read_batch(member, own)
+        if len(own) == len(indices):
+            return samples
+        is_list = isinstance(samples, list) and len(samples) == len(own)
+        by_member[id(member)] = iter(samples if is_list else [member[index] for index in own])
+    return [next(by_member[id(inner.dataset)]) for inner in located]
+
+
+def collate_functions(dataset: object) -> list[Collate]:
+    """The distinct ones that a dataset's samples ask for."""
+    if (own := getattr(dataset, "collate", None)) or not members(dataset):
+        return [own or default_collate]
+    functions = [function for member in members(dataset) for function in collate_functions(member)]
+    return list({getattr(function, "__func__", function): function for function in reversed(functions)}.values())
+
+
+def collate_at(dataset: object, index: int) -> Collate:
+    if own := getattr(dataset, "collate", None):
+        return own
+    inner = locate(dataset, index)
+    return default_collate if inner is None else collate_at(inner.dataset, inner.index)

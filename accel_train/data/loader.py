@@ -13,12 +13,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
+from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.order import Draw
-from accel_train.data.reader import MicroBatch, Reader, ReadOptions
-from accel_train.errors import InputError
+from accel_train.data.reader import Reader, ReadOptions
 from accel_train.runtime.compat import kill_workers
 from accel_train.runtime.nested import map_leaves
 from accel_train.runtime.signals import STOPPING
@@ -35,39 +35,42 @@ def _unchanged(value: object) -> object:
     return value
 
 
-class Loader:
-    """Iterates once over micro-batches, with one set of workers for all epochs. Use it in a `with` block."""
+class Workers:
+    """The results of a DataLoader whose items are made in `count` processes, as they are and in order."""
+
+    def __init__(
+        self, dataset: Dataset, sampler: Iterable[object] | None, count: int, pin_memory: bool = False
+    ) -> None:
+        loader = DataLoader(
+            dataset,
+            sampler=sampler,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=count,
+            pin_memory=pin_memory,
+            worker_init_fn=_outlive_signals,
+            generator=torch.Generator(),
+            multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
+        )
+        self.results: Iterator[Any] = iter(loader)
+        self.close = multiprocessing.util.Finalize(self, kill_workers, [self.results], exitpriority=10)
+
+
+class Feed:
+    """Iterates once over micro-batches, and puts each on the device. Use it in a `with` block."""
 
     def __init__(
         self,
-        dataset: IndexedDataset,
-        draws: Iterable[Draw],
+        batches: Iterator[MicroBatch | Exception],
+        close: Callable[[], object],
         device: torch.device,
-        workers: int = 0,
-        channels_last: bool = False,
-        options: ReadOptions | None = None,
+        channels_last: bool,
     ) -> None:
         self.device, self.channels_last = device, channels_last
+        self._batches, self._close = batches, close
         self._wait_s = 0.0
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_flight: deque[torch.cuda.Event] = deque()
-        self._close: Callable[[], object] = lambda: None
-        reader = Reader(dataset, options or ReadOptions())
-        self._batches: Iterator[MicroBatch | InputError] = map(reader.__getitem__, draws)
-        if workers:
-            loader = DataLoader(
-                reader,
-                sampler=draws,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=workers,
-                pin_memory=device.type == "cuda",
-                worker_init_fn=_outlive_signals,
-                generator=torch.Generator(),
-                multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
-            )
-            self._batches = iter(loader)
-            self._close = multiprocessing.util.Finalize(self, kill_workers, [self._batches], exitpriority=10)
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +85,7 @@ class Loader:
         start = time.perf_counter()
         batch = next(self._batches)
         self._wait_s += time.perf_counter() - start
-        if isinstance(batch, InputError):
+        if isinstance(batch, Exception):
             raise batch
         if self._copy_stream is not None:
             return MicroBatch(self._copy_ahead(batch.data, self._copy_stream), batch.draw)
@@ -129,3 +132,33 @@ class Loader:
         data = map_leaves(copy, data)
         compute.wait_stream(side)
         return data
+
+
+class Loader(Feed):
+    """The micro-batches of some draws, with one set of workers for all epochs.
+
+    `on_read(draw)` is told of each, as it really came out.
+    """
+
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        draws: Iterable[Draw],
+        device: torch.device,
+        workers: int = 0,
+        channels_last: bool = False,
+        options: ReadOptions | None = None,
+        on_read: Callable[[Draw], None] = lambda draw: None,
+    ) -> None:
+        self._on_read = on_read
+        reader = Reader(dataset, options or ReadOptions())
+        if workers:
+            pool = Workers(reader, draws, workers, pin_memory=device.type == "cuda")
+            super().__init__(pool.results, lambda: pool.close(), device, channels_last)
+        else:
+            super().__init__(map(reader.__getitem__, draws), lambda: None, device, channels_last)
+
+    def __next__(self) -> MicroBatch:
+        batch = super().__next__()
+        self._on_read(batch.draw)
+        return batch

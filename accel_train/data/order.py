@@ -1,61 +1,104 @@
 """Which samples a step sees, and their seeds: pure functions of the seed and the step.
 
-Checkpoints hold no loader or generator state, so every number here is wanted of the checkpoint format.
+Checkpoints hold no loader or generator state, so every number here is part of the checkpoint format.
 """
+
+from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from accel_train.data.seeds import derive_seed
+from accel_train.data.shuffling import hashed, permuted
 
+T = TypeVar("T")
 _BLOCK = 8192
-_ROUNDS = 8
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+class Layout(NamedTuple):
+    """How a run cuts the endless row of positions into batches, and those into micro-batches."""
+
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.batch_size / self.micro_batch_size)
+
+    def offsets(self, number: int) -> range:
+        """Where a micro-batch lies in its batch."""
+        return range(self.batch_size)[number * self.micro_batch_size :][: self.micro_batch_size]
 
 
-@functools.lru_cache(maxsize=4)
-def _block(seed: int, length: int, block: int) -> tuple[list[int], list[int]]:
-    """The dataset indices and sample seeds at a block of positions.
+class Order:
+    """The dataset index at each position of a run. Its methods take the positions from `start` up to `stop`."""
 
-    Each epoch's permutation is a Feistel network, applied again to values that land outside the dataset. Unlike a
-    shuffled array it takes no memory, starts anywhere at once, and does not depend on a library's generator.
-    """
-    positions = np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64)
-    epochs, indices = np.divmod(positions, np.uint64(length))
-    keys = _mix(_mix(epochs) ^ np.uint64(derive_seed(seed, "order")))
-    half = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    pending = np.arange(_BLOCK)
-    while len(pending):
-        left, right, key = indices[pending] >> half, indices[pending] & mask, keys[pending]
-        for turn in range(_ROUNDS):
-            left, right = right, (left + _mix(key ^ (right * np.uint64(_ROUNDS) + np.uint64(turn)))) & mask
-        indices[pending] = (left << half) | right
-        pending = pending[indices[pending] >= length]
-    return indices.tolist(), _mix(_mix(positions) ^ np.uint64(derive_seed(seed, "sample"))).tolist()
+    has_lanes = False
+    """Whether each micro-batch reads on in its own stretch of the data, so that its process fetches only that."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        raise NotImplementedError
+
+    def epochs(self, start: int, stop: int) -> list[int]:
+        """Which pass over its own dataset each sample belongs to."""
+        return [position // self.length for position in range(start, stop)]
+
+    def ahead(self, start: int, stop: int, end: int) -> list[int]:
+        """Samples that the process of these positions should fetch now with their neighbours. The run ends at `end`."""
+        return []
+
+    def progress(self, position: int) -> dict[str, float]:
+        """The epochs that each source has done before a position, if there are several."""
+        return {}
+
+
+class Blockwise(Generic[T]):
+    """A function of positions, computed for many at once and remembered while they are near."""
+
+    def __init__(self, compute: Callable[[np.ndarray], np.ndarray], size: int = _BLOCK) -> None:
+        self._size = size
+        self._block = functools.lru_cache(maxsize=4)(lambda n: compute(np.arange(n * size, (n + 1) * size)).tolist())
+
+    def __call__(self, start: int, stop: int) -> list[T]:
+        values: list[T] = []
+        for block in range(start // self._size, (stop - 1) // self._size + 1):
+            first = block * self._size
+            values += self._block(block)[max(start - first, 0) : stop - first]
+        return values
+
+
+class Shuffle(Order):
+    """Each sample once an epoch, in a new order each time."""
+
+    def __init__(self, length: int, seed: int, block: int = _BLOCK) -> None:
+        super().__init__(length)
+        self._indices = Blockwise[int](lambda positions: permuted(positions, length, seed), block)
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        return self._indices(start, stop)
+
+
+def sample_seeds(seed: int) -> Blockwise[int]:
+    """A sample's seed follows from its position alone, whatever the order."""
+    return Blockwise(lambda positions: hashed(positions, seed, "sample"))
 
 
 def stream(seed: int, length: int, start: int, stop: int) -> tuple[list[int], list[int]]:
-    """The dataset indices and sample seeds at positions `start` to `stop` of the endless stream."""
-    indices: list[int] = []
-    seeds: list[int] = []
-    for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
-        wanted = slice(max(start - block * _BLOCK, 0), stop - block * _BLOCK)
-        block_indices, block_seeds = _block(seed, length, block)
-        indices += block_indices[wanted]
-        seeds += block_seeds[wanted]
-    return indices, seeds
+    """The dataset indices and sample seeds of a plain shuffle."""
+    return Shuffle(length, seed).indices(start, stop), sample_seeds(seed)(start, stop)
+
+
+class Unreadable(NamedTuple):
+    sample: int
+    message: str
 
 
 class Draw(NamedTuple):
@@ -65,7 +108,11 @@ class Draw(NamedTuple):
     sample_seeds: Sequence[int]
     collate_seed: int
     forward_seed: int
-    is_padding: bool = False  # a repeat with no weight, run only so that this process takes wanted in collectives
+    is_padding: bool = False  # a repeat with no weight, run only so that this process takes part in collectives
+    step: int | None = None  # the number of steps before it, in training
+    epochs: Sequence[int] = ()  # of each sample, if the dataset wants to know
+    ahead: Sequence[int] = ()  # samples to fetch with their neighbours
+    unreadable: Sequence[Unreadable] = ()  # samples that others now stand in for
 
     @property
     def size(self) -> int:
@@ -92,30 +139,43 @@ class Plan:
     With `lockstep`, all ranks run the same number, as sharded models need.
     """
 
-    def __init__(
-        self, seed: int, length: int, batch_size: int, micro_batch_size: int, rank: int, ranks: int, lockstep: bool
-    ) -> None:
-        self.seed, self.length, self.batch_size, self.micro_batch_size = seed, length, batch_size, micro_batch_size
-        self.micro_batches = math.ceil(batch_size / micro_batch_size)
-        self.turns = deal(self.micro_batches, rank, ranks, math.ceil(self.micro_batches / ranks) if lockstep else 1)
+    def __init__(self, layout: Layout, rank: int = 0, ranks: int = 1, lockstep: bool = False) -> None:
+        self.layout = layout
+        self.seed, self.batch_size, self.micro_batch_size = layout
+        self.micro_batches = layout.micro_batches
+        self._ranks = ranks
+        self._at_least = math.ceil(self.micro_batches / ranks) if lockstep else 1
+        self._sample_seeds = sample_seeds(self.seed)
+        self.turns = self.turns_of(rank)
 
-    def draws(self, start_step: int, stop_step: int) -> Iterator[Draw]:
+    def turns_of(self, rank: int) -> list[Turn]:
+        return deal(self.micro_batches, rank, self._ranks, self._at_least)
+
+    def draws(self, order: Order, start_step: int, stop_step: int, with_epochs: bool = False) -> Iterator[Draw]:
         for step in range(start_step, stop_step):
-            for number, is_padding in self.turns:
-                start = step * self.batch_size + number * self.micro_batch_size
-                stop = min(start + self.micro_batch_size, (step + 1) * self.batch_size)
-                overall = step * self.micro_batches + number
-                seeds = derive_seed(self.seed, "collate", overall), derive_seed(self.seed, "forward", overall)
-                yield Draw(*stream(self.seed, self.length, start, stop), *seeds, is_padding)
+            for turn in self.turns:
+                positions = self.positions(step, turn.number)
+                start, stop = positions.start, positions.stop
+                draw = self.draw(step, turn, order.indices(start, stop))
+                if with_epochs:
+                    draw = draw._replace(epochs=order.epochs(start, stop))
+                if order.has_lanes and not turn.is_padding:
+                    draw = draw._replace(ahead=order.ahead(start, stop, stop_step * self.batch_size))
+                yield draw
+
+    def positions(self, step: int, number: int) -> range:
+        offsets = self.layout.offsets(number)
+        return range(step * self.batch_size + offsets.start, step * self.batch_size + offsets.stop)
+
+    def draw(self, step: int, turn: Turn, indices: Sequence[int]) -> Draw:
+        positions, overall = self.positions(step, turn.number), step * self.micro_batches + turn.number
+        seeds = self._sample_seeds(positions.start, positions.stop)
+        collate_seed, forward_seed = (derive_seed(self.seed, use, overall) for use in ("collate", "forward"))
+        return Draw(indices, seeds, collate_seed, forward_seed, turn.is_padding, step)
 
 
-def evaluation_draws(length: int, size: int, rank: int, ranks: int, lockstep: bool, seed: int = 0) -> Iterator[Draw]:
-    """Every sample once over all ranks, in order, seeded by its index and not by the run or the step."""
-    batches = math.ceil(length / size)
-    for number, is_padding in deal(batches, rank, ranks, math.ceil(batches / ranks) if lockstep else 0):
-        yield evaluation_draw(list(range(number * size, min((number + 1) * size, length))), seed, is_padding)
-
-
-def evaluation_draw(indices: list[int], seed: int = 0, is_padding: bool = False) -> Draw:
+def evaluation_draw(indices: Sequence[int], seed: int = 0, is_padding: bool = False) -> Draw:
+    """Seeded by the samples' indices, and not by the run or the step."""
+    indices = list(map(int, indices))
     seeds = [derive_seed(seed, "evaluation", index) for index in indices]
     return Draw(indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+import functools
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from accel_train.data.datasets import IndexedDataset, collate_function, name_samples, reads_batches
-from accel_train.data.dropping import DropFinder
+from accel_train.data.collating import Collator, MicroBatch, failure
+from accel_train.data.datasets import BadFile, Collate, IndexedDataset, read_batch, reads_batches, stage, stand_in
 from accel_train.data.generators import NUMPY, PYTHON, TORCH, Generator, held_by, watching
-from accel_train.data.order import Draw
-from accel_train.errors import InputError
+from accel_train.data.hooks import Hooks, has_hooks
+from accel_train.data.order import Draw, Unreadable
+from accel_train.data.seeds import derive_seed
+from accel_train.errors import InputError, RunError
 
 _MAX_STAND_INS = 1000
 
@@ -25,67 +29,108 @@ class Way(enum.IntEnum):
     FIRST = 1
     """Only `__getitem__` is called, and only the global generators are seeded."""
     SECOND = 2
-    """The dataset's own generators are seeded too, and `__getitems__` is honoured."""
+    """The dataset's own generators are seeded too, and `__getitems__`, `set_epoch` and `set_step` are honoured."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     way: Way = Way.SECOND
-    collate: Callable[[list[Any]], Any] | None = None  # in place of the dataset's
-
-
-class MicroBatch(NamedTuple):
-    """In `draw`, the indices are those of the samples that `data` really holds."""
-
-    data: Any
-    draw: Draw
+    collate: Collate | None = None  # in place of the dataset's
+    seed: int = 0  # for the dataset's hooks
+    max_unreadable: int = 0  # in training
 
 
 def is_read_anew(dataset: IndexedDataset) -> bool:
     """Whether the ways of reading differ for this dataset."""
-    return reads_batches(dataset) or bool(held_by(dataset))
+    is_hooked = has_hooks(dataset, "set_epoch") or has_hooks(dataset, "set_step")
+    return is_hooked or reads_batches(dataset) or bool(held_by(dataset))
+
+
+class _SampleFailed(Exception):
+    """Raised from the dataset's own error."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # in the draw
 
 
 class Reader(Dataset):
     """Turns a Draw into a batch, as if every generator were seeded before each sample.
 
-    Seeding them all costs more than loading a small sample. So one that the first batch left untouched is only watched
-    from then on. Should it move after all, that batch is read again with it seeded.
+    Seeding Python's and NumPy's costs more than loading a small sample. So one that the first batch left untouched is
+    only watched from then on. Should it move after all, that batch is read again with it seeded.
     """
 
     def __init__(self, dataset: IndexedDataset, options: ReadOptions) -> None:
-        self.dataset, self.way = dataset, options.way
-        self.collate = options.collate or collate_function(dataset)
-        self._drop_finder = None if self.collate is default_collate else DropFinder(self.collate)
-        self._reads_batches = self.way > Way.FIRST and reads_batches(dataset)
+        self.dataset, self.options = dataset, options
+        self._collator = Collator(dataset, options.collate)
+        self._is_first_way = options.way is Way.FIRST
+        self._hooks = Hooks(None if self._is_first_way else dataset, options.seed)
+        self._reads_batches = not self._is_first_way and reads_batches(dataset)
         self._own: dict[str, Generator] = {}
-        self._idle: set[Generator] | None = None
+        self._idle: set[Generator] = set()
+        self._has_read = False
 
-    def __getitem__(self, draw: Draw) -> MicroBatch | InputError:
+    def __getitem__(self, draw: Draw) -> MicroBatch | InputError | RunError:
         try:
-            return self._read_or_stand_in(draw)
-        except InputError as error:  # raised in a worker, it would reach the user wrapped in a traceback
+            self._hooks.set_step(draw.step)
+            stage(self.dataset, draw.indices, draw.ahead)
+            return self._read_or_pad(draw)
+        except (InputError, RunError) as error:  # raised in a worker, it would reach the user wrapped in a traceback
             return error
 
-    def _read_or_stand_in(self, draw: Draw) -> MicroBatch:
-        """If `collate` drops every sample, later ones stand in as padding: the other processes expect a pass."""
-        batch = self._read(draw)
-        for offset in range(1, _MAX_STAND_INS):
+    def _read_or_pad(self, draw: Draw) -> MicroBatch:
+        """If `collate` drops every sample, others are read as padding: the other processes expect a pass."""
+        batch = self._read_with_stand_ins(draw)
+        for attempt in range(_MAX_STAND_INS):
             if batch.draw.indices:
                 return batch
-            indices = [(index + offset) % len(self.dataset) for index in draw.indices]
-            batch = self._read(draw._replace(indices=indices, is_padding=True))
-        raise InputError(f"collate drops every sample from {draw.indices[0]} on. Check that the files can be read.")
+            indices = [self._stand_in(draw, position, attempt) for position in range(len(draw.indices))]
+            batch = self._read_with_stand_ins(draw._replace(indices=indices, is_padding=True))
+        raise InputError("collate drops every sample that it is given. Check that the files can be read.")
+
+    def _read_with_stand_ins(self, draw: Draw) -> MicroBatch:
+        """In training, replace samples that cannot be read by others that depend on their position alone."""
+        allowed = 0 if draw.step is None else self.options.max_unreadable
+        attempts = [0] * len(draw.indices)
+        while True:
+            try:
+                return self._read(draw)
+            except _SampleFailed as failed:
+                position, cause = failed.position, failed.__cause__
+            assert isinstance(cause, Exception)
+            index = draw.indices[position]
+            error = failure("load sample", self.dataset, [index], cause)
+            distinct = {index, *(earlier.sample for earlier in draw.unreadable)}
+            if len(distinct) > allowed or attempts[position] == _MAX_STAND_INS:
+                if draw.step is not None:
+                    error.add_note(f"Training passes over up to max_unreadable_samples ({allowed}) such samples.")
+                raise error from cause
+            indices = list(draw.indices)
+            indices[position] = self._stand_in(draw, position, attempts[position])
+            attempts[position] += 1
+            draw = draw._replace(indices=indices, unreadable=[*draw.unreadable, Unreadable(index, str(error))])
+
+    def _stand_in(self, draw: Draw, position: int, attempt: int) -> int:
+        return stand_in(
+            self.dataset, draw.indices[position], derive_seed(draw.sample_seeds[position], "stand-in", attempt)
+        )
 
     def _read(self, draw: Draw) -> MicroBatch:
-        if type(self.dataset) is TensorDataset and self.collate is default_collate:
+        if type(self.dataset) is TensorDataset and self._collator.functions == [default_collate]:
             rows = torch.tensor(draw.indices)
             return MicroBatch([tensor[rows] for tensor in self.dataset.tensors], draw)
-        if self._idle is None:
+        if not self._has_read:
             return self._read_first(draw)
         if self._reads_batches and (samples := self._read_at_once(draw)) is not None:
-            return self._seeded(self._generators(), draw.collate_seed, self._collate, samples, draw)
-        batch, used = watching(lambda: self._read_each(draw), self._idle)
+            _seed(self._generators(), draw.collate_seed)
+            return self._collator.collate(samples, draw)
+        try:
+            batch, used = watching(lambda: self._read_each(draw), self._idle)
+        except _SampleFailed:
+            if not self._idle or not self.options.max_unreadable:
+                raise
+            self._idle = set()  # it may have failed on numbers that were not its own
+            return self._read(draw)
         self._idle -= used
         return self._read(draw) if used else batch
 
@@ -95,43 +140,51 @@ class Reader(Dataset):
     def _find_own_generators(self) -> bool:
         """Returns whether there are new ones."""
         known = self._own.keys()
-        if self.way > Way.FIRST:
-            self._own = held_by(self.dataset, self.collate)
+        if not self._is_first_way:
+            self._own = held_by(self.dataset, self._collator.functions)
         return not self._own.keys() <= known
 
     def _read_first(self, draw: Draw) -> MicroBatch:
         """Find out which generators the dataset has, and which it uses."""
         self._find_own_generators()
-        idle = self._idle = set(self._generators()) - {TORCH}  # which is cheap to seed
-
-        def watched(seed: int, function: Callable[..., Any], *arguments: object) -> Any:
-            TORCH.seed(seed)
-            result, used = watching(lambda: function(*arguments), self._generators()[1:], seed)
-            idle.difference_update(used)
-            return result
-
-        if self._reads_batches:
-            batch = self._read(draw)
-        else:
-            samples = [watched(seed, self._sample, i) for i, seed in zip(draw.indices, draw.sample_seeds, strict=True)]
-            batch = watched(draw.collate_seed, self._collate, samples, draw)
-        own = self._own
+        self._has_read = True
+        batch = self._read(draw) if self._reads_batches else self._read_watching_each(draw)
         if self._find_own_generators():  # it has made one on first use, as for a worker
-            self._idle = set(self._generators()) - {TORCH}
             return self._read(draw)
-        self._own = own
         return batch
 
+    def _read_watching_each(self, draw: Draw) -> MicroBatch:
+        samples: list[Any] = []
+        used: set[Generator] = set()
+        for position, seed in enumerate(draw.sample_seeds):
+            self._enter_epoch(draw, position)
+            _seed([TORCH, *self._own.values()], seed)
+            sample, moved = watching(functools.partial(self._sample, draw, position), [PYTHON, NUMPY], seed)
+            samples.append(sample)
+            used |= moved
+        _seed([TORCH, *self._own.values()], draw.collate_seed)
+        batch, moved = watching(lambda: self._collator.collate(samples, draw), [PYTHON, NUMPY], draw.collate_seed)
+        self._idle = {PYTHON, NUMPY} - used - moved
+        return batch
+
+    def _enter_epoch(self, draw: Draw, position: int) -> bool:
+        """Returns whether that has brought new generators, as a `set_epoch` may."""
+        is_new = bool(draw.epochs) and self._hooks.set_epoch(draw.indices[position], draw.epochs[position])
+        if is_new:
+            self._find_own_generators()
+        return is_new
+
     def _read_each(self, draw: Draw) -> MicroBatch:
-        seeders = [generator.seed for generator in self._generators() if generator not in (self._idle or ())]
+        in_use = [generator for generator in self._generators() if generator not in self._idle]
         samples = []
-        for index, seed in zip(draw.indices, draw.sample_seeds, strict=True):
-            for seeder in seeders:
-                seeder(seed)
-            samples.append(self._sample(index))
-        for seeder in seeders:
-            seeder(draw.collate_seed)
-        return self._collate(samples, draw)
+        for position, seed in enumerate(draw.sample_seeds):
+            if draw.epochs and self._enter_epoch(draw, position):
+                in_use = [generator for generator in self._generators() if generator not in self._idle]
+            for generator in in_use:
+                generator.seed(seed)
+            samples.append(self._sample(draw, position))
+        _seed(in_use, draw.collate_seed)
+        return self._collator.collate(samples, draw)
 
     def _read_at_once(self, draw: Draw) -> Any:
         """What `__getitems__` gives, or None if the samples have to be read one by one.
@@ -140,48 +193,46 @@ class Reader(Dataset):
         collated already, for a `collate` that expects this, is seeded as one.
         """
         try:
-            samples, used = watching(lambda: self.dataset.__getitems__(list(draw.indices)), self._generators())  # type: ignore[attr-defined]
+            samples, used = watching(lambda: self._call_getitems(draw), self._generators())
+        except (BadFile, RunError):
+            raise
         except Exception as error:
             self._read_each(draw)  # which names the sample, if one is to blame
-            raise self._failure("load samples", draw.indices, error) from error
+            raise failure("load samples", self.dataset, draw.indices, error) from error
         is_list = isinstance(samples, list) and len(samples) == len(draw.indices)
-        if is_list and not used:
-            return samples
-        if is_list or self.collate is default_collate:
+        if (is_list and used) or (not is_list and self._collator.function_for(draw) is default_collate):
             self._reads_batches = False
             return None
         if used:
-            return self._seeded(used, draw.sample_seeds[0], self.dataset.__getitems__, list(draw.indices))  # type: ignore[attr-defined]
+            _seed(used, draw.sample_seeds[0])
+            return self._call_getitems(draw)
         return samples
 
-    def _seeded(
-        self, generators: Iterable[Generator], seed: int, function: Callable[..., Any], *arguments: object
-    ) -> Any:
-        for generator in generators:
-            generator.seed(seed)
-        return function(*arguments)
+    def _call_getitems(self, draw: Draw) -> Any:
+        """Once for each epoch that the draw touches, unless that gives batches which cannot be joined."""
+        positions = range(len(draw.indices))
+        runs = [list(run) for _, run in itertools.groupby(positions, lambda p: draw.epochs[p] if draw.epochs else 0)]
+        samples = []
+        for run in runs:
+            for position in run if draw.epochs else ():
+                self._enter_epoch(draw, position)
+            some = read_batch(self.dataset, [draw.indices[position] for position in run])
+            if len(runs) == 1:
+                return some
+            if not isinstance(some, list):
+                return read_batch(self.dataset, list(draw.indices))
+            samples += some
+        return samples
 
-    def _sample(self, index: int) -> Any:
+    def _sample(self, draw: Draw, position: int) -> Any:
         try:
-            return self.dataset[index]
+            return self.dataset[draw.indices[position]]
+        except (BadFile, RunError, MemoryError):
+            raise
         except Exception as error:
-            raise self._failure("load sample", [index], error) from error
+            raise _SampleFailed(position) from error
 
-    def _collate(self, samples: Any, draw: Draw) -> MicroBatch:
-        finder = self._drop_finder if isinstance(samples, list) and len(samples) == len(draw.indices) else None
-        given = list(samples) if finder else samples  # it may take them out of the list
-        try:
-            data = self.collate(samples)
-        except Exception as error:
-            if finder and all(sample is None for sample in given):
-                return MicroBatch(None, draw._replace(indices=[]))
-            raise self._failure("collate samples", draw.indices, error) from error
-        if finder:
-            draw = draw._replace(indices=[draw.indices[position] for position in finder.kept(given, data)])
-        return MicroBatch(data, draw)
 
-    def _failure(self, action: str, indices: Iterable[int], error: Exception) -> Exception:
-        start = f"could not {action} {name_samples(self.dataset, indices)}"
-        if isinstance(error, InputError):
-            return InputError(f"{start}: {error}")
-        return RuntimeError(f"{start}: {type(error).__name__}: {error}")
+def _seed(generators: Iterable[Generator], seed: int) -> None:
+    for generator in generators:
+        generator.seed(seed)

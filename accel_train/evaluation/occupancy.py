@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import check_dataset, name_samples
-from accel_train.data.reader import MicroBatch
 from accel_train.errors import InputError
-from accel_train.evaluation.passes import Pass
+from accel_train.evaluation.passes import Pass, in_dataset_order
 from accel_train.runtime.processes import Processes
 
 if TYPE_CHECKING:
@@ -121,7 +121,6 @@ def evaluate_occupancy(
         >>> at.evaluate_occupancy(lambda batch: 1.0, lambda radius, points: radius - points.norm(dim=2), balls)["iou"]
         1.0
     """
-    check_dataset(dataset, "the dataset")
     if batch_size < 1:
         raise InputError(f"batch_size must be positive, not {batch_size}")
 
@@ -132,10 +131,11 @@ def evaluate_occupancy(
         return _tally_in_chunks(decode, reconstruct(shapes), shapes["points"], shapes["labels"], chunk_size)
 
     processes = Processes(accelerator)
+    check_dataset(dataset, "the dataset", processes)
     with processes.active():
         results = Pass(processes, batch_size, workers, seed=seed).over(dataset, tally_batch)
-    shapes = [index for result in results for index in result.samples]
-    tally = torch.cat([result.value for result in results]).double()
+    shapes = sorted(index for result in results for index in result.samples)
+    tally = in_dataset_order(results, torch.cat([result.value for result in results])).double()
     scores = _scores(tally, lambda rows: name_samples(dataset, (shapes[row] for row in rows)))
     means = {key: values.mean().item() for key, values in scores.items()}
     return means | {f"per_shape_{key}": values.float() for key, values in scores.items()}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from accel_train.data.datasets import IndexedDataset
+from accel_train.data.collating import MicroBatch
+from accel_train.data.datasets import IndexedDataset, count_of, evaluation_groups
 from accel_train.data.loader import Loader
-from accel_train.data.order import Draw, evaluation_draws
-from accel_train.data.reader import MicroBatch, ReadOptions
+from accel_train.data.order import Draw, evaluation_draw
+from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import seed_all, undisturbed
 from accel_train.errors import InputError
 from accel_train.runtime.collectives import Evenness, refusing_collectives
@@ -46,21 +47,34 @@ class Pass:
     is_trial: bool = False
     before_batch: Callable[[], None] = lambda: None  # may raise, to end the pass
 
+    def batches(self, dataset: IndexedDataset) -> list[Sequence[int]]:
+        """The samples of each batch. The sources of a Mix, and the buckets of Buckets, are never mixed in one."""
+        size = self.batch_size
+        return [
+            group[first : first + size] for group in evaluation_groups(dataset) for first in range(0, len(group), size)
+        ]
+
     def over(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> list[Result[T]]:
-        """The result for each batch, in dataset order and on the CPU. Every process gets all of them."""
-        processes, length = self.processes, len(dataset)
-        draws = evaluation_draws(
-            length, self.batch_size, processes.rank, processes.count, processes.is_sharded, self.seed
-        )
+        """The result for each batch, on the CPU. Every process gets all, in the order of their first samples."""
+        processes, batches = self.processes, self.batches(dataset)
+        rounds = [batches[first : first + processes.count] for first in range(0, len(batches), processes.count)]
         if self.is_trial:
-            draws = self._trial_draws(draws, length)
+            rounds = rounds[:1] + [one for one in rounds[1:] if self._evenness(one) is not Evenness.EVEN][-1:]
+        # A sharded model needs every process in every forward pass.
+        rounds = [one for one in rounds if processes.rank < len(one) or processes.is_sharded]
+        evennesses = map(self._evenness, rounds)
+        message = (
+            f"evaluation communicates between processes, but {count_of(dataset)} samples in batches of "
+            f"{self.batch_size} do not divide evenly among {processes.count}, so it would hang. Define an evaluate() "
+            "that does not communicate, or choose an eval_batch_size that divides evenly."
+        )
 
         def guarded(batch: MicroBatch) -> T:
-            with self._refusing_uneven_collectives(batch.draw, length):
+            with refusing_collectives(next(evennesses), message):
                 return function(batch)
 
         def my_share() -> list[Result[T]]:
-            return self._to_host(list(self._apply(dataset, draws, self.workers, guarded)))
+            return self._to_host(list(self._apply(dataset, map(self._my_draw, rounds), self.workers, guarded)))
 
         # A sharded model's forward pass has collectives, so its failure on one process cannot be shared.
         shares = processes.gather(my_share()) if processes.is_sharded else processes.together(my_share)
@@ -71,7 +85,7 @@ class Pass:
 
     def first(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], name: str) -> T | None:
         """The result for the first batch, on the main process. The others help if they hold shards of the weights."""
-        draws = islice(evaluation_draws(len(dataset), self.batch_size, 0, 1, False, self.seed), 1)
+        draws = [evaluation_draw(self.batches(dataset)[0], self.seed)]
         results: list[Result[T]] = []
 
         def make() -> None:
@@ -97,26 +111,14 @@ class Pass:
 
         return self.processes.on_main(call)
 
-    def _last_round(self, length: int) -> int:
-        """The first sample of the batches that are left when each process has had the same number of full ones."""
-        return length - length % (self.batch_size * self.processes.count)
+    def _my_draw(self, one_round: list[Sequence[int]]) -> Draw:
+        is_padding = self.processes.rank >= len(one_round)
+        return evaluation_draw(one_round[0 if is_padding else self.processes.rank], self.seed, is_padding)
 
-    def _trial_draws(self, draws: Iterator[Draw], length: int) -> Iterator[Draw]:
-        yield from islice(draws, 1)
-        if self.processes.count > 1 and not self.processes.is_sharded:
-            yield from (draw for draw in draws if draw.indices[0] >= self._last_round(length))
-
-    def _refusing_uneven_collectives(self, draw: Draw, length: int) -> contextlib.AbstractContextManager[None]:
-        start, count = self._last_round(length), self.processes.count
-        if count == 1 or self.processes.is_sharded or draw.indices[0] < start:
-            return contextlib.nullcontext()
-        sizes = [min(self.batch_size, length - first) for first in range(start, length, self.batch_size)]
-        message = (
-            f"evaluation communicates between processes, but {length} samples in batches of {self.batch_size} do not "
-            f"divide evenly among {count}, so it would hang. Define an evaluate() that does not communicate, or choose "
-            "an eval_batch_size that divides evenly."
+    def _evenness(self, one_round: list[Sequence[int]]) -> Evenness:
+        return (
+            Evenness.EVEN if self.processes.is_sharded else Evenness.of(list(map(len, one_round)), self.processes.count)
         )
-        return refusing_collectives(Evenness.of(sizes, count), message)
 
     def _apply(
         self, dataset: IndexedDataset, draws: Iterable[Draw], workers: int, function: Callable[[MicroBatch], T]
@@ -143,6 +145,12 @@ class Pass:
         copies = [Result(samples, map_tensors(_start_copy, value)) for samples, value in results]
         torch.get_device_module(device).synchronize()
         return copies
+
+
+def in_dataset_order(results: list[Result[T]], rows: Tensor) -> Tensor:
+    """Rows that were joined in the order of these results."""
+    samples = torch.tensor([index for result in results for index in result.samples])
+    return rows if bool((samples.diff() > 0).all()) else rows[samples.argsort()]
 
 
 def _start_copy(tensor: torch.Tensor) -> torch.Tensor:

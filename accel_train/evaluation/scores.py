@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel_train.data.datasets import IndexedDataset, sample_name
-from accel_train.data.reader import MicroBatch
+from accel_train.data.collating import MicroBatch
+from accel_train.data.datasets import IndexedDataset, count_of, sample_name
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
 from accel_train.evaluation.metric_objects import MetricObjects
-from accel_train.evaluation.passes import Pass
+from accel_train.evaluation.passes import Pass, in_dataset_order
 from accel_train.mean import Mean, Sums, as_mean, on_device
 from accel_train.runtime.buffers import buffers_put_back, is_dense, writable
 from accel_train.runtime.console import warn, warn_once
@@ -85,10 +85,11 @@ class Evaluator:
         metric_objects = MetricObjects(self.task, self.processes)
         with metric_objects.afresh():
             batches = self._pass.over(dataset, self._score)
-            samples = [index for batch in batches for index in batch.samples]
-            if len(samples) < len(dataset) and not self._pass.is_trial and self.processes.is_main:
-                warn_once(f"collate dropped {len(dataset) - len(samples)} of {len(dataset)} evaluation samples")
+            samples, count = sorted(index for batch in batches for index in batch.samples), count_of(dataset)
+            if len(samples) < count and not self._pass.is_trial and self.processes.is_main:
+                warn_once(f"collate dropped {count - len(samples)} of {count} evaluation samples")
             rows = _join([batch.value.rows for batch in batches])
+            rows = {key: in_dataset_order(batches, values) for key, values in rows.items()}
             with metric_objects.joined():
                 scores = _means([batch.value.quotients for batch in batches]) | self._summarize(rows)
                 pictures = self._preview(dataset) if previews else {}

@@ -24,10 +24,14 @@ DEVICE_SCALARS = {"cuda"}
 class Schedules:
     """Named schedules over a run of `total_steps`, with lengths in epochs resolved."""
 
-    def __init__(self, given: Mapping[str, ScheduleLike], config: TrainConfig, samples: int) -> None:
-        per_epoch = samples / config.batch_size
+    def __init__(self, given: Mapping[str, ScheduleLike], config: TrainConfig, samples: int | None) -> None:
         self.total_steps = config.total_steps(samples)
-        self.given = {name: s.in_steps(per_epoch) if isinstance(s, Schedule) else s for name, s in given.items()}
+        self.given = dict(given)
+        for name, schedule in given.items():
+            if isinstance(schedule, Schedule) and samples is not None:
+                self.given[name] = schedule.in_steps(samples / config.batch_size)
+            elif getattr(schedule, "warmup_epochs", None) is not None:
+                raise InputError(f"train_data is only iterable, so {name} needs its warm-up in steps or as a fraction")
 
     def at(self, step: int) -> dict[str, float]:
         """The values for the update that follows `step` finished ones."""
@@ -37,7 +41,7 @@ class Schedules:
 class ScheduledOptimizer:
     """A freshly built optimizer, with the config's schedules for those fields that it has."""
 
-    def __init__(self, inner: Optimizer, config: TrainConfig, samples: int, device: torch.device) -> None:
+    def __init__(self, inner: Optimizer, config: TrainConfig, samples: int | None, device: torch.device) -> None:
         self.inner = inner
         self.parameters = parameters_of(inner)
         self.modes = Modes(inner)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from accel_train.data.loader import Loader
+from accel_train.data.loader import Feed
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.processes import Processes
 
@@ -19,8 +19,8 @@ from accel_train.runtime.processes import Processes
 class Pace:
     """Speed since the last report, without the time spent on evaluation."""
 
-    def __init__(self, loader: Loader, processes: Processes, batch_size: int, step: int) -> None:
-        self.loader, self.processes, self.batch_size = loader, processes, batch_size
+    def __init__(self, feed: Feed, processes: Processes, batch_size: int, step: int) -> None:
+        self.feed, self.processes, self.batch_size = feed, processes, batch_size
         self._step, self._time = step, time.perf_counter()
         self._starved_s, self._has_warned = 0.0, False
 
@@ -38,7 +38,7 @@ class Pace:
             memory = torch.cuda.max_memory_allocated(device)
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        wait_us, memory = self.processes.largest([int(self.loader.take_wait_s() * 1e6), memory])
+        wait_us, memory = self.processes.largest([int(self.feed.take_wait_s() * 1e6), memory])
         self._step, self._time = step, now
         wait_s = wait_us / 1e6
         self._starved_s = self._starved_s + elapsed_s if wait_s > elapsed_s / 2 else 0.0

@@ -63,7 +63,7 @@ class Reporter(SilentReporter):
         config: TrainConfig,
         stored_config: JsonObject,
         *,
-        samples: int,
+        samples: int | None,
         resumed_step: int | None,
         owes_evaluation: bool,
         wandb_id: str | None,
@@ -127,7 +127,8 @@ class Reporter(SilentReporter):
 
     def _axes(self, step: int) -> Row:
         samples = step * self.batch_size
-        return {"step": step, "epoch": samples / self.samples, "samples": samples}
+        epoch = {"epoch": samples / self.samples} if self.samples else {}
+        return {"step": step, **epoch, "samples": samples}
 
     def _open(self, name: str, build: Callable[[], Tracker]) -> None:
         try:

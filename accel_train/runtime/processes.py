@@ -104,6 +104,15 @@ class Processes:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def scatter(self, values: list[T]) -> T:
+        """This process's entry in the main process's list. The others' lists are not looked at."""
+        if self.count == 1:
+            return values[0]
+        received: list[Any] = [None]
+        self.watchdog.arrive()
+        dist.scatter_object_list(received, values if self.is_main else None, src=0, group=self.host_group)
+        return received[0]
+
     def together(self, function: Callable[[], T]) -> list[T]:
         """Every process's result of a function that has no collectives. If one fails, all raise."""
         try:

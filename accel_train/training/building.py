@@ -7,6 +7,7 @@ import os
 
 from torch import nn
 
+from accel_train.checkpoint.encoding import decode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.modules import materialize
@@ -15,8 +16,9 @@ from accel_train.checkpoint.state import restore_module
 from accel_train.config import changes
 from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import identity
-from accel_train.data.generators import held_by
-from accel_train.data.reader import ReadOptions, Way, is_read_anew
+from accel_train.data.reader import ReadOptions, Way
+from accel_train.data.sources import IndexedSource, Loading, Source
+from accel_train.data.streams.source import StreamSource
 from accel_train.errors import InputError, abridged
 from accel_train.optim.building import build_optimizer, doubts_about
 from accel_train.optim.groups import NOTHING_TO_TRAIN
@@ -28,7 +30,7 @@ from accel_train.runtime.names import named_parameters, named_tensors
 from accel_train.runtime.sharding import is_sharded
 from accel_train.training import capture
 from accel_train.training.job import Job
-from accel_train.training.ledger import Ledger
+from accel_train.training.ledger import MAX_PENDING_STEPS, Ledger
 from accel_train.training.nonfinite import Judge
 from accel_train.training.phase import AfterUpdate, Phase, Split
 from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches, split_of
@@ -53,7 +55,7 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     held_norms = _freeze(job, frozen_by_load, manifest, notes)
     buffers = BufferGuard(task)
     _place(job, buffers)
-    setup = _resolve(job, manifest, frozen_by_load, held_norms, notes)
+    setup = _resolve(job, saved, frozen_by_load, held_norms, notes)
 
     changed = processes.on_main(lambda: changes.check(manifest.settings, setup.settings, setup.config, task))
     warnings = restore_module(saved, task) if saved else []
@@ -61,7 +63,7 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     # Only now, as an optimizer may copy the weights, and FSDP has made new parameters.
     inner = build_optimizer(task, job.config)
     warnings += doubts_about(inner, task, job.config)
-    optimizer = ScheduledOptimizer(inner, job.config, len(job.train_data), processes.device)
+    optimizer = ScheduledOptimizer(inner, job.config, job.samples, processes.device)
     if saved:
         warnings += _restore_optimizer(job, saved, optimizer, is_unchanged=bool(manifest.settings) and not changed)
     processes.say("\n".join([headline(job, setup), *notes, *changed, *(f"warning: {text}" for text in warnings)]))
@@ -110,21 +112,26 @@ def _place(job: Job, buffers: BufferGuard) -> None:
     checkpoint_activations(task, config.activation_checkpointing, buffers)
     task.train()
     task.scheduled.clear()
-    task.scheduled.fill(Schedules(config.schedules, config, len(job.train_data)).at(0), device)
+    task.scheduled.fill(Schedules(config.schedules, config, job.samples).at(0), device)
 
 
-def _resolve(job: Job, manifest: Manifest, frozen_by_load: list[str], held_norms: list[str], notes: list[str]) -> Setup:
+def _resolve(
+    job: Job, saved: Contents | None, frozen_by_load: list[str], held_norms: list[str], notes: list[str]
+) -> Setup:
     """Settle what the config left open."""
     trainable = [name for name, parameter in named_parameters(job.task).items() if parameter.requires_grad]
     if not trainable:
         raise InputError(NOTHING_TO_TRAIN)
-    options = ReadOptions(Way(manifest.reading or Way.FIRST) if manifest.settings else max(Way))
-    if options.way is Way.FIRST and held_by(job.train_data):
-        notes.append("warning: train_data holds a generator, which is not seeded in a run that began with release 0.1")
+    manifest = saved.manifest if saved else Manifest(step=0)
+    way = Way(manifest.reading or Way.FIRST) if manifest.settings else max(Way)
+    options = ReadOptions(way, job.collate, job.config.seed, job.config.max_unreadable_samples)
     size = choose_micro_batch_size(job, manifest.settings, options)
     config = dataclasses.replace(job.config, micro_batch_size=size, precision=job.processes.precision)
 
-    identities = job.processes.gather(identity(job.train_data))
+    plan = plan_batches(job, size)
+    source = _build_source(job, Loading(plan, job.processes, options, config.workers, config.channels_last), saved)
+    notes += source.notes
+    identities = job.processes.gather({"length": None} if job.samples is None else identity(job.train_data))
     if any(other != identities[0] for other in identities):
         notes.append(
             "warning: the processes have different train_data, as an unseeded random_split gives. Each must have all "
@@ -133,13 +140,36 @@ def _resolve(job: Job, manifest: Manifest, frozen_by_load: list[str], held_norms
     return Setup(
         config,
         changes.settings(config, job.task, identities[0], trainable),
-        plan_batches(job, size),
-        config.total_steps(len(job.train_data)),
+        plan,
+        config.total_steps(job.samples),
         frozen_by_load,
         held_norms,
         options,
-        reads_anew=options.way > Way.FIRST and is_read_anew(job.train_data),
+        source,
     )
+
+
+def _build_source(job: Job, loading: Loading, saved: Contents | None) -> Source:
+    config = job.config
+    state = decode(saved.manifest.data_state, saved.tensors[EXTRA]) if saved else {}
+    if job.samples is not None:
+        return IndexedSource(job.train_data, loading, state)
+    if config.max_unreadable_samples:
+        raise InputError(
+            "max_unreadable_samples needs samples by index. Leave unreadable ones out in the stream itself."
+        )
+    # After too many non-finite steps, the run goes back to a step that may lie as far back as the last report.
+    remembered_steps = min(config.log_every, MAX_PENDING_STEPS) + config.max_nonfinite_steps
+    step = saved.manifest.step if saved else 0
+    source = StreamSource(
+        job.train_data, loading, state if "traits" in state else {}, step, config.stream_splits, remembered_steps
+    )
+    if source.has_lost_its_place:
+        change = "the stream splits itself among processes, and their number has changed"
+        if config.allow_changes is not True and "train_data" not in (config.allow_changes or ()):
+            raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
+        source.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
+    return source
 
 
 def _restore_optimizer(job: Job, saved: Contents, optimizer: ScheduledOptimizer, is_unchanged: bool) -> list[str]:

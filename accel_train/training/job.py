@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
-from accel_train.data.datasets import IndexedDataset
+from accel_train.data.datasets import Collate, IndexedDataset, is_stream
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
 
@@ -16,8 +17,14 @@ class Job:
     """`val_sets` goes by the prefix of each set's keys, and `config` is as the user wrote it."""
 
     task: Task
-    train_data: IndexedDataset
+    train_data: Any  # read by index, or a stream
     val_sets: dict[str, IndexedDataset]
     config: TrainConfig
     processes: Processes
     folder: RunFolder
+    collate: Collate | None = None
+
+    @property
+    def samples(self) -> int | None:
+        """In an epoch. A stream does not tell."""
+        return None if is_stream(self.train_data) else len(self.train_data)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accel_train.checkpoint.manifest import Tally
-from accel_train.data.datasets import IndexedDataset, name_samples
+from accel_train.data.datasets import name_samples
 from accel_train.errors import InputError, RunError
 from accel_train.mean import Sums
 from accel_train.runtime.processes import Processes
@@ -47,7 +47,7 @@ class Ledger:
     """Sums the loss terms since the last report. Sums are made step by step, so it never matters when they are read."""
 
     def __init__(
-        self, saved: Tally, dataset: IndexedDataset, has_counts: bool, max_failures: int, processes: Processes
+        self, saved: Tally, dataset: object, has_counts: bool, max_failures: int, processes: Processes
     ) -> None:
         self.dataset, self.has_counts, self.max_failures, self.processes = dataset, has_counts, max_failures, processes
         # Replaced in one assignment, so that an exception at any line counts no step twice.

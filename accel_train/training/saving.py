@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from accel_train.checkpoint.format import Contents
+from accel_train.checkpoint.encoding import encode
+from accel_train.checkpoint.format import EXTRA, Contents
 from accel_train.checkpoint.state import collect
 from accel_train.checkpoint.writer import Writer
 from accel_train.training.state import RunState, Status
@@ -33,7 +34,8 @@ def contents_of(state: RunState) -> Contents:
         frozen_by_load=setup.frozen_by_load,
         held_norms=setup.held_norms,
         reading=int(setup.read_options.way),
-        reads_anew=setup.reads_anew,
+        reads_anew=setup.source.needs_format_2,
+        data_state=encode(setup.source.state(state.step), "$data", contents.tensors[EXTRA]),
         scheduled={name: phase.optimizer.values[name] for name in state.config.schedules},
         sums=state.ledger.tally(),
         scaler=None if scaler is None else scaler.state_dict(),

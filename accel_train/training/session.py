@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterable, Iterator
 
 from accel_train.checkpoint.format import MODEL
-from accel_train.data.loader import Loader
-from accel_train.data.reader import MicroBatch
+from accel_train.data.collating import MicroBatch
+from accel_train.data.loader import Feed
 from accel_train.data.seeds import undisturbed
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
@@ -56,14 +56,11 @@ def has_work(state: RunState) -> bool:
 @contextlib.contextmanager
 def open_session(state: RunState) -> Iterator[Session]:
     """However the block ends, save what can be saved."""
-    config, setup, processes = state.config, state.setup, state.processes
-    draws = setup.plan.draws(state.step, setup.last_step)
+    setup, processes = state.setup, state.processes
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
-        loader = Loader(
-            state.job.train_data, draws, processes.device, config.workers, config.channels_last, setup.read_options
-        )
-        session = Session(state, signals, stack.enter_context(loader))
+        feed = stack.enter_context(setup.source.open(state.step, setup.last_step))
+        session = Session(state, signals, feed)
         stack.enter_context(processes.watchdog.obeying(signals.poll_from_thread, session.saver.writer.join))
         stack.push(session.close)
         try:
@@ -79,17 +76,17 @@ def open_session(state: RunState) -> Iterator[Session]:
 class Session:
     """Every process has one, and calls the same methods. Nothing is written until the first step has passed."""
 
-    def __init__(self, state: RunState, signals: Signals, loader: Loader) -> None:
+    def __init__(self, state: RunState, signals: Signals, feed: Feed) -> None:
         self.state, self.processes, self.folder = state, state.processes, state.job.folder
         self.saver = Saver(state)
         self._signals = signals
-        self._batches = loader.batches(len(state.setup.plan.turns))
+        self._batches = feed.batches(len(state.setup.plan.turns))
         self._signal = 0  # that any process has had
         self._resumed_step = state.step if state.step > 0 or state.saved_step is not None else None
         self._scores_at_start: Evaluation | None = None
         self._has_evaluated = False
         self._reporter = SilentReporter()
-        self._pace = Pace(loader, self.processes, state.config.batch_size, state.step)
+        self._pace = Pace(feed, self.processes, state.config.batch_size, state.step)
         self._profiler = Profiler(self.folder.path / "profile", state.setup.last_step - state.step)
 
     def begin(self) -> None:
@@ -233,7 +230,7 @@ class Session:
                 self.folder,
                 state.config,
                 state.setup.stored_config(),
-                samples=len(state.job.train_data),
+                samples=state.job.samples,
                 resumed_step=self._resumed_step,
                 owes_evaluation=owes_evaluation,
                 wandb_id=state.wandb_id,
@@ -249,7 +246,7 @@ def _training_row(state: RunState) -> dict[str, float]:
     terms, ours = state.ledger.report()
     scheduled, samples = dict(state.main_phase.optimizer.values), state.step * state.config.batch_size
     ours |= {name: scheduled.pop(name) for name in ("lr", "weight_decay")}
-    ours |= {"epoch": samples / len(state.job.train_data), "samples": samples}
+    ours |= state.setup.source.figures(state.step) | {"samples": samples}
     row: dict[str, float] = {}
     for aside, values in (("train", terms), ("schedules", scheduled), ("trainer", ours)):
         for name, value in values.items():

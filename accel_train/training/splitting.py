@@ -6,12 +6,12 @@ import math
 
 import torch
 from torch import nn
-from torch.utils.data import default_collate
 
 from accel_train.config.describing import JsonObject
-from accel_train.data.datasets import collate_function
+from accel_train.data.collating import has_own_collate
+from accel_train.data.datasets import order_of
 from accel_train.data.loader import Loader
-from accel_train.data.order import Plan
+from accel_train.data.order import Layout, Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
@@ -40,11 +40,14 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
     task, config, processes, device = job.task, job.config, job.processes, job.processes.device
     if processes.is_sharded:
         raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
+    if job.samples is None:
+        raise InputError("micro_batch_size: auto would use up samples of the stream. Give a number.")
     spare_bytes = _spare_bytes(job)
 
     def attempt(size: int) -> None:
-        plan = Plan(config.seed, len(job.train_data), size, size, rank=0, ranks=1, lockstep=False)
-        draws = plan.draws(0, 2)  # the second pass meets the gradients of the first
+        layout = Layout(config.seed, size, size)
+        order = order_of(job.train_data, layout)
+        draws = Plan(layout).draws(order, 0, 2)  # the second pass meets the gradients of the first
         loader = Loader(job.train_data, draws, device, min(config.workers, 1), config.channels_last, options)
         try:
             with put_back(task), undisturbed(device), loader:
@@ -78,15 +81,8 @@ def _spare_bytes(job: Job) -> int:
 
 def plan_batches(job: Job, micro_batch_size: int) -> Plan:
     config, processes = job.config, job.processes
-    plan = Plan(
-        config.seed,
-        len(job.train_data),
-        config.batch_size,
-        micro_batch_size,
-        processes.rank,
-        processes.count,
-        lockstep=processes.is_sharded,
-    )
+    layout = Layout(config.seed, config.batch_size, micro_batch_size)
+    plan = Plan(layout, processes.rank, processes.count, lockstep=processes.is_sharded)
     is_uneven = plan.micro_batches % processes.count != 0
     if is_uneven and any(isinstance(module, nn.SyncBatchNorm) for module in job.task.modules()):
         raise InputError(
@@ -98,25 +94,25 @@ def plan_batches(job: Job, micro_batch_size: int) -> Plan:
 
 def split_of(job: Job, setup: Setup) -> Split:
     plan, processes = setup.plan, job.processes
-    sizes = [min(plan.micro_batch_size, plan.batch_size - n * plan.micro_batch_size) for n in range(plan.micro_batches)]
+    sizes = [len(plan.layout.offsets(number)) for number in range(plan.micro_batches)]
     if len(sizes) < processes.count:  # the idle ones run padding
         sizes += sizes[:1] * (processes.count - len(sizes))
     evenness = Evenness.EVEN if processes.is_sharded else Evenness.of(sizes, processes.count)
-    collate = setup.read_options.collate or collate_function(job.train_data)
-    return Split(len(plan.turns), evenness, may_drop_samples=collate is not default_collate)
+    return Split(len(plan.turns), evenness, may_drop_samples=has_own_collate(job.train_data, job.collate))
 
 
 def headline(job: Job, setup: Setup) -> str:
     """The device, processes, precision and batch arithmetic."""
-    processes, plan, samples = job.processes, setup.plan, len(job.train_data)
+    processes, plan, samples = job.processes, setup.plan, job.samples
     where = f"{processes.device.type}, {processes.count} {'process' if processes.count == 1 else 'processes'}"
     if processes.is_sharded:
         where += " (FSDP2)"
-    epochs = setup.total_steps * plan.batch_size / samples
+    length = f"{setup.total_steps:,} steps"
+    if samples is not None:
+        length += f", {setup.total_steps * plan.batch_size / samples:.4g} epochs of {samples:,} samples"
     return (
         f"{type(job.task).__name__} on {where}, {processes.precision}: "
-        f"batch {plan.batch_size} = {_arithmetic(plan, processes.count)}; "
-        f"{setup.total_steps:,} steps, {epochs:.4g} epochs of {samples:,} samples"
+        f"batch {plan.batch_size} = {_arithmetic(plan, processes.count)}; {length}"
     )
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from accel_train.checkpoint.helpers import find_helpers
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.config.describing import JsonObject, describe
-from accel_train.config.settings import TrainConfig
+from accel_train.config.describing import JsonObject
+from accel_train.config.settings import TrainConfig, stored_form
 from accel_train.data.order import Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.data.sources import Source
 from accel_train.errors import RunError, abridged
 from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.compat import EXTRA_STATE
@@ -67,7 +68,7 @@ class Setup:
     frozen_by_load: list[str]
     held_norms: list[str]  # those that the user left in eval mode
     read_options: ReadOptions
-    reads_anew: bool  # whether the first way of reading would give other samples
+    source: Source
 
     @property
     def last_step(self) -> int:
@@ -76,7 +77,7 @@ class Setup:
 
     def stored_config(self) -> JsonObject:
         """Enough to repeat the run. Where to stop and what may change were said of one start only."""
-        config = describe(self.config)
+        config = stored_form(self.config)
         return config | {"stop_after": None, "allow_changes": False, "task": config["task"] or self.settings["task"]}
 
 
@@ -99,7 +100,7 @@ class RunState:
         self.stop: Stop | None = None
         self._has_passed_trial = False
         self._form = Form(job.task)
-        self._schedules = Schedules(setup.config.schedules, setup.config, len(job.train_data))
+        self._schedules = Schedules(setup.config.schedules, setup.config, job.samples)
         self._schedule(max(step - 1, 0))
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from accel_train.data.reader import MicroBatch
+from accel_train.data.collating import MicroBatch
 from accel_train.training.readings import PhaseReading
 from accel_train.training.state import RunState
 from accel_train.training.weighting import CountedMicroBatch, declares_counts, with_counts

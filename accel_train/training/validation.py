@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train.config.describing import digest
-from accel_train.data.datasets import identity
+from accel_train.data.datasets import count_of, identity
 from accel_train.data.loader import Loader
 from accel_train.data.order import evaluation_draw
 from accel_train.data.seeds import undisturbed
@@ -62,7 +62,7 @@ def try_validation(state: RunState) -> None:
     try:
         state.best.check_metric(evaluation.metrics)
     except InputError as error:
-        saw_all = all(len(dataset) <= one_pass.batch_size for dataset in state.job.val_sets.values())
+        saw_all = all(len(one_pass.batches(dataset)) == 1 for dataset in state.job.val_sets.values())
         if saw_all and evaluation.metrics:
             raise
         processes.warn(f"on one batch, {error}")
@@ -81,7 +81,7 @@ def _fingerprint(state: RunState, prefix: str) -> str:
     """A set's length, and the numbers in a few of its samples. Text is left out, as it may be a path that has moved."""
     dataset, cpu = state.job.val_sets[prefix], torch.device("cpu")
     indices = sorted(
-        {number * (len(dataset) - 1) // (_FINGERPRINTED_SAMPLES - 1) for number in range(_FINGERPRINTED_SAMPLES)}
+        {number * (count_of(dataset) - 1) // (_FINGERPRINTED_SAMPLES - 1) for number in range(_FINGERPRINTED_SAMPLES)}
     )
     options = dataclasses.replace(state.setup.read_options, collate=_digest_numbers)
     loader = Loader(dataset, [evaluation_draw(indices)], cpu, min(state.config.workers, 1), options=options)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Draw
-from accel_train.data.reader import MicroBatch
 from accel_train.errors import InputError
 from accel_train.mean import Mean, Part, on_device, reciprocal
 from accel_train.runtime.compat import multiply_each

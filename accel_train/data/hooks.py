@@ -1,0 +1,59 @@
+"""A dataset's `set_epoch` and `set_step`, called in the process that reads, before the samples that they concern."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from accel_train.data.datasets import OrderedDataset, locate, members
+from accel_train.data.seeds import derive_seed, seed_all, undisturbed
+
+
+def listeners(dataset: object, method: str) -> Iterator[Any]:
+    """The outermost datasets that have the method, as those are in charge of what lies inside them."""
+    if callable(getattr(dataset, method, None)):
+        yield dataset
+        return
+    for member in members(dataset):
+        yield from listeners(member, method)
+    if isinstance(dataset, OrderedDataset) and callable(getattr(getattr(dataset, "transform", None), method, None)):
+        yield dataset.transform  # type: ignore[attr-defined]
+
+
+def has_hooks(dataset: object, method: str) -> bool:
+    return next(listeners(dataset, method), None) is not None
+
+
+def call_seeded(listener: object, method: str, number: int, seed: int) -> None:
+    """A hook that shuffles, say, must do so alike in every worker and after a resume."""
+    with undisturbed(torch.device("cpu")):
+        seed_all(derive_seed(seed, method, number))
+        getattr(listener, method)(number)
+
+
+class Hooks:
+    def __init__(self, dataset: object, seed: int) -> None:
+        self._dataset, self._seed = dataset, seed
+        self._step_listeners = list(listeners(dataset, "set_step"))
+        self._step: int | None = None
+        self._epochs: dict[int, int] = {}  # as each listener was last told, by its id
+
+    def set_step(self, step: int | None) -> None:
+        if step is not None and step != self._step:
+            for listener in self._step_listeners:
+                call_seeded(listener, "set_step", step, self._seed)
+            self._step = step
+
+    def set_epoch(self, index: int, epoch: int) -> bool:
+        """Tell the dataset that this sample comes from. Returns whether that was news to it."""
+        dataset = self._dataset
+        while not callable(getattr(dataset, "set_epoch", None)) and (inner := locate(dataset, index)):
+            dataset, index = inner.dataset, inner.index
+        listener = next(listeners(dataset, "set_epoch"), None)
+        if listener is None or self._epochs.get(id(listener)) == epoch:
+            return False
+        call_seeded(listener, "set_epoch", epoch, self._seed)
+        self._epochs[id(listener)] = epoch
+        return True

@@ -1,0 +1,218 @@
+"""`Shards`: the files as one dataset."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accel_train.config.describing import JsonObject, digest
+from accel_train.data.datasets import OrderedDataset
+from accel_train.data.order import Layout, Order
+from accel_train.data.shards.cache import Cache
+from accel_train.data.shards.files import THREADS, File, find_files
+from accel_train.data.shards.indexing import index_files
+from accel_train.data.shards.lanes import Lanes
+from accel_train.data.shards.parquet_shard import ParquetShard
+from accel_train.data.shards.shard import Shard, Summary
+from accel_train.data.shards.tar_shard import TarShard
+from accel_train.errors import InputError, RunError
+from accel_train.runtime.processes import Processes
+
+_OPEN_FILES = 512
+_FORGET_AFTER_BATCHES = 32
+_NAMED_FILES = 2000  # more are compared in groups, to keep manifests small
+_NEIGHBOURS = 64
+
+
+class Shards(OrderedDataset):
+    """WebDataset tar files or Parquet files as they are, from a disk or any fsspec URL: each sample once an epoch.
+
+    A sample is a dict: a tar sample's bytes by extension, with its `__key__`, or a Parquet row. The files are indexed
+    when the length is first needed, and only once. The order depends on the micro-batch size.
+
+    Args:
+        urls: a path or URL, a glob, a brace pattern such as `s3://bucket/train-{0000..0511}.tar`, or a list of those.
+        transform: turns a sample into what the Task wants. It is seeded like any `__getitem__`.
+        cache_dir: holds the indexes, and what was fetched or decoded. Default: ~/.cache/accel_train/shards.
+        cache_gb: the limit of that folder. Default: 20, or half of the free space if that is less.
+
+    Example:
+        >>> import io, tarfile, accel_train as at
+        >>> with tarfile.open("words-0.tar", "w") as archive:
+        ...     member = tarfile.TarInfo("first.txt")
+        ...     member.size = 5
+        ...     archive.addfile(member, io.BytesIO(b"hello"))
+        >>> at.Shards("words-*.tar")[0]
+        {'__key__': 'first', 'txt': b'hello'}
+    """
+
+    def __init__(
+        self,
+        urls: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        *,
+        cache_dir: Path | str | None = None,
+        cache_gb: float | None = None,
+    ) -> None:
+        self.transform = transform
+        self._files = find_files(urls)
+        self._cache = Cache(cache_dir, cache_gb)
+        self._summaries: list[Summary] = []
+        self._file_starts: list[int] = []
+        self._reading: _Reading | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_reading": None}
+
+    def __len__(self) -> int:
+        return self._starts()[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        if isinstance(index, str):
+            return self._column(index)
+        file, sample = self._place(range(len(self))[index])
+        fields = self._in_this_process().shard(file).read(sample)
+        return fields if self.transform is None else self.transform(fields)
+
+    def sample_name(self, index: int) -> str:
+        """The file, and the sample's key in a tar or its row in a Parquet file. No sample is transformed for this."""
+        file, sample = self._place(index)
+        shard = self._in_this_process().shard(file)
+        is_at_hand = isinstance(shard, TarShard) and (shard.file.is_local or shard.is_staged(sample))
+        try:
+            return f"{shard.file.name}: {shard.read(sample)['__key__'] if is_at_hand else f'sample {sample}'}"
+        except (InputError, RunError):  # which reading the sample itself reports
+            return f"{shard.file.name}: sample {sample}"
+
+    @property
+    def column_names(self) -> list[str]:
+        """Those of Parquet files, which `Weighted` and `Buckets` may name."""
+        self._starts()
+        first = self._in_this_process().shard(0)
+        return first.metadata.schema.to_arrow_schema().names if isinstance(first, ParquetShard) else []
+
+    def _column(self, name: str) -> list[Any]:
+        shards = map(self._in_this_process().shard, range(len(self._files)))
+        return [value for shard in shards if isinstance(shard, ParquetShard) for value in shard.column(name)]
+
+    def _starts(self) -> list[int]:
+        if not self._file_starts:
+            self._index(None)
+        return self._file_starts
+
+    def _index(self, processes: Processes | None) -> None:
+        self._summaries = summaries = index_files(self._files, self._cache, processes)
+        for file, summary in zip(self._files, summaries, strict=True):
+            if summary.kind != summaries[0].kind:
+                raise InputError(
+                    f"{file} is a {summary.kind} file among others. Use one Shards for each kind, in a Mix."
+                )
+        self._file_starts = np.cumsum([0, *(summary.samples for summary in summaries)]).tolist()
+
+    def _place(self, index: int) -> tuple[int, int]:
+        """The file's number, and the sample's within it."""
+        file = bisect.bisect_right(self._starts(), index) - 1
+        return file, int(index) - self._file_starts[file]
+
+    def _in_this_process(self) -> _Reading:
+        if self._reading is None or self._reading.pid != os.getpid():  # a fork brings no threads along
+            self._reading = _Reading(self._files, self._summaries, self._cache)
+        return self._reading
+
+    def _prepare(self, processes: Processes) -> None:
+        if not all(processes.gather(bool(self._file_starts))):
+            self._index(processes)
+
+    def _members(self) -> Sequence[Any]:
+        return []
+
+    def _locate(self, index: int) -> None:
+        return None
+
+    def _order(self, layout: Layout) -> Order:
+        starts = np.array(self._starts())
+        return Lanes(starts, lambda file: self._in_this_process().shard(file), layout, self._fetches)
+
+    def _stand_in(self, index: int, seed: int) -> int:
+        """A neighbour, which is likely to be in the cache."""
+        return (index + 1 + seed % _NEIGHBOURS) % len(self)
+
+    def _stage(self, indices: Sequence[int], ahead: Sequence[int]) -> None:
+        if self._fetches:
+            self._in_this_process().stage(list(map(self._place, indices)), list(map(self._place, ahead)))
+
+    @functools.cached_property
+    def _fetches(self) -> bool:
+        self._starts()
+        return self._summaries[0].kind != "tar" or not all(file.is_local for file in self._files)
+
+    def _identity(self) -> JsonObject:
+        """By contents and order, so that the files may move."""
+        self._starts()
+        size, files = -(-len(self._files) // _NAMED_FILES), {}
+        for first in range(0, len(self._files), size):
+            names = [file.name for file in self._files[first : first + size]]
+            label = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+            files[f"{first}:{label}"] = digest([summary.digest for summary in self._summaries[first : first + size]])
+        return {"files": files}
+
+
+class _Reading:
+    """One process's open files, and its threads that read ahead."""
+
+    def __init__(self, files: list[File], summaries: list[Summary], cache: Cache) -> None:
+        self.pid = os.getpid()
+        self._files, self._summaries, self._cache = files, summaries, cache
+        self.shard = functools.lru_cache(maxsize=_OPEN_FILES)(self._open)
+        self._now, self._later = ThreadPoolExecutor(THREADS), ThreadPoolExecutor(THREADS // 2)
+        self._fetches: OrderedDict[tuple[int, int], Future[None]] = OrderedDict()
+        self._last_wanted: dict[tuple[int, int], int] = {}  # in which batch
+        self._batches = 0
+        self._staged: set[int] = set()
+
+    def _open(self, file: int) -> Shard:
+        kind = TarShard if self._summaries[file].kind == "tar" else ParquetShard
+        try:
+            return kind(self._files[file], self._summaries[file], self._cache)
+        except FileNotFoundError as error:
+            raise RunError(
+                f"the index of {self._files[file]} has gone from the cache. Run the same command again."
+            ) from error
+
+    def stage(self, samples: list[tuple[int, int]], ahead: list[tuple[int, int]]) -> None:
+        self._batches += 1
+        needed, wanted = self._pieces(samples), self._pieces(ahead)
+        for piece in wanted:
+            self._begin_fetch(piece, is_needed=piece in needed)
+        for piece in needed.keys() & self._fetches.keys():
+            self._fetches[piece].exception()  # if it failed, staging meets the same fault and reports it
+        by_file: dict[int, list[int]] = {file: [] for file in self._staged}
+        for file, sample in samples:
+            by_file.setdefault(file, []).append(sample)
+        self._staged = {file for file, own in by_file.items() if own}
+        for staging in [self._now.submit(self.shard(file).stage, own) for file, own in by_file.items()]:
+            staging.result()
+
+    def _pieces(self, samples: list[tuple[int, int]]) -> dict[tuple[int, int], None]:
+        return dict.fromkeys((file, self.shard(file).piece_of(sample)) for file, sample in samples)
+
+    def _begin_fetch(self, piece: tuple[int, int], is_needed: bool) -> None:
+        """A piece that a small cache has evicted early is not fetched again, as its samples can be fetched alone."""
+        file, number = piece
+        earlier = self._fetches.get(piece)
+        if earlier is None or (is_needed and earlier.cancel()):
+            self._fetches[piece] = (self._now if is_needed else self._later).submit(
+                self.shard(file).fetch_piece, number
+            )
+        self._fetches.move_to_end(piece)
+        self._last_wanted[piece] = self._batches
+        while self._batches - self._last_wanted[oldest := next(iter(self._fetches))] > _FORGET_AFTER_BATCHES:
+            del self._fetches[oldest], self._last_wanted[oldest]

@@ -1,0 +1,129 @@
+"""The order of Shards: a function of the step, in which each process still reads only its own stretch of the files.
+
+Each epoch, the files are permuted and laid end to end, and that row is cut into one lane for each micro-batch of a
+step. Within a lane, the pieces of a few files at a time are permuted, and then the samples of a few pieces at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from accel_train.data.order import Layout, Order
+from accel_train.data.seeds import derive_seed
+from accel_train.data.shards.shard import Shard
+from accel_train.data.shuffling import permuted
+
+_FILES_AT_ONCE = 8
+_BLOCK = 1024
+_SAMPLES_AHEAD = 8
+
+
+class _Row(NamedTuple):
+    """An epoch's files in their order, and where in the row each begins. The last entry is the end."""
+
+    files: np.ndarray
+    starts: np.ndarray
+
+
+class _Group(NamedTuple):
+    """The pieces of a few files, in their order. `starts` are places in the row, and `firsts` dataset indices."""
+
+    starts: np.ndarray
+    firsts: np.ndarray
+    window_starts: np.ndarray
+
+
+class Lanes(Order):
+    """`file_starts` has the dataset index of each file's first sample, and then the length."""
+
+    has_lanes = True
+
+    def __init__(self, file_starts: np.ndarray, shard: Callable[[int], Shard], layout: Layout, fetches: bool) -> None:
+        super().__init__(int(file_starts[-1]))
+        self._file_starts, self._shard, self._layout, self._fetches = file_starts, shard, layout, fetches
+        remembered = 4 * layout.micro_batches
+        self._row = functools.lru_cache(maxsize=4)(self._make_row)
+        self._lane = functools.lru_cache(maxsize=remembered)(self._make_lane)
+        self._group = functools.lru_cache(maxsize=remembered)(self._make_group)
+        self._block = functools.lru_cache(maxsize=remembered)(self._make_block)
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        indices: list[int] = []
+        while start < stop:
+            epoch, (step, offset) = start // self.length, divmod(start, self._layout.batch_size)
+            number = offset // self._layout.micro_batch_size
+            end = min(
+                stop, (epoch + 1) * self.length, step * self._layout.batch_size + self._layout.offsets(number).stop
+            )
+            block, first = divmod(self._before(start, number) - self._before(epoch * self.length, number), _BLOCK)
+            found = self._block(epoch, number, block)[first : first + end - start]
+            indices += found
+            start += len(found)
+        return indices
+
+    def ahead(self, start: int, stop: int, end: int) -> list[int]:
+        """These samples, and a few of those that the same micro-batch will have about one window later."""
+        if not self._fetches:
+            return []
+        later = start + self._steps_per_window * self._layout.batch_size
+        return self.indices(start, stop) + self.indices(later, min(end, later + min(stop - start, _SAMPLES_AHEAD)))
+
+    @functools.cached_property
+    def _steps_per_window(self) -> int:
+        shard = self._shard(int(np.argmax(np.diff(self._file_starts))))
+        samples = shard.WINDOW * shard.summary.samples / (len(shard.piece_starts) - 1)
+        return math.ceil(samples / self._layout.micro_batch_size)
+
+    def _before(self, position: int, number: int) -> int:
+        """How many positions before this one belong to the micro-batches with this number."""
+        steps, offset = divmod(position, self._layout.batch_size)
+        offsets = self._layout.offsets(number)
+        return steps * len(offsets) + min(max(offset - offsets.start, 0), len(offsets))
+
+    def _make_lane(self, epoch: int, number: int) -> range:
+        """Its places in the row: as many as the epoch has positions in that micro-batch."""
+        first, last = epoch * self.length, (epoch + 1) * self.length
+        sizes = [self._before(last, earlier) - self._before(first, earlier) for earlier in range(number + 1)]
+        return range(sum(sizes[:-1]), sum(sizes))
+
+    def _make_row(self, epoch: int) -> _Row:
+        sizes = np.diff(self._file_starts)
+        files = permuted(np.arange(len(sizes)), len(sizes), derive_seed(self._layout.seed, "files", epoch))
+        return _Row(files, np.append(0, np.cumsum(sizes[files])))
+
+    def _make_group(self, epoch: int, number: int, group: int) -> _Group:
+        row, lane = self._row(epoch), self._lane(epoch, number)
+        firsts, sizes = [], []
+        for position in range(group * _FILES_AT_ONCE, min((group + 1) * _FILES_AT_ONCE, len(row.files))):
+            start, file = row.starts[position], int(row.files[position])
+            if max(start, lane.start) < min(row.starts[position + 1], lane.stop):
+                shard = self._shard(file)
+                bounds = np.unique(np.clip(shard.piece_starts, lane.start - start, lane.stop - start))
+                firsts.append(self._file_starts[file] + bounds[:-1])
+                sizes.append(np.diff(bounds))
+        count = sum(map(len, sizes))
+        order = permuted(np.arange(count), count, derive_seed(self._layout.seed, "pieces", epoch, number, group))
+        starts = max(lane.start, row.starts[group * _FILES_AT_ONCE]) + np.append(
+            0, np.cumsum(np.concatenate(sizes)[order])
+        )
+        return _Group(starts, np.concatenate(firsts)[order], np.append(starts[: -1 : shard.WINDOW], starts[-1]))
+
+    def _make_block(self, epoch: int, number: int, block: int) -> list[int]:
+        places = self._lane(epoch, number)[block * _BLOCK : (block + 1) * _BLOCK]
+        place, indices = places.start, []
+        while place < places.stop:
+            position = int(self._row(epoch).starts.searchsorted(place, side="right")) - 1
+            group = self._group(epoch, number, position // _FILES_AT_ONCE)
+            window = int(group.window_starts.searchsorted(place, side="right")) - 1
+            first, last = group.window_starts[window : window + 2].tolist()
+            seed = derive_seed(self._layout.seed, "window", epoch, first)
+            shuffled = first + permuted(np.arange(place, min(last, places.stop)) - first, last - first, seed)
+            pieces = group.starts.searchsorted(shuffled, side="right") - 1
+            indices += (group.firsts[pieces] + shuffled - group.starts[pieces]).tolist()
+            place += len(shuffled)
+        return indices

@@ -1,0 +1,116 @@
+"""Where a run's batches come from. The loop sees only a Source, whatever the dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from accel_train.config.describing import JsonObject
+from accel_train.data.collating import check_collates
+from accel_train.data.datasets import IndexedDataset, OrderedDataset, members, order_of, walk
+from accel_train.data.generators import held_by
+from accel_train.data.hooks import has_hooks
+from accel_train.data.loader import Feed, Loader
+from accel_train.data.order import Draw, Plan, Unreadable
+from accel_train.data.reader import ReadOptions, Way, is_read_anew
+from accel_train.errors import InputError, abridged
+from accel_train.runtime.console import warn
+from accel_train.runtime.processes import Processes
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a run wants its data read."""
+
+    plan: Plan
+    processes: Processes
+    options: ReadOptions
+    workers: int
+    channels_last: bool
+
+
+class Source:
+    """Every process must call the methods."""
+
+    notes: list[str]
+    """For the user, after the run's first line."""
+    needs_format_2: bool
+
+    def open(self, start_step: int, stop_step: int) -> Feed:
+        """This process's micro-batches for the steps that follow `start_step` finished ones."""
+        raise NotImplementedError
+
+    def figures(self, step: int) -> dict[str, float]:
+        """What the log says of the data after a step, such as the epoch."""
+        raise NotImplementedError
+
+    def state(self, step: int) -> JsonObject:
+        """What a checkpoint of this step must hold. The constructor takes it back."""
+        raise NotImplementedError
+
+
+class IndexedSource(Source):
+    """Its batches follow from the seed and the step. All that it remembers is which samples were unreadable."""
+
+    def __init__(self, dataset: IndexedDataset, loading: Loading, saved: JsonObject) -> None:
+        check_collates(dataset, loading.options.collate, is_training=True)
+        self._dataset, self._loading = dataset, loading
+        self._order = order_of(dataset, loading.plan.layout)
+        self._unreadable: set[int] = set(saved.get("unreadable", ()))
+        is_first_way = loading.options.way is Way.FIRST
+        self._wants_epochs = not is_first_way and has_hooks(dataset, "set_epoch")
+        self.needs_format_2 = isinstance(dataset, OrderedDataset) or (not is_first_way and is_read_anew(dataset))
+        self.notes = [f"warning: {text}" for text in _doubts(dataset, is_first_way)]
+
+    def open(self, start_step: int, stop_step: int) -> Feed:
+        loading = self._loading
+        draws = loading.plan.draws(self._order, start_step, stop_step, self._wants_epochs)
+        device = loading.processes.device
+        return Loader(self._dataset, draws, device, loading.workers, loading.channels_last, loading.options, self._note)
+
+    def figures(self, step: int) -> dict[str, float]:
+        position = step * self._loading.plan.batch_size
+        figures = {"epoch": position / len(self._dataset)}
+        figures |= {f"epoch/{name}": epochs for name, epochs in self._order.progress(position).items()}
+        if self._loading.options.max_unreadable:
+            figures["unreadable_samples"] = len(self._all_unreadable())
+        return figures
+
+    def state(self, step: int) -> JsonObject:
+        unreadable = self._all_unreadable()
+        return {"unreadable": sorted(unreadable)} if unreadable else {}
+
+    def _note(self, draw: Draw) -> None:
+        for sample in draw.unreadable:
+            self._note_one(sample)
+
+    def _note_one(self, unreadable: Unreadable) -> None:
+        if unreadable.sample in self._unreadable:
+            return
+        limit = self._loading.options.max_unreadable
+        if len(self._unreadable) >= limit:
+            raise InputError(f"{unreadable.message}. {self._too_many()}")
+        self._unreadable.add(unreadable.sample)
+        warn(f"{unreadable.message}. Another sample stands in for it ({len(self._unreadable)} of at most {limit}).")
+
+    def _all_unreadable(self) -> set[int]:
+        """Each process has counted only its own since this was last asked."""
+        if self._loading.options.max_unreadable:
+            self._unreadable = set().union(*self._loading.processes.gather(self._unreadable))
+            if len(self._unreadable) > self._loading.options.max_unreadable:
+                raise InputError(f"samples {abridged(sorted(self._unreadable))} are unreadable. {self._too_many()}")
+        return self._unreadable
+
+    def _too_many(self) -> str:
+        limit = self._loading.options.max_unreadable
+        return f"That makes more than max_unreadable_samples ({limit}). Mend the files, or raise it."
+
+
+def _doubts(dataset: IndexedDataset, is_first_way: bool) -> Iterator[str]:
+    if is_first_way and held_by(dataset):
+        yield "train_data holds a generator, which is not seeded in a run that began with release 0.1"
+    for outer in walk(dataset):
+        for inner in members(outer) if not isinstance(outer, OrderedDataset) else ():
+            if isinstance(inner, OrderedDataset) and members(inner):
+                around, kind = type(outer).__name__, type(inner).__name__
+                yield f"a {around} shuffles plainly, so the {kind} inside it has no effect. Put {kind} outside."

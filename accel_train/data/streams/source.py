@@ -1,0 +1,224 @@
+"""A stream as a run's source: full batches, and each sample once an epoch over all processes and workers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from accel_train.config.describing import JsonObject
+from accel_train.data.collating import Collator, MicroBatch
+from accel_train.data.hooks import call_seeded
+from accel_train.data.loader import Feed
+from accel_train.data.order import Turn
+from accel_train.data.seeds import seed_all
+from accel_train.data.sources import Loading, Source
+from accel_train.data.streams.cursor import Lap, Mark, has_state
+from accel_train.data.streams.readers import Epoch, InThisProcess, InWorkers, Position, compacted
+from accel_train.data.streams.traits import Traits, find_traits, is_one_shot, tell_rank
+from accel_train.errors import InputError, RunError
+
+
+class _Place(NamedTuple):
+    """Where this process stands in the stream."""
+
+    epoch: int
+    positions: list[Position]
+
+
+class StreamSource(Source):
+    """A stream that gives each process its own share is read by all, and one that runs dry is fed by the others until
+    the epoch ends. Any other stream is read by the main process alone, which deals its samples out.
+
+    `remembered_steps` says how far back a checkpoint may be asked for.
+    """
+
+    needs_format_2 = True
+
+    def __init__(
+        self,
+        stream: Iterable[Any],
+        loading: Loading,
+        saved: JsonObject,
+        step: int,
+        declared: str | None,
+        remembered_steps: int,
+    ) -> None:
+        self._stream, self._loading, self._processes, self._plan = stream, loading, loading.processes, loading.plan
+        self._collator = Collator(stream, loading.options.collate)
+        self._remembered_steps = remembered_steps
+        self.notes = []
+        workers = 0 if is_one_shot(stream) else loading.workers
+        tell_rank(stream, self._processes)
+        if saved and saved["processes"] == self._processes.count and declared is None:
+            self._traits = Traits(**saved["traits"])
+        else:
+            self._traits = find_traits(stream, declared, self._plan.seed, workers, self._processes)
+        self._is_shared = bool(self._traits.splits_by_process) and self._processes.count > 1
+        self._readers = max(1, workers) if self._traits.splits_by_worker else 1
+        self.has_lost_its_place = False
+        self._places = {step: self._saved_place(saved)}
+        self._has_workers = workers > 0 or self._readers > 1
+        self._epoch_number = self._places[step].epoch
+        self._epoch = Epoch()
+        if self._is_shared and self._plan.micro_batches < self._processes.count:
+            raise InputError(
+                "a stream that splits itself needs a micro-batch for each process. Lower micro_batch_size."
+            )
+        self.notes += self._describe()
+
+    def _saved_place(self, saved: JsonObject) -> _Place:
+        """A run keeps its number of readers, as each has its own place."""
+        if not saved:
+            return _Place(0, [Position()] * self._readers)
+        by_rank = [[Position(taken, Mark(*mark)) for taken, mark in rank] for rank in saved["positions"] if rank]
+        if len(by_rank) != (self._processes.count if self._is_shared else 1):
+            self.has_lost_its_place = True
+            return _Place(saved["epoch"] + 1, [Position()] * self._readers)
+        positions = by_rank[self._processes.rank if self._is_shared else 0]
+        self._readers = len(positions)
+        if behind := sum(position.taken for rank in by_rank for position in rank if position.mark.state is None):
+            self.notes.append(f"the stream is read forward over {behind:,} samples, to where the run was in this epoch")
+        return _Place(saved["epoch"], positions)
+
+    def _describe(self) -> list[str]:
+        traits, workers = self._traits, self._loading.workers
+        resumes = "from its state_dict()" if traits.uses_state else "by reading forward"
+        if has_state(self._stream) and not traits.uses_state:
+            resumes += ", as its state_dict() does not bring back the same samples"
+        if traits.is_repeatable is False:
+            limits = "Its order is random, so a resumed run, or one on another process count, sees other samples."
+        elif self._is_shared or self._readers > 1:
+            limits = "It splits itself, so another count of processes or workers sees other samples."
+        else:
+            limits = "Any process count sees the same samples."
+        if traits.is_repeatable is None:
+            limits += " A resumed run ends with the same bits if the stream gives the same samples each time."
+        elif traits.is_repeatable:
+            limits += " A resumed run ends with the same bits."
+        notes = [f"train_data is a stream, which resumes {resumes}. {limits} The other promises hold."]
+        if self._processes.count > 1 and not self._is_shared:
+            notes.append("the stream does not split itself among processes, so the main one reads it for all")
+        if workers > self._readers:
+            notes.append(
+                f"{self._readers * self._has_workers} of the {workers} workers read the stream. In a new run, all do "
+                "if it splits itself among them. Where that cannot be seen, set stream_splits."
+            )
+        if self._has_workers and hasattr(self._stream, "set_step"):
+            notes.append(
+                "warning: workers read a stream ahead of the steps, so its set_step is not called. Use workers: 0."
+            )
+        return notes
+
+    def open(self, start_step: int, stop_step: int) -> Feed:
+        batches = self._micro_batches(start_step, stop_step)
+        return Feed(batches, lambda: self._epoch.close(), self._processes.device, self._loading.channels_last)
+
+    def figures(self, step: int) -> dict[str, float]:
+        return {"epoch": self._places[step].epoch}
+
+    def state(self, step: int) -> JsonObject:
+        place = self._places[step]
+        mine = [[position.taken, list(position.mark)] for position in place.positions] if self._reads else []
+        positions = self._processes.gather(mine)
+        return {
+            "traits": self._traits._asdict(),
+            "processes": len(positions),
+            "epoch": place.epoch,
+            "positions": positions,
+        }
+
+    @property
+    def _reads(self) -> bool:
+        return self._is_shared or self._processes.is_main
+
+    def _micro_batches(self, start_step: int, stop_step: int) -> Iterator[MicroBatch]:
+        for step in range(start_step, stop_step):
+            if not self._has_workers and hasattr(self._stream, "set_step"):
+                call_seeded(self._stream, "set_step", step, self._plan.seed)
+            if step == start_step:
+                self._processes.together(lambda: self._begin_epoch(self._places[start_step]))
+            by_turn = self._own_share() if self._is_shared else self._dealt()
+            self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
+            self._places.pop(step - self._remembered_steps, None)
+            for turn, samples in zip(self._plan.turns, by_turn, strict=True):
+                yield self._collated(step, turn, samples)
+
+    def _collated(self, step: int, turn: Turn, samples: list[Any]) -> MicroBatch:
+        """Samples are known by their position in the run."""
+        first = self._plan.positions(step, turn.number).start
+        draw = self._plan.draw(step, turn, list(range(first, first + len(samples))))
+        seed_all(draw.collate_seed)
+        batch = self._collator.collate(samples, draw)
+        if not batch.draw.indices:
+            raise InputError("collate dropped all of a micro-batch. Leave unreadable samples out in the stream itself.")
+        return batch
+
+    def _begin_epoch(self, place: _Place) -> None:
+        self._epoch.close()
+        self._epoch_number = place.epoch
+        lap = Lap(self._plan.seed, place.epoch, (self._processes.rank,), self._traits.uses_state)
+        if self._reads and self._has_workers:
+            self._epoch = InWorkers(self._stream, lap, place.positions)
+        elif self._reads:
+            self._epoch = InThisProcess(self._stream, lap, *place.positions)
+
+    def _next_epoch(self, had_samples: bool) -> None:
+        if not had_samples and self._epoch_number == 0:
+            raise InputError("train_data is empty. Check its files or split.")
+        if not had_samples:
+            raise RunError(
+                "the stream has ended, and does not begin again. "
+                "Pass an object whose __iter__ starts afresh, or lower steps."
+            )
+        self._begin_epoch(_Place(self._epoch_number + 1, [Position()] * self._readers))
+
+    def _has_given_samples(self) -> bool:
+        return any(position.taken for position in self._epoch.positions())
+
+    def _dealt(self) -> list[list[Any]]:
+        """The main process reads the batch, and sends each process its micro-batches."""
+        plan, dealt = self._plan, []
+
+        def read() -> int:
+            samples = self._epoch.take(plan.batch_size)
+            while len(samples) < plan.batch_size:
+                self._next_epoch(self._has_given_samples())
+                samples += self._epoch.take(plan.batch_size - len(samples))
+            for rank in range(self._processes.count):
+                dealt.append([[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.turns_of(rank)])
+            return self._epoch_number
+
+        self._epoch_number = self._processes.on_main(read)
+        return self._processes.scatter([compacted(share) for share in dealt] if len(dealt) > 1 else dealt)
+
+    def _own_share(self) -> list[list[Any]]:
+        sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.turns if not turn.is_padding]
+        samples = iter(self._filled(sum(sizes)))
+        by_turn = [list(itertools.islice(samples, size)) for size in sizes]
+        return by_turn + by_turn[:1] * (len(self._plan.turns) - len(sizes))
+
+    def _filled(self, quota: int) -> list[Any]:
+        """This many samples: its own while they last, then those of other processes, and then the next epoch's."""
+        processes = self._processes
+        mine: list[Any] = []
+
+        def top_up() -> int:
+            mine.extend(self._epoch.take(quota - len(mine)))
+            return quota - len(mine)
+
+        while any(lacking := processes.together(top_up)):
+            givers = [rank for rank, count in enumerate(lacking) if count == 0]
+            while sum(lacking) and givers:
+                asked = {rank: len(range(sum(lacking))[n :: len(givers)]) for n, rank in enumerate(givers)}
+                gifts = processes.together(lambda: compacted(self._epoch.take(asked.get(processes.rank, 0))))  # noqa: B023
+                givers = [rank for rank in givers if len(gifts[rank]) == asked[rank]]
+                pool = itertools.chain(*gifts)
+                shares = [list(itertools.islice(pool, count)) for count in lacking]
+                lacking = [count - len(share) for count, share in zip(lacking, shares, strict=True)]
+                mine.extend(shares[processes.rank])
+            if not sum(lacking):
+                break
+            had_samples = any(processes.gather(self._has_given_samples()))
+            processes.together(lambda: self._next_epoch(had_samples))  # noqa: B023
+        return mine

@@ -1,0 +1,276 @@
+"""Datasets that can only be iterated over: our own kinds, and those of datasets, webdataset and litdata."""
+
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from orders import Seeing, from_row, from_tar, point, seen, write_parquets, write_tars
+from ranks import Job, on_ranks
+from torch.utils.data import get_worker_info
+from toys import Regression, assert_same_run, fit, rows, saved
+
+import accel_train as at
+
+SLOW = pytest.mark.slow
+LENGTH = 96
+SETTINGS = {"batch_size": 12, "micro_batch_size": 3, "log_every": 3}
+
+
+class Counting:
+    """Knows nothing of processes or workers."""
+
+    def numbers(self):
+        return range(LENGTH)
+
+    def __iter__(self):
+        return map(point, self.numbers())
+
+
+class ByWorker(Counting):
+    def numbers(self):
+        info = get_worker_info()
+        return range(LENGTH)[info.id :: info.num_workers] if info else range(LENGTH)
+
+
+class Uneven(Counting):
+    """Splits among both, and leaves the later processes and workers far less."""
+
+    def numbers(self):
+        numbers, info = range(LENGTH), get_worker_info()
+        for position, count in [
+            (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))),
+            (info.id, info.num_workers) if info else (0, 1),
+        ]:
+            bounds = [0, *(len(numbers) * (count + n + 1) // (2 * count + 1) for n in range(1, count)), len(numbers)]
+            numbers = numbers[bounds[position] : bounds[position + 1]]
+        return numbers
+
+
+class Stateful(Counting):
+    next = 0
+
+    def __iter__(self):
+        while self.next < LENGTH:
+            self.next += 1
+            with open("reads", "a") as file:
+                file.write(".")
+            yield point(self.next - 1)
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": torch.tensor(self.next)}
+
+    def load_state_dict(self, state):
+        self.next = int(state["next"])
+
+
+class Unruly(Counting):
+    def numbers(self):
+        return random.SystemRandom().sample(range(LENGTH), LENGTH)
+
+
+def hugging_face(split=False, shuffle=False):
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+
+    files = sorted(map(str, Path("data").absolute().glob("*.parquet")))
+    stream = (
+        datasets.Dataset.from_parquet(files, cache_dir="hf").to_iterable_dataset(num_shards=4).select_columns("index")
+    )
+    stream = stream.shuffle(seed=0, buffer_size=10) if shuffle else stream
+    if split:
+        stream = split_dataset_by_node(stream, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    return stream.map(from_row).with_format("torch")
+
+
+def web(shuffle=False):
+    import webdataset
+
+    files = sorted(map(str, Path("data").glob("*.tar")))
+    stream = webdataset.WebDataset(files, shardshuffle=100 if shuffle else False, nodesplitter=webdataset.split_by_node)
+    return (stream.shuffle(20) if shuffle else stream).map(from_tar)
+
+
+def lit():
+    import litdata
+
+    class Lit(litdata.StreamingDataset):
+        def __getitem__(self, index):
+            return from_row(super().__getitem__(index))
+
+    return Lit("lit", drop_last=False)
+
+
+def write_files():
+    from litdata.streaming import Cache
+
+    write_tars([30, 18, 30, 18]), write_parquets([48, 48])
+    cache = Cache("lit", chunk_size=12)
+    for index in range(LENGTH):
+        cache[index] = {"index": index}
+    cache.done(), cache.merge()
+    hugging_face()  # which fills its cache
+
+
+REPEATABLE = {
+    "plain": Counting,
+    "by worker": ByWorker,
+    "uneven": Uneven,
+    "stateful": Stateful,
+    "hugging face": hugging_face,
+    "hugging face, split": lambda: hugging_face(split=True),
+    "hugging face, shuffled": lambda: hugging_face(shuffle=True),
+    "webdataset": web,
+    "litdata": lit,
+}
+STREAMS = REPEATABLE | {"webdataset, shuffled": lambda: web(shuffle=True)}
+
+
+def two_epochs_of_each(workers):
+    streams = {name: make() for name, make in STREAMS.items()}  # as in a script, before the processes have met
+    return {name: seen(data, run_dir=name, steps=16, workers=workers, **SETTINGS) for name, data in streams.items()}
+
+
+@pytest.mark.parametrize(("count", "workers"), [pytest.param(1, 2, marks=SLOW), pytest.param(2, 0, marks=SLOW), (2, 2)])
+def test_each_sample_comes_once_an_epoch(count, workers):
+    write_files()
+    by_rank = on_ranks(count, two_epochs_of_each, workers)
+    half = LENGTH // count
+    for name in STREAMS:
+        for epoch in (slice(half), slice(half, None)):
+            assert sorted(index for rank in by_rank for index in rank[name][epoch]) == list(range(LENGTH)), name
+        assert rows(name)[-1]["train/epoch"] == 1
+
+
+def broken_and_unbroken(names, workers):
+    for name in names:
+        for run_dir, stop in [("unbroken", None), ("run", 3), ("run", 8), ("run", 10), ("run", None)]:
+            fit(
+                Seeing(dropout=0.2),
+                STREAMS[name](),
+                run_dir=f"{name}-{run_dir}",
+                steps=12,
+                stop_after=stop,
+                workers=workers,
+                **SETTINGS,
+            )
+
+
+@pytest.mark.parametrize(("count", "workers"), [(1, 0), pytest.param(2, 2, marks=SLOW)])
+def test_a_resumed_run_ends_with_the_same_bits(count, workers):
+    write_files()
+    job = Job(broken_and_unbroken, list(REPEATABLE), workers, count=count)
+    job.results()
+    for name in REPEATABLE:
+        assert_same_run(f"{name}-run", f"{name}-unbroken")
+    assert "other samples than before" not in job.output and "is read forward over 36 samples" in job.output
+
+
+def test_a_state_dict_spares_reading_forward(capsys):
+    fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
+    assert (
+        "resumes from its state_dict(). Any process count sees the same samples. A resumed run ends with the same bits."
+        in capsys.readouterr().err
+    )
+    Path("reads").unlink()
+    assert seen(Stateful(), steps=7, **SETTINGS) == list(range(72, 84))
+    assert len(Path("reads").read_text()) == 12
+
+
+def to_step(kind, run_dir, stop, settings=None):
+    return seen(kind(), run_dir=run_dir, steps=11, stop_after=stop, batch_size=11, micro_batch_size=3, **settings or {})
+
+
+def continue_counting(stop):
+    return to_step(Counting, "moved", stop)
+
+
+def test_a_stream_that_does_not_split_itself_moves_between_process_counts():
+    on_ranks(3, continue_counting, 4), continue_counting(6), on_ranks(2, continue_counting, None)
+    assert to_step(Counting, "alone", None) == [position % LENGTH for position in range(121)]
+    torch.testing.assert_close(saved("moved"), saved("alone"))
+
+
+def start_uneven():
+    to_step(Uneven, "run", 2)
+
+
+def test_one_that_does_needs_permission_for_that(capsys):
+    on_ranks(2, start_uneven)
+    with pytest.raises(ValueError, match=r"their number has changed.*allow_changes"):
+        to_step(Uneven, "run", None)
+    assert to_step(Uneven, "run", 3, {"allow_changes": True}) == list(range(11))
+    assert "rest of its epoch is passed over" in capsys.readouterr().err
+
+
+def unruly(splits):
+    return seen(Unruly(), steps=8, stream_splits=splits, **SETTINGS)
+
+
+def test_where_the_split_cannot_be_known_the_user_is_asked():
+    job = Job(unruly, None, count=2)
+    assert job.exit_codes() == [1, 1] and "Set stream_splits" in job.output and not Path("run").exists()
+    assert Counter(index for rank in on_ranks(2, unruly, "none") for index in rank) == Counter(range(LENGTH))
+
+
+def test_a_random_stream_gets_one_worker_and_says_what_does_not_hold(capsys):
+    assert sorted(seen(Unruly(), steps=9, stop_after=8, workers=2, **SETTINGS)) == list(range(LENGTH))
+    said = capsys.readouterr().err
+    assert "Its order is random" in said and "1 of the 2 workers" in said
+    fit(Seeing(), Unruly(), steps=9, **SETTINGS)
+    assert "other samples than before" in capsys.readouterr().err
+
+
+def test_a_generator_trains_until_it_is_used_up_and_nothing_is_lost():
+    task = Seeing()
+    with pytest.raises(at.RunError, match="does not begin again"):
+        fit(task, iter(Counting()), steps=100, workers=2, **SETTINGS)
+    assert [index for batch in task.seen for index in batch] == list(range(LENGTH)) and at.Run("run").step == 8
+
+
+class Told(Counting):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def set_step(self, step):
+        self.step = step
+
+    def __iter__(self):
+        return (point(0) | {"index": torch.tensor([self.epoch, self.step])} for _ in range(10))
+
+
+def test_a_stream_is_told_the_epoch_and_the_step():
+    assert seen(Told(), steps=4) == [[position // 10, position // 8] for position in range(32)]
+
+
+class Poisoned(Counting):
+    def __iter__(self):
+        return (
+            sample | {"x": sample["x"] * (torch.nan if 24 <= sample["index"] < 48 else 1)}
+            for sample in super().__iter__()
+        )
+
+
+def test_the_place_goes_back_with_a_run_that_too_many_failures_stop():
+    with pytest.raises(at.RunError, match="2 in a row"):
+        fit(Seeing(), Poisoned(), max_nonfinite_steps=2, batch_size=12, log_every=6)
+    assert seen(Counting(), batch_size=12) == list(range(24, 72))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"epochs": 1}, "Give steps"),
+        ({"lr": at.Cosine(0.1, warmup_epochs=1)}, "warm-up in steps"),
+        ({"micro_batch_size": "auto"}, "Give a number"),
+        ({"max_unreadable_samples": 1}, "in the stream itself"),
+        ({"val_data": Counting()}, r"list\(stream\)"),
+        ({"data": iter([])}, "is empty"),
+    ],
+)
+def test_what_a_stream_cannot_do_is_named(settings, message):
+    with pytest.raises(at.InputError, match=message):
+        fit(Regression(), **{"data": Counting()} | settings)
