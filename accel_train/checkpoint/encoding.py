@@ -21,7 +21,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {"$sparse": encode(entries, path, tensors)}
     if isinstance(value, Tensor):
         tensors[path] = value.detach()
-        return {"$tensor": path}
+        return {"$tensor": path} | _layout(value)
     if isinstance(value, np.ndarray):
         tensors[path] = torch.from_numpy(value.copy())
         return {"$array": path}
@@ -46,11 +46,22 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     raise InputError(f"cannot save {path}, a {type(value).__name__}. Keep state in tensors, numbers, text and lists.")
 
 
+def _layout(tensor: Tensor) -> dict[str, list[int]]:
+    """A product with a transposed matrix rounds differently, and SOAP's eigenvectors are stored that way."""
+    is_usual = tensor.layout != torch.strided or tensor.is_contiguous()
+    if is_usual or tensor.is_contiguous(memory_format=torch.channels_last):  # which follows from the parameter's
+        return {}
+    return {"dim_order": list(tensor.dim_order())}
+
+
 def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     """The inverse of `encode`."""
     if isinstance(value, list):
         return [decode(item, tensors) for item in value]
     match value:
+        case {"$tensor": name, "dim_order": order}:
+            stored = tensors[name]
+            return torch.empty_permuted(stored.shape, order, dtype=stored.dtype, device=stored.device).copy_(stored)
         case {"$tensor": name}:
             return tensors[name].clone()
         case {"$sparse": entries}:

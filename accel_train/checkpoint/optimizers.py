@@ -18,7 +18,7 @@ from accel_train.errors import InputError, abridged
 from accel_train.optim.wrappers import layers, parameters_of
 from accel_train.runtime.names import named_parameters
 from accel_train.runtime.nested import map_tensors
-from accel_train.runtime.sharding import sharded_like
+from accel_train.runtime.sharding import is_sharded, sharded_like
 
 StateDict = dict[Any, Any]
 
@@ -126,10 +126,11 @@ def restore_optimizer(
 
 
 def placed(state: dict[str, Any], parameter: Tensor, counts_on_host: bool) -> dict[str, Any]:
-    """One parameter's state, on its device and in its layout."""
+    """One parameter's state, on its device and in its layout. A fused optimizer does not count on the host."""
+    may_keep_layout = counts_on_host and not is_sharded(parameter)
 
     def place(tensor: Tensor) -> Tensor:
-        if tensor.shape != parameter.shape or tensor.is_sparse:
+        if tensor.shape != parameter.shape or tensor.is_sparse or (may_keep_layout and not tensor.is_contiguous()):
             return tensor.to(parameter.device)
         # Fused kernels walk a parameter and its moments through memory together, so their layouts must agree.
         return torch.empty_like(parameter, dtype=tensor.dtype).copy_(sharded_like(tensor, parameter))

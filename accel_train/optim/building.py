@@ -14,7 +14,7 @@ from accel_train.config.settings import TrainConfig
 from accel_train.config.specs import import_class
 from accel_train.errors import InputError, abridged
 from accel_train.optim.groups import ParameterGroups, parameter_groups
-from accel_train.optim.wrappers import parameters_of
+from accel_train.optim.wrappers import defaults_of, parameters_of
 from accel_train.runtime.names import named_parameters
 
 _CAN_FUSE = {"cpu", "cuda", "xpu"}
@@ -53,7 +53,7 @@ def doubts_about(optimizer: Optimizer, module: nn.Module, config: TrainConfig) -
     if left_out := [name for name, p in named_parameters(module).items() if p.requires_grad and p not in held]:
         doubts.append(f"the optimizer does not hold {abridged(left_out)}, which will not train. Freeze or add them.")
     for key in _SET_BY_CONFIG:
-        wanted, default = getattr(config, key), optimizer.defaults.get(key)
+        wanted, default = getattr(config, key), defaults_of(optimizer).get(key)
         values = {float(group[key]) for group in optimizer.param_groups if group.get(key)}
         has_own = bool(values - {default})
         reference = default if default in values else max(values, default=None)
@@ -88,7 +88,7 @@ def _chosen_by_function(optimizer: Optimizer, config: TrainConfig) -> dict[str, 
     usual = {name: parameter.default for name, parameter in inspect.signature(type(optimizer)).parameters.items()}
     return {
         key: value
-        for key, value in optimizer.defaults.items()
+        for key, value in getattr(optimizer, "defaults", {}).items()
         if key in _SET_BY_CONFIG and value != usual.get(key) and not callable(getattr(config, key))
     }
 

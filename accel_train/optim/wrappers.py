@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
@@ -21,8 +21,18 @@ def layers(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and each one that it wraps, from the outside in."""
     found = [optimizer]
     for layer in found:
-        found += [value for value in vars(layer).values() if isinstance(value, Optimizer) and value not in found]
+        found += [value for value in vars(layer).values() if _is_optimizer(value) and value not in found]
     return found
+
+
+def _is_optimizer(value: object) -> bool:
+    """Some wrappers, such as schedule-free's, only behave like one."""
+    return isinstance(value, Optimizer) or all(hasattr(type(value), name) for name in ("step", "param_groups"))
+
+
+def defaults_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Those of the outermost layer that has any."""
+    return next((layer.defaults for layer in layers(optimizer) if hasattr(layer, "defaults")), {})
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -58,7 +68,9 @@ class Modes:
 
     @torch.no_grad()
     def to_average(self) -> None:
-        if self._switch is not None and not self._training_weights:
+        if self._switch is None or self._training_weights:
+            return
+        if any(layer.state for layer in layers(self._optimizer)):  # before its first update, there is no average
             self._training_weights = [parameter.clone() for parameter in parameters_of(self._optimizer)]
             self._switch.eval()
 
