@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.attributes import put_back
-from accel_train.runtime.buffers import has_same_form
-from accel_train.runtime.compat import EXTRA_STATE, has_load_hooks
+from accel_train.runtime.buffers import has_same_form, is_dense, writable
+from accel_train.runtime.compat import EXTRA_STATE, has_load_hooks, own_buffers
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import lineage, named_tensors, plain_namer, plain_state
 from accel_train.runtime.sharding import is_sharded, sharded_like
@@ -96,11 +96,67 @@ def copy_into(module: nn.Module, values: Mapping[str, Any]) -> None:
     shards = {
         name: sharded_like(values[name], current[name]) for name in values if isinstance(current.get(name), Tensor)
     }
-    result = module.load_state_dict(_as_state_dict(module, {**current, **values, **shards}), strict=False)
+    with _broadcasts_spelt_out(module):
+        result = module.load_state_dict(_as_state_dict(module, {**current, **values, **shards}), strict=False)
     if result is not None and result.unexpected_keys:
         raise InputError(f"the module does not take {abridged(result.unexpected_keys)}, which its own state dict has")
     if empty := [name for name, tensor in named_tensors(module).items() if tensor.is_meta]:
         warn(f"{abridged(empty)} are still on the meta device, with no values. Build or load them too.")
+
+
+@contextlib.contextmanager
+def _broadcasts_spelt_out(module: nn.Module) -> Iterator[None]:
+    """torch cannot copy into a broadcast view. It becomes one again afterwards, if its new values allow that."""
+    views = {buffer: buffer.data for buffer in module.buffers() if is_dense(buffer) and 0 in buffer.stride()}
+    for buffer, view in views.items():
+        buffer.data = view.contiguous()
+    try:
+        yield
+    finally:
+        for buffer, view in views.items():
+            if not has_same_form(buffer, view):
+                continue
+            memory = writable(view)
+            values = buffer[tuple(map(slice, memory.shape))]
+            if torch.equal(values.expand_as(buffer), buffer):
+                memory.copy_(values)
+                buffer.data = view
+
+
+def reformed_buffers(module: nn.Module, comparison: Comparison, parameters: Collection[str]) -> list[str]:
+    """Those of the values that look like buffers that have appeared, grown or turned to floats since it was built."""
+    owners, names = _owners(module), []
+    for name, value in comparison.values.items():
+        path, _, own_name = name.rpartition(".")
+        if name in parameters or path not in owners or not isinstance(value, Tensor) or name.endswith(EXTRA_STATE):
+            continue
+        built = comparison.expected.get(name)
+        if built is None:
+            is_reformed = getattr(owners[path], own_name, None) is None
+        elif own_name in own_buffers(owners[path]):
+            has_turned_to_floats = value.is_floating_point() and not built.is_floating_point()
+            is_reformed = has_turned_to_floats or comparison.differs_in_shape(name)
+        else:
+            is_reformed = False
+        if is_reformed:
+            names.append(name)
+    return names
+
+
+def register_buffers(module: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Make copies of these values its buffers, by plain name, on the device of its weights."""
+    owners, device = _owners(module), next(module.parameters(), torch.empty(0)).device
+    for name, value in values.items():
+        path, _, own_name = name.rpartition(".")
+        if own_name not in own_buffers(owners[path]):
+            vars(owners[path]).pop(own_name, None)  # a plain None that stood in for it
+        owners[path].register_buffer(own_name, value.to("cpu" if device.type == "meta" else device, copy=True))
+
+
+def _owners(module: nn.Module) -> dict[str, nn.Module]:
+    """By plain name. Where a wrapper and the module inside it share one, it is the inner one's."""
+    plain = plain_namer(module)
+    return {plain(path): owner for path, owner in module.named_modules(remove_duplicate=False)}
 
 
 def materialize(module: nn.Module, names: Collection[str]) -> None:

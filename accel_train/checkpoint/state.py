@@ -13,7 +13,7 @@ from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.helpers import collect_helpers, restore_helpers
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
-from accel_train.checkpoint.modules import compare, copy_into
+from accel_train.checkpoint.modules import compare, copy_into, reformed_buffers, register_buffers
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
 from accel_train.config.describing import describe
 from accel_train.errors import InputError, abridged
@@ -89,9 +89,16 @@ def module_state(contents: Contents) -> dict[str, Any]:
 
 
 def restore_module(contents: Contents, module: nn.Module) -> list[str]:
-    """Load all of the module's state, or fail without changing any. Returns warnings about its helpers."""
+    """Load all of the module's state, or fail without changing any. Returns warnings for the user.
+
+    The very Task that was saved also takes the buffers that training has added or resized.
+    """
+    manifest, task = contents.manifest, unwrap(module)
     comparison = compare(module, module_state(contents))
     saved, expected = comparison
+    is_same_task = isinstance(task, Task) and describe(task) == manifest.task
+    reformed = reformed_buffers(module, comparison, set(manifest.parameters)) if is_same_task else []
+    expected.update({name: saved[name] for name in reformed})
     problems = {
         "it lacks": [name for name in expected if name not in saved and not name.endswith(EXTRA_STATE)],
         "it also has": [name for name in saved if name not in expected],
@@ -103,5 +110,9 @@ def restore_module(contents: Contents, module: nn.Module) -> list[str]:
             "To take the weights that do fit, start a new run with load_weights and strict: false."
         )
     del comparison, expected  # a tensor on the meta device cannot be filled while it has aliases
+    register_buffers(module, {name: saved[name] for name in reformed})
     copy_into(module, saved)
-    return restore_helpers(contents.manifest.helpers, contents.tensors[EXTRA], module)
+    warnings = restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
+    if reformed:
+        warnings.append(f"the buffers {abridged(reformed)} take the checkpoint's form, and not that of a new Task")
+    return warnings
