@@ -52,8 +52,12 @@ class RunFolder:
         return self.checkpoint_dir / folder_name(step)
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first, whole or not."""
-        found = {step_of(path): path for path in self.checkpoint_dir.glob("step-*") if path.is_dir()}
+        """By step, oldest first, whole or not. One that was moved aside counts until its replacement is there."""
+        if not self.checkpoint_dir.is_dir():
+            return {}
+        with os.scandir(self.checkpoint_dir) as entries:  # one look, as a live run may prune before a second
+            names = sorted(entry.name for entry in entries if entry.is_dir())  # a name with a dot gives way
+        found = {step_of(Path(name.removeprefix(REPLACED))): self.checkpoint_dir / name for name in names}
         return {step: found[step] for step in sorted(step for step in found if step is not None)}
 
     def set_aside(self) -> list[Path]:

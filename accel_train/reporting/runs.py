@@ -75,14 +75,13 @@ class Run(Tabular):
         return retrying(self._find_best)
 
     def _find_best(self) -> Path | None:
-        last = self.last_checkpoint
-        if last is None:
+        checkpoints = self._folder.checkpoints()
+        if not checkpoints:
             return None
+        last = checkpoints[max(checkpoints)]
         with format.noticing_deletion(last):
             best = format.read_manifest(last).best
-        if best is not None and best.step not in self._folder.checkpoints() and self.last_checkpoint != last:
-            raise format.Vanished(f"the best checkpoint of {self.run_dir} was replaced meanwhile. Try again.")
-        return self._folder.checkpoints().get(best.step) if best else None
+        return checkpoints.get(best.step) if best else None
 
     def plot(self, keys: str | Sequence[str] | None = None) -> Figure:
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""

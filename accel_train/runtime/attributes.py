@@ -106,7 +106,7 @@ def _undoers(value: Any, depth: int = _DEPTH) -> Iterator[Callable[[], object]]:
             yield partial(np.copyto, value, value.copy())
     elif isinstance(value, random.Random):
         yield partial(value.setstate, value.getstate())
-    elif isinstance(value, np.random.RandomState):
+    elif isinstance(value, np.random.RandomState | torch.Generator):
         yield partial(value.set_state, value.get_state())
     elif isinstance(value, np.random.Generator):
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)

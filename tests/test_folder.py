@@ -1,0 +1,123 @@
+"""A run's folder: checkpoints that will not go or have gone, and readers of a run that is live."""
+
+import itertools
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from plain import PAIRS, supervised
+from ranks import Job
+from toys import assert_same_run, fit, rows, saved_steps, trainer
+
+import accel_train as at
+from accel_train.cli import main
+
+OFTEN = {"steps": 8, "save_every": 1, "keep": 2}
+
+
+def test_a_checkpoint_that_was_moved_and_linked_back_loses_only_its_link():
+    fit(supervised(), PAIRS, stop_after=2, **OFTEN)
+    old = Path("run/checkpoints/step-00000001")
+    old.symlink_to(old.rename("archive").absolute())
+    for stop in (5, None):
+        fit(supervised(), PAIRS, stop_after=stop, **OFTEN)
+    assert sorted(os.listdir("run/checkpoints")) == ["step-00000007", "step-00000008"]
+    assert at.load_checkpoint("archive", supervised()).step == 1
+
+
+def train_without_permission(refused_event):
+    """By an audit hook, since a file's mode does not stop root."""
+
+    def refuse(event, args):
+        if event == refused_event and "step-00000001" in str(args[0]) and "writing" not in str(args[0]):
+            raise PermissionError(13, "Permission denied")
+
+    sys.addaudithook(refuse)
+    for stop in (4, 6, None):
+        fit(supervised(), PAIRS, stop_after=stop, **OFTEN)
+
+
+@pytest.mark.parametrize("refused_event", ["os.rename", "shutil.rmtree"])
+def test_a_checkpoint_that_cannot_be_deleted_is_warned_of_once_and_blocks_nothing(refused_event):
+    job = Job(train_without_permission, refused_event)
+    job.results()
+    assert job.output.count("could not delete") == 1
+    assert [step for step in saved_steps() if step > 1] == [7, 8]
+
+
+@pytest.mark.parametrize("how", ["deleted", "empty", "not mounted", "deleted, with no marker"])
+def test_missing_checkpoints_beside_a_log_are_refused_and_the_log_stays(how):
+    fit(supervised(), PAIRS, stop_after=4, log_every=1, **OFTEN)
+    before, folder = rows(), Path("run/checkpoints")
+    folder.rename("elsewhere")
+    if how == "empty":
+        folder.mkdir()
+    elif how == "not mounted":
+        folder.symlink_to(Path("nowhere").absolute())
+    elif how == "deleted, with no marker":
+        Path("run/.accel_train.saved").unlink()
+    with pytest.raises(at.InputError, match="goes up to step 4, but the run's checkpoints are missing"):
+        fit(supervised(), PAIRS, log_every=1, **OFTEN)
+    assert rows() == before
+
+
+def be_killed_before_saving():
+    for step in trainer(supervised(), PAIRS, log_every=1).steps():
+        if step == 3:
+            os._exit(1)
+
+
+def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again_and_keeps_its_old_log():
+    Job(be_killed_before_saving).exit_codes()
+    before = Path("run/metrics.jsonl").read_text()
+    for run_dir in ("run", "unbroken"):
+        fit(supervised(), PAIRS, run_dir=run_dir, log_every=1)
+    assert_same_run("run", "unbroken")
+    assert Path("run/metrics-before-restart.jsonl").read_text() == before
+
+
+READERS = {
+    "load": lambda: at.load("run", supervised()),
+    "load the best": lambda: at.load("run", supervised(), best=True),
+    "load_checkpoint": lambda: at.load_checkpoint("run", supervised(), missing_ok=True).path.name,
+    "load_weights": lambda: at.load_weights(supervised(), "run"),
+    "best_checkpoint": lambda: at.Run("run").best_checkpoint.name,
+    "inspect": lambda: main(["inspect", "run"]) == 0,
+    "export": lambda: main(["export", "run", "out.safetensors"]) == 0,
+}
+
+
+def read_while_pruning():
+    """Just before a reader's n-th look at a file, the run saves its next step and prunes the last."""
+    settings = {"steps": 2, "keep": None, "eval_every": 1, "best_metric": "val/loss", "optimizer": "SGD"}
+    fit(supervised(), PAIRS, PAIRS, run_dir="whole", batch_size=16, **settings)
+    countdown = 0
+
+    def audit(event, args):
+        nonlocal countdown
+        if event in ("open", "os.scandir", "os.listdir") and "checkpoints" in str(args[0]) and countdown:
+            countdown -= 1
+            if not countdown:
+                os.rename("run/next", "run/checkpoints/step-00000002")
+                shutil.rmtree("run/checkpoints/step-00000001")
+
+    sys.addaudithook(audit)
+    for name, read in READERS.items():
+        for point in itertools.count(1):
+            shutil.rmtree("run", ignore_errors=True)
+            shutil.copytree("whole", "run")
+            os.rename("run/checkpoints/step-00000002", "run/next")
+            countdown = point
+            assert read(), (name, point)
+            was_in_time, countdown = countdown == 0, 0
+            if not was_in_time:
+                break
+        assert point > 2, name
+
+
+def test_readers_of_a_live_run_retry_when_a_checkpoint_is_pruned_under_them():
+    job = Job(read_while_pruning)
+    job.results()
+    assert "damaged" not in job.output.lower()
