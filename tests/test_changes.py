@@ -1,0 +1,139 @@
+"""What has changed between two starts of a run is noticed, and never costs the best checkpoint."""
+
+import argparse
+import dataclasses
+import functools
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import torch
+from plain import PAIRS, X, Y, mlp, seeded, supervised
+from torch import nn
+from torch.utils.data import ConcatDataset, TensorDataset, random_split
+from toys import assert_same_run, fit, saved_steps
+
+import accel_train as at
+
+
+class Given(at.Task):
+    def __init__(self, argument):
+        super().__init__()
+        self.net = seeded()
+
+    def predict(self, batch):
+        return self.net(batch[0])
+
+    def loss(self, outputs, batch):
+        return nn.functional.mse_loss(outputs, batch[1])
+
+
+@dataclasses.dataclass
+class Options:
+    weights: torch.Tensor
+
+
+ARGUMENTS = {
+    "list": lambda value: [value],
+    "tensor": lambda value: torch.tensor([value]),
+    "bf16 tensor": lambda value: torch.tensor([value], dtype=torch.bfloat16),
+    "array": lambda value: np.array([value]),
+    "dict by number": lambda value: {0: value},
+    "dict by tuple": lambda value: {(0, 1): torch.tensor(value)},
+    "dict by text": lambda value: {"cat": np.array([value])},
+    "set": lambda value: {value, "text"},
+    "dataclass": lambda value: Options(torch.tensor([value])),
+    "namespace": lambda value: argparse.Namespace(weights=torch.tensor([value])),
+    "loss module": lambda value: nn.CrossEntropyLoss(torch.tensor([value, 1.0])),
+    "partial": lambda value: functools.partial(nn.functional.cross_entropy, weight=torch.tensor([value, 1.0])),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_changed_argument_is_refused_and_an_equal_one_is_not(name):
+    make = ARGUMENTS[name]
+    fit(Given(make(1.0)), PAIRS, stop_after=1)
+    with pytest.raises(at.InputError, match=r"task\.argument"):
+        fit(Given(make(9.0)), PAIRS)
+    assert fit(Given(make(1.0)), PAIRS, stop_after=2).step == 2
+    assert fit(Given(make(9.0)), PAIRS, allow_changes=["task.argument"]).step == 6
+
+
+def test_changed_class_weights_of_a_loss_module_are_never_silent(capsys):
+    def task(weight):
+        return seeded(lambda: at.Supervised(mlp(), nn.CrossEntropyLoss(torch.tensor([weight, 1.0]))))
+
+    fit(task(1.0), PAIRS, stop_after=1)
+    fit(task(9.0), PAIRS)
+    assert "task.loss_fn holds other values than before" in capsys.readouterr().err
+
+
+def split(seed):
+    return random_split(PAIRS, [12, 4], torch.Generator().manual_seed(seed))[0]
+
+
+class Transformed:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, Transformed, lambda data: ConcatDataset([PAIRS, data])])
+def test_another_random_split_is_refused(wrap):
+    fit(supervised(), wrap(split(1)), stop_after=2)
+    with pytest.raises(at.InputError, match="Subset of other samples"):
+        fit(supervised(), wrap(split(2)))
+    assert fit(supervised(), wrap(split(1))).step == 6
+
+
+BEST = {"steps": 8, "batch_size": 16, "optimizer": "SGD", "eval_every": 2, "save_every": 1, "keep": 1}
+
+
+@pytest.mark.parametrize(
+    "harder", [TensorDataset(X[:9], Y[:9] + 3), TensorDataset(X, Y + 3)], ids=["shorter", "as long"]
+)
+def test_a_best_score_on_other_val_data_no_longer_counts_but_keeps_its_checkpoint(harder, capsys):
+    fit(supervised(), PAIRS, PAIRS, best_metric="val/loss", stop_after=4, **BEST)
+    run = fit(supervised(), PAIRS, harder, best_metric="val/loss", **BEST)
+    assert run.best_checkpoint == run.last_checkpoint
+    assert saved_steps() == [4, 8]
+    assert "no longer counts as the best" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("between", [{}, {"best_metric": "val/loss", "best_mode": "min"}], ids=["no rule", "another"])
+def test_a_resume_never_prunes_the_best_checkpoint(between):
+    worst = {"best_metric": "val/loss", "best_mode": "max"}
+    fit(supervised(), PAIRS, PAIRS, stop_after=3, **worst, **BEST)
+    fit(supervised(), PAIRS, PAIRS, stop_after=6, **between, **BEST)
+    assert saved_steps() == [2, 6]
+    assert fit(supervised(), PAIRS, PAIRS, **worst, **BEST).best_checkpoint.name == "step-00000002"
+
+
+def without_the_new_entries(value):
+    if not isinstance(value, dict):
+        return value
+    new = {"$contents", "indices", "data", "reading"}
+    return {key: without_the_new_entries(item) for key, item in value.items() if key not in new}
+
+
+def test_a_run_that_was_stored_before_these_checks_continues(capsys):
+    def train(**settings):
+        return fit(Given(torch.ones(2)), split(1), PAIRS, best_metric="val/loss", **settings, **BEST)
+
+    path = train(stop_after=4).last_checkpoint / "manifest.json"
+    stored = json.loads(path.read_text())
+    del stored["sha256"]
+    older = without_the_new_entries(stored)
+    assert older["settings"] != stored["settings"] and older["best"] != stored["best"]
+    checksum = hashlib.sha256(json.dumps(older, sort_keys=True).encode()).hexdigest()
+    path.write_text(json.dumps(older | {"sha256": checksum}))
+    train()
+    train(run_dir="unbroken")
+    assert_same_run("run", "unbroken")
+    assert "warning" not in capsys.readouterr().err
