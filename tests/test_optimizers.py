@@ -113,8 +113,8 @@ def test_a_schedule_free_run_is_scored_saved_and_exported_at_its_average():
     assert_identical(load_file("net.safetensors"), dict(task.model.state_dict()))
 
 
-def two_rates(net):
-    slow = {"params": net[0].parameters(), "lr": 1e-5}
+def two_rates(net, slow_rate=1e-5):
+    slow = {"params": net[0].parameters(), "lr": slow_rate}
     return torch.optim.SGD([slow, {"params": net[1:].parameters()}], lr=1e-3)
 
 
@@ -133,6 +133,16 @@ def test_groups_keep_the_ratio_of_their_rates_in_the_trainer_and_on_a_resume():
 
     train(2)
     assert_close_state(train(None).model, net)
+
+
+def test_a_resume_says_so_if_the_groups_ratio_has_changed(capsys):
+    def train(slow_rate, stop):
+        task = supervised()
+        fit(task, PAIRS, optimizer=lambda groups: two_rates(task.model, slow_rate), lr=1e-3, stop_after=stop)
+        return capsys.readouterr().err
+
+    assert "warning" not in train(1e-3, 2) + train(1e-3, 4)
+    assert "model.0.weight, model.0.bias now get another share" in train(1e-5, None)
 
 
 def test_groups_keep_the_ratio_of_their_rates_under_apply_schedules():

@@ -4,14 +4,16 @@ Accelerate turns FSDP into DDP on a CPU, so there the tests tell it afterwards t
 """
 
 import os
+import re
 
 import pytest
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
-from ranks import on_ranks
+from plain import PAIRS, supervised
+from ranks import Job, on_ranks
 from torch.distributed.tensor import DTensor
-from toys import EVERYTHING, Averaged, Points, assert_same_run, fit, rows, saved
+from toys import EVERYTHING, Averaged, Points, Regression, assert_same_run, fit, rows, saved
 
 
 def sharding_accelerator(precision, gpu):
@@ -74,3 +76,21 @@ def test_sharded_runs_resume_exactly_and_move_to_and_from_unsharded_ones(gpu):
 def test_the_loss_stays_in_fp32_under_bf16(gpu):
     on_ranks(2, sharded, [("run", None)], gpu, "bf16")
     assert rows()[-1]["val/loss"] < rows()[1]["val/loss"]
+
+
+def train_with_other_optimizers():
+    import prodigyopt
+    import schedulefree
+
+    accelerator = sharding_accelerator("no", gpu=False)
+    for run_dir, stop in (("unbroken", None), ("run", 3), ("run", None)):
+        settings = {"optimizer": schedulefree.AdamWScheduleFree, "eval_every": 2, "stop_after": stop}
+        fit(Regression(), Points(), Points(7), accelerator, run_dir=run_dir, **settings)
+    fit(supervised(), PAIRS, accelerator=accelerator, run_dir="flat", optimizer=prodigyopt.Prodigy, steps=1)
+
+
+def test_another_optimizer_resumes_when_sharded_or_is_warned_of_by_the_first_step():
+    job = Job(train_with_other_optimizers, count=2)
+    job.results()
+    assert_same_run("run", "unbroken")
+    assert re.findall(r"warning: (\w+) .* may not resume under FSDP", job.output) == ["Prodigy"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -97,6 +98,8 @@ def restore_optimizer(
             f"the checkpoint holds the state of {saved.kind}, but not of {type(optimizer).__name__} around it"
         )
     names = parameter_names(module, target)
+    if fields is Fields.ALL_BUT_SCALES and (rescaled := _rescaled(saved, target, names)):
+        warnings.append(f"{abridged(rescaled)} now get another share of the learning rate than they had so far")
     by_name = {_PARAMETER_KEY + name: parameter for parameter, name in names.items()}
 
     def decoded(value: Any) -> Any:
@@ -154,6 +157,13 @@ def _by_key(groups: list[StateDict], optimizer: Optimizer) -> dict[object, Tenso
 
 def _names_by_group(optimizer: Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def _rescaled(saved: SavedOptimizer, optimizer: Optimizer, names: dict[Tensor, str]) -> list[str]:
+    """With unchanged settings, as when release 0.1 gave one rate to groups that were built with their own."""
+    before = {name: group.fields.get("lr_scale", 1.0) for group in saved.groups for name in group.names}
+    now = {names[p]: group.get("lr_scale", 1.0) for group in optimizer.param_groups for p in group["params"]}
+    return [name for name, scale in now.items() if not math.isclose(before.get(name, scale), scale, rel_tol=1e-6)]
 
 
 def _with_keys(value: Any, rename: Callable[[Any], object]) -> Any:
