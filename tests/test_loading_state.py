@@ -1,5 +1,8 @@
 """Whatever torch loads is loaded: through a module's own hooks, into meta tensors, and into helpers."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from diffusers.training_utils import EMAModel
@@ -163,3 +166,22 @@ def test_a_helper_that_cannot_be_saved_is_warned_of_by_the_first_step(capsys):
         assert "tokenizer is left out of checkpoints" in capsys.readouterr().err
         break
     assert fit(task, PAIRS).step == 6
+
+
+OWN_GENERATORS = {
+    "torch": (torch.Generator, lambda generator: torch.rand((), generator=generator)),
+    "NumPy": (np.random.default_rng, lambda generator: generator.random()),
+    "Python": (random.Random, lambda generator: generator.random()),
+}
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+@pytest.mark.parametrize("name", OWN_GENERATORS)
+def test_a_generator_that_the_task_draws_from_is_warned_of_by_the_first_step(name, is_used, capsys):
+    build, draw = OWN_GENERATORS[name]
+    task = supervised()
+    task.model.noise = build()
+    if is_used:
+        task.model.register_forward_hook(lambda net, _, outputs: outputs + draw(net.noise))
+    next(trainer(task, PAIRS).steps())
+    assert ("its own generator model.noise" in capsys.readouterr().err) == is_used

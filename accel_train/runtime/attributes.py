@@ -22,6 +22,7 @@ from accel_train.runtime import compat
 from accel_train.runtime.buffers import buffers_put_back
 
 _NOT_STATE = compat.MODULE_BOOKKEEPING | {"sample_indices", "init_args"}
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # How far attributes are searched for state.
 _DEPTH = 3
 _MAX_MEMBERS = 256
@@ -46,6 +47,21 @@ def host_state(modules: list[nn.Module]) -> dict[Attribute, object]:
             elif name not in _NOT_STATE:
                 state[Attribute(position, name)] = _fingerprint(value)
     return state
+
+
+def generator_states(root: nn.Module) -> dict[str, object]:
+    """Where each random generator among the modules' attributes stands. A module with extra state may save its own."""
+    states = {}
+    for path, module in root.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            continue
+        for name, value in vars(module).items():
+            full_name = f"{path}.{name}".lstrip(".")
+            if isinstance(value, torch.Generator):
+                states[full_name] = _fingerprint(value.get_state().numpy())
+            elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                states[full_name] = _fingerprint(value)
+    return states
 
 
 @contextlib.contextmanager
@@ -107,7 +123,7 @@ def _undoers(value: Any, depth: int = _DEPTH) -> Iterator[Callable[[], object]]:
     elif isinstance(value, random.Random):
         yield partial(value.setstate, value.getstate())
     elif isinstance(value, np.random.RandomState | torch.Generator):
-        yield partial(value.set_state, value.get_state())
+        yield partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif isinstance(value, np.random.Generator):
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif depth and (container := _contents(value)) is not None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from accel_train.checkpoint.manifest import SavedOptimizer
+from accel_train.errors import abridged
+from accel_train.runtime.attributes import generator_states
 from accel_train.runtime.compiling import is_compiled
 from accel_train.runtime.nested import tensors
 from accel_train.runtime.sharding import is_sharded
@@ -11,13 +13,14 @@ from accel_train.training.state import RunState
 from accel_train.training.validation import try_validation
 
 
-def check_first_step(state: RunState, try_evaluation: bool) -> None:
-    """Every process must call this."""
+def check_first_step(state: RunState, generators_before: dict[str, object], try_evaluation: bool) -> None:
+    """Every process must call this. `generators_before` is the Task's `generator_states` from before the step."""
     with state.in_trained_form():
         contents = contents_of(state)  # which refuses wrong counts, and state that cannot be saved
     if state.processes.is_sharded and contents.manifest.optimizer is not None:
         _warn_of_unshardable_state(state, contents.manifest.optimizer)
     _warn_of_unread_schedules(state)
+    _warn_of_own_generators(state, generators_before)
     if try_evaluation and state.job.val_sets:
         try_validation(state)
 
@@ -34,6 +37,14 @@ def _warn_of_unshardable_state(state: RunState, saved: SavedOptimizer) -> None:
         state.processes.warn(
             f"{saved.kind} keeps state that is not laid out like the parameters, which may not resume under FSDP. "
             "Try a resume now."
+        )
+
+
+def _warn_of_own_generators(state: RunState, before: dict[str, object]) -> None:
+    if used := [name for name, now in generator_states(state.task).items() if now != before.get(name)]:
+        state.processes.warn(
+            f"the Task draws from its own generator {abridged(used)}, which no checkpoint holds. Unless it is seeded "
+            "afresh for each batch, a resumed run will differ: draw from the global generators instead."
         )
 
 

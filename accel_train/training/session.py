@@ -15,6 +15,7 @@ from accel_train.reporting import history
 from accel_train.reporting.pace import Pace, Profiler
 from accel_train.reporting.reporter import Reporter, SilentReporter
 from accel_train.runtime import launcher
+from accel_train.runtime.attributes import generator_states
 from accel_train.runtime.console import warn_once
 from accel_train.runtime.precision import tensor_float_32
 from accel_train.runtime.signals import Signals, leave
@@ -85,6 +86,7 @@ class Session:
         self._resumed_step = state.step if state.step > 0 or state.saved_step is not None else None
         self._scores_at_start: Evaluation | None = None
         self._has_evaluated = False
+        self._generators_at_start = generator_states(state.task)
         self._reporter = SilentReporter()
         self._pace = Pace(feed, self.processes, state.config.batch_size, state.step)
         self._profiler = Profiler(self.folder.path / "profile", state.setup.last_step - state.step)
@@ -117,7 +119,8 @@ class Session:
         state = self.state
         if state.status is Status.ON_TRIAL:
             with self._pace.paused():
-                check_first_step(state, try_evaluation=not self._has_evaluated and not state.due.evaluation)
+                try_evaluation = not self._has_evaluated and not state.due.evaluation
+                check_first_step(state, self._generators_at_start, try_evaluation)
             self._start_writing(owes_evaluation=False)
             state.pass_trial()
         if state.ledger.is_full:
