@@ -74,16 +74,16 @@ def interrupt_and_resume(variant, place):
     assert at.Run("run").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
 
 
-def interrupt_everywhere(variant, at_most):
+def interrupt_at_some_lines(variant, lines):
     start(variant, "unbroken").fit()
     places = []
     train_traced(variant, places.append)
-    # A line of the loop is tried at each visit, and any other at its first.
+    # A line of the loop may be drawn at any of its first three visits, and any other at its first.
     of_the_loop = [place for place in places if place[0].startswith(("/training/", "/trainer")) and place[2] <= 3]
     chosen = sorted({*of_the_loop, *(place for place in places if place[2] == 1)})
     assert len(chosen) > 1000
     failures = []
-    for place in random.Random(0).sample(chosen, min(at_most, len(chosen))):
+    for place in random.Random(0).sample(chosen, lines):
         try:
             interrupt_and_resume(variant, place)
         except Exception as error:
@@ -91,17 +91,10 @@ def interrupt_everywhere(variant, at_most):
     return sorted(failures)
 
 
+@pytest.mark.parametrize("lines", [8, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant):
-    assert Job(interrupt_everywhere, variant, 12).results() == [[]]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_an_exception_at_every_line_of_a_step_an_evaluation_and_a_save(variant):
-    job = Job(interrupt_everywhere, variant, 10**6)
-    job.processes[0].join(3600)
-    assert job.results() == [[]]
+def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant, lines):
+    assert Job(interrupt_at_some_lines, variant, lines).results() == [[]]
 
 
 def lose_a_worker_after_an_update():

@@ -4,10 +4,6 @@ import os
 import random
 from pathlib import Path
 
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its newest version
-
-import albumentations
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -82,6 +78,8 @@ def test_a_subclass_that_overrides_getitem_alone_is_read_through_it():
 
 
 def test_a_hugging_face_dataset_trains_as_its_rows_do():
+    import datasets  # here, as each rank imports this file
+
     table = datasets.Dataset.from_dict({"x": X.tolist(), "y": X[:, :3].tolist()}).with_format("torch")
     fit(Regression(), table, table)
     rows = [{"x": x, "y": x[:3]} for x in X]
@@ -106,6 +104,9 @@ class NoisyInBatches(Noisy):
 
 
 def from_albumentations():
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its newest version
+    import albumentations
+
     transform = albumentations.Compose([albumentations.GaussNoise(std_range=(0.05, 0.1), p=1)])
     return Noisy(lambda: transform(image=np.full((2, 2, 1), 0.5, np.float32))["image"].ravel())
 
