@@ -74,7 +74,8 @@ def interrupt_and_resume(variant, place):
     assert at.Run("run").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
 
 
-def interrupt_at_some_lines(variant, lines):
+def interrupt_at_some_lines(variant, lines=None):
+    """Without a number of lines to draw, at each line of the step's own file."""
     start(variant, "unbroken").fit()
     places = []
     train_traced(variant, places.append)
@@ -82,8 +83,10 @@ def interrupt_at_some_lines(variant, lines):
     of_the_loop = [place for place in places if place[0].startswith(("/training/", "/trainer")) and place[2] <= 3]
     chosen = sorted({*of_the_loop, *(place for place in places if place[2] == 1)})
     assert len(chosen) > 1000
+    of_the_step = [place for place in places if place[0] == "/training/step.py" and place[2] == 1]
+    assert len(of_the_step) > 10
     failures = []
-    for place in random.Random(0).sample(chosen, lines):
+    for place in random.Random(0).sample(chosen, lines) if lines else of_the_step:
         try:
             interrupt_and_resume(variant, place)
         except Exception as error:
@@ -95,6 +98,10 @@ def interrupt_at_some_lines(variant, lines):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant, lines):
     assert Job(interrupt_at_some_lines, variant, lines).results() == [[]]
+
+
+def test_an_exception_at_each_line_of_the_step():
+    assert Job(interrupt_at_some_lines, "a save that is due").results() == [[]]
 
 
 def lose_a_worker_after_an_update():
