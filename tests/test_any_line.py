@@ -19,6 +19,7 @@ import accel_train as at
 PACKAGE = os.path.dirname(at.__file__)
 SETTINGS = EVERYTHING | {"steps": 4, "micro_batch_size": 4, "log_every": 1, "keep": 1, "best_metric": "val/loss"}
 VARIANTS = {
+    "nothing saved yet": {"save_every": None},  # so that the failure itself saves
     "a save that is due": {"eval_every": 3, "save_every": 1},
     "averaged weights": {"eval_every": 3, "save_every": 2, "optimizer": schedulefree.AdamWScheduleFree},
 }
@@ -94,14 +95,14 @@ def interrupt_at_some_lines(variant, lines=None):
     return sorted(failures)
 
 
-@pytest.mark.parametrize("lines", [8, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lines", [6, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant, lines):
     assert Job(interrupt_at_some_lines, variant, lines).results() == [[]]
 
 
 def test_an_exception_at_each_line_of_the_step():
-    assert Job(interrupt_at_some_lines, "a save that is due").results() == [[]]
+    assert Job(interrupt_at_some_lines, "nothing saved yet").results() == [[]]
 
 
 def lose_a_worker_after_an_update():
