@@ -10,7 +10,7 @@ import torch
 from orders import Seeing, from_row, from_tar, point, seen, write_parquets, write_tars
 from ranks import Job, on_ranks
 from torch.utils.data import get_worker_info
-from toys import Regression, assert_same_run, fit, rows, saved
+from toys import Regression, assert_same_run, fit, rows, saved, trainer
 
 import accel_train as at
 
@@ -229,6 +229,14 @@ def test_a_generator_trains_until_it_is_used_up_and_nothing_is_lost():
     with pytest.raises(at.RunError, match="does not begin again"):
         fit(task, iter(Counting()), steps=100, workers=2, **SETTINGS)
     assert [index for batch in task.seen for index in batch] == list(range(LENGTH)) and at.Run("run").step == 8
+
+
+@pytest.mark.parametrize(("make", "workers"), [(Counting, 0), (ByWorker, 2), (lambda: iter(Counting()), 0)])
+def test_a_trainer_goes_on_where_its_loop_was_left(make, workers):
+    running = trainer(Seeing(), make(), steps=8, workers=workers, **SETTINGS)
+    assert next(step for step in running.steps() if step == 3)
+    running.fit()
+    assert [index for batch in running.task.seen for index in batch] == list(range(LENGTH))
 
 
 class Told(Counting):

@@ -61,6 +61,7 @@ class StreamSource(Source):
         self._has_workers = workers > 0 or self._readers > 1
         self._epoch_number = self._places[step].epoch
         self._epoch = Epoch()
+        self._live_step: int | None = None  # the step whose samples come next from a reader in this process
         if self._is_shared and self._plan.micro_batches < self._processes.count:
             raise InputError(
                 "a stream that splits itself needs a micro-batch for each process. Lower micro_batch_size."
@@ -136,10 +137,12 @@ class StreamSource(Source):
         for step in range(start_step, stop_step):
             if not self._has_workers and hasattr(self._stream, "set_step"):
                 call_seeded(self._stream, "set_step", step, self._plan.seed)
-            if step == start_step:
+            if step == start_step and step != self._live_step:  # an iterator cannot go back, but it can go on
                 self._processes.together(lambda: self._begin_epoch(self._places[start_step]))
+            self._live_step = None
             by_turn = self._own_share() if self._is_shared else self._dealt()
             self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
+            self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
             for turn, samples in zip(self._plan.turns, by_turn, strict=True):
                 yield self._collated(step, turn, samples)
