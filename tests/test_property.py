@@ -107,6 +107,14 @@ class Dropping(list):
         return default_collate([sample for sample in samples if sample is not None])
 
 
+class Streamed:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return ((x + 0.1 * torch.rand(4), y) for x, y in zip(self.x, self.y, strict=True))
+
+
 MODULES = [
     Module("mlp", mlp),
     Module("tied and unused", Tied),
@@ -136,6 +144,10 @@ DATASETS = [
     Data("own generator", Augmented),
     Data("batched reads", Batched),
     Data("dropping", lambda x, y: Dropping(None if k in (5, 9) else (x[k], y[k]) for k in range(len(x)))),
+    Data("weighted", lambda x, y: at.Weighted(Augmented(x, y), [3 if row.isnan().any() else 1 for row in x])),
+    Data("buckets", lambda x, y: at.Buckets(Batched(x, y), [k % 3 for k in range(len(x))])),
+    Data("mix", lambda x, y: at.Mix({"a": Augmented(x[:7], y[:7]), "b": Batched(x[7:], y[7:])})),
+    Data("stream", Streamed),
 ]
 SPLITS = [
     Split("whole", {}),

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from orders import from_tar, plain, point
 from ranks import on_ranks
 from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, rows, saved, trainer
 
@@ -212,10 +213,66 @@ def test_a_format_1_fixture_resumes(name, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "run/checkpoints/step-00000003/manifest.json").read_text())["format_version"] == 1
     assert_identical(dict(at.load("run").state_dict()), saved("run"))
     assert main(["train", "run"]) == 0
-    expected = json.loads((FIXTURES / name / "unbroken.json").read_text())
+    assert_ends_as(json.loads((FIXTURES / name / "unbroken.json").read_text()))
+
+
+def assert_ends_as(expected):
     assert rows() == [pytest.approx(row, rel=1e-4) for row in expected["rows"]]
     for key, tensor in saved("run").items():
         assert tensor.flatten().tolist() == pytest.approx(expected["weights"][key], rel=1e-3, abs=1e-5)
+
+
+class Counter:
+    def __init__(self):
+        self.updates = torch.zeros(())
+
+    def state_dict(self):
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state):
+        self.updates = state["updates"]
+
+
+class OfFormat2(Regression):
+    """Has a helper, and a norm that was frozen by hand."""
+
+    def __init__(self):
+        super().__init__(width=3, norm=True)
+        self.net[1].requires_grad_(False).eval()
+        self.counter = Counter()
+
+    def loss(self, outputs, batch):
+        return {"loss": super().loss(outputs, batch), "updates": self.counter.updates}
+
+    def after_update(self):
+        self.counter.updates += 1
+
+
+def train_format_2(name, run_dir, stop=None):
+    if name == "stream":
+        data, settings = (point(index) for index in range(100)), {}
+    else:
+        sources = {
+            "shards": at.Shards(
+                FIXTURES / "format-2/points.tar",
+                lambda sample: 1 / 0 if sample["__key__"] == "k2" else from_tar(sample),
+            ),
+            "weighted": at.Weighted(plain(5), range(5)),
+            "buckets": at.Buckets(plain(9), list("abcabcabc")),
+        }
+        data, settings = at.Mix(sources, same_source=True), {"max_unreadable_samples": 1}
+    return fit(OfFormat2(), data, run_dir=run_dir, stop_after=stop, micro_batch_size=3, log_every=2, keep=1, **settings)
+
+
+@pytest.mark.parametrize("name", ["mix", "stream"])
+def test_a_format_2_fixture_resumes(name, monkeypatch):
+    """Never regenerate these either."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    shutil.copytree(FIXTURES / "format-2" / name, "run")
+    manifest = json.loads(Path("run/checkpoints/step-00000003/manifest.json").read_text())
+    assert manifest["format_version"] == 2 and {"helpers", "held_norms", "data_state"} <= manifest.keys()
+    train_format_2(name, "run")
+    assert_ends_as(json.loads((FIXTURES / f"format-2/{name}-unbroken.json").read_text()))
 
 
 class Configured(Regression):
