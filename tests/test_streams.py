@@ -177,7 +177,70 @@ def test_a_state_dict_spares_reading_forward(capsys):
     )
     Path("reads").unlink()
     assert seen(Stateful(), steps=7, **SETTINGS) == list(range(72, 84))
-    assert len(Path("reads").read_text()) == 12
+    assert len(Path("reads").read_text()) == 1 + 12  # the last sample before the stop is read again, as a check
+
+
+class Reversed(Stateful):
+    def __iter__(self):
+        return (point(LENGTH - 1 - int(sample["index"])) for sample in super().__iter__())
+
+
+def test_a_state_that_leads_to_other_samples_is_noticed(capsys):
+    fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
+    fit(Seeing(), Reversed(), steps=7, allow_changes=True, **SETTINGS)
+    assert "other samples than before" in capsys.readouterr().err
+
+
+def streamed_rows(buffer_size=None):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"index": range(400)}).to_iterable_dataset(num_shards=4)
+    return (stream.shuffle(seed=0, buffer_size=buffer_size) if buffer_size else stream).map(from_row)
+
+
+@pytest.mark.parametrize("splits", [None, "none"])
+def test_a_shuffle_buffer_loses_no_sample_at_a_resume(splits, capsys):
+    settings = {"steps": 50, "batch_size": 8, "stream_splits": splits}
+    before = seen(streamed_rows(100), stop_after=13, **settings)
+    assert sorted(before + seen(streamed_rows(100), **settings)) == list(range(400))
+    assert "resumes by reading forward" in capsys.readouterr().err
+
+
+def test_a_resume_leaves_no_trace_in_a_hugging_face_stream():
+    stream = streamed_rows()
+    seen(stream, steps=3, stop_after=2, batch_size=8)
+    assert seen(stream, steps=3, batch_size=8) == list(range(16, 24))
+    assert seen(stream, run_dir="new", steps=1, batch_size=8) == list(range(8))
+
+
+class SeedsItself(Counting):
+    def numbers(self):
+        return random.Random(random.random()).sample(range(LENGTH), LENGTH)
+
+
+def declared_split(kind):
+    fit(Seeing(), kind(), run_dir=kind.__name__, steps=1, stream_splits="both", **SETTINGS)
+
+
+@pytest.mark.parametrize(("kind", "is_told"), [(SeedsItself, True), (Uneven, False)])
+def test_a_declared_split_that_gives_equal_samples_is_noticed(kind, is_told, capsys):
+    fit(Seeing(), kind(), steps=1, workers=2, stream_splits="workers", **SETTINGS)
+    assert ("giving the same samples" in capsys.readouterr().err) == is_told
+    job = Job(declared_split, kind, count=2)
+    job.results()
+    assert ("giving the same samples" in job.output) == is_told
+
+
+class ByWorkerSeed(Counting):
+    def numbers(self):
+        return random.Random(get_worker_info().seed).sample(range(LENGTH), LENGTH)
+
+
+def test_a_workers_seed_changes_with_the_epoch_as_in_a_data_loader():
+    order = seen(ByWorkerSeed(), steps=16, workers=1, **SETTINGS)
+    assert order[:LENGTH] != order[LENGTH:] and sorted(order[:LENGTH]) == sorted(order[LENGTH:])
+    first = seen(ByWorkerSeed(), run_dir="broken", steps=16, stop_after=10, workers=1, **SETTINGS)
+    assert first + seen(ByWorkerSeed(), run_dir="broken", steps=16, workers=1, **SETTINGS) == order
 
 
 def to_step(kind, run_dir, stop, settings=None):

@@ -36,10 +36,13 @@ def _unchanged(value: object) -> object:
 
 
 class Workers:
-    """The results of a DataLoader whose items are made in `count` processes, as they are and in order."""
+    """The results of a DataLoader whose items are made in `count` processes, as they are and in order.
+
+    `seed` decides what `get_worker_info().seed` gives.
+    """
 
     def __init__(
-        self, dataset: Dataset, sampler: Iterable[object] | None, count: int, pin_memory: bool = False
+        self, dataset: Dataset, sampler: Iterable[object] | None, count: int, pin_memory: bool = False, seed: int = 0
     ) -> None:
         loader = DataLoader(
             dataset,
@@ -49,7 +52,7 @@ class Workers:
             num_workers=count,
             pin_memory=pin_memory,
             worker_init_fn=_outlive_signals,
-            generator=torch.Generator(),
+            generator=torch.Generator().manual_seed(seed),
             multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
         )
         self.results: Iterator[Any] = iter(loader)

@@ -14,12 +14,14 @@ import torch
 from accel_train.config.describing import digest
 from accel_train.data.hooks import call_seeded
 from accel_train.data.seeds import derive_seed, seed_all
-from accel_train.runtime.console import warn
 from accel_train.runtime.nested import leaves
 
 
 class Mark(NamedTuple):
-    """Where a reader stood after `at` samples: the stream's own state, if it is used, and the last sample's digest."""
+    """Where a reader stood after `at` samples, with the last one's digest.
+
+    `state` is the stream's own, if that is used. It is from before the last sample, so that a resume can check it.
+    """
 
     at: int = 0
     state: Any = None
@@ -41,6 +43,10 @@ def has_state(stream: object) -> bool:
         return False
     parameters = inspect.signature(stream.state_dict).parameters.values()  # type: ignore[attr-defined]
     return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+def comes_from(library: str, stream: object) -> bool:
+    return any(cls.__module__.partition(".")[0] == library for cls in type(stream).__mro__)
 
 
 def digest_sample(sample: object) -> str:
@@ -69,19 +75,25 @@ class Cursor:
             call_seeded(stream, "set_epoch", lap.epoch, lap.seed)
         if mark.state is not None:
             stream.load_state_dict(copy.deepcopy(mark.state))  # type: ignore[attr-defined]
-            self._taken = mark.at
+            self._taken = mark.at - 1
         self._seed(as_first=True)
         self._samples = itertools.chain(stream)  # which, unlike some streams' own iterators, stays ended
-        if self._taken < mark.at:
-            self._read_forward(mark)
+        self.has_found_its_place = mark.at == 0 or self._read_forward(mark)
+        if mark.state is not None and comes_from("datasets", stream):
+            stream.load_state_dict(None)  # type: ignore[attr-defined]  # or a later run of it would begin here too
 
     def take(self, count: int) -> list[Any]:
         """Fewer, once the epoch has ended."""
-        samples = self._take(count)
-        if len(samples) == count > 0:  # the state of a stream that has ended may be that of its next epoch
-            state = copy.deepcopy(self._stream.state_dict()) if self._lap.uses_state else None  # type: ignore[attr-defined]
-            self.mark = Mark(self._taken, state, digest_sample(samples[-1]))
-        return samples
+        samples = self._take(count - 1)
+        if len(samples) != count - 1:
+            return samples
+        state = None
+        if self._lap.uses_state and self._taken > 0:
+            state = copy.deepcopy(self._stream.state_dict())  # type: ignore[attr-defined]
+        last = self._take(1)
+        if last:
+            self.mark = Mark(self._taken, state, digest_sample(last[0]))
+        return samples + last
 
     def _take(self, count: int) -> list[Any]:
         samples = []
@@ -99,9 +111,8 @@ class Cursor:
         lap = self._lap
         seed_all(derive_seed(lap.seed, "stream", lap.epoch, None if as_first else (lap.name, self._taken)))
 
-    def _read_forward(self, mark: Mark) -> None:
+    def _read_forward(self, mark: Mark) -> bool:
         last: list[Any] = []
         while self._taken < mark.at and (last := self._take(1)):
             pass
-        if not last or digest_sample(last[0]) != mark.last:
-            warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
+        return bool(last) and digest_sample(last[0]) == mark.last

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from accel_train.data.loader import Workers
-from accel_train.data.streams.cursor import Cursor, Lap, Mark
+from accel_train.data.seeds import derive_seed
+from accel_train.data.streams.cursor import Cursor, Lap, Mark, digest_sample
+from accel_train.runtime.console import warn
 from accel_train.runtime.nested import map_tensors
 
 _CHUNK = 16  # samples that a worker sends at once
@@ -36,23 +38,39 @@ class Epoch:
         """One for each reader."""
         return []
 
+    def first_digests(self) -> list[str]:
+        """Those of each reader's first sample, if it has arrived."""
+        return []
+
     def close(self) -> None:
         """End any workers."""
 
 
+def _open_cursor(stream: Iterable[Any], lap: Lap, reader: int, mark: Mark) -> Cursor:
+    cursor = Cursor(stream, lap._replace(name=(*lap.name, reader)), mark)
+    if not cursor.has_found_its_place:
+        warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
+    return cursor
+
+
 class InThisProcess(Epoch):
     def __init__(self, stream: Iterable[Any], lap: Lap, position: Position) -> None:
-        self._cursor = Cursor(stream, lap._replace(name=(*lap.name, 0)), position.mark)
+        self._cursor = _open_cursor(stream, lap, 0, position.mark)
         self._cursor.take(position.taken - position.mark.at)
         self._taken = position.taken
+        self._first: list[str] = []
 
     def take(self, count: int) -> list[Any]:
         samples = self._cursor.take(count)
         self._taken += len(samples)
+        self._first = self._first or list(map(digest_sample, samples[:1]))
         return samples
 
     def positions(self) -> list[Position]:
         return [Position(self._taken, self._cursor.mark)]
+
+    def first_digests(self) -> list[str]:
+        return self._first
 
 
 class _Chunk(NamedTuple):
@@ -68,7 +86,7 @@ class _Chunks(IterableDataset):
 
     def __iter__(self) -> Iterator[_Chunk]:
         worker = worker_number()
-        cursor = Cursor(self.stream, self.lap._replace(name=(*self.lap.name, worker)), self.marks[worker])
+        cursor = _open_cursor(self.stream, self.lap, worker, self.marks[worker])
         is_last = False
         while not is_last:
             samples = cursor.take(_CHUNK)
@@ -97,6 +115,7 @@ class _Queue:
         self.position = position
         self.samples: deque[Any] = deque()
         self.has_ended = False
+        self.first: list[str] = []
         self._received = position.mark.at
         self._marks: deque[Mark] = deque()
 
@@ -104,6 +123,7 @@ class _Queue:
         samples = pickle.loads(chunk.samples)
         self.samples.extend(samples[max(0, self.position.taken - self._received) :])
         self._received += len(samples)
+        self.first = self.first or list(map(digest_sample, samples[:1]))
         self._marks.append(chunk.mark)
         self.has_ended = chunk.is_last
 
@@ -120,7 +140,8 @@ class InWorkers(Epoch):
 
     def __init__(self, stream: Iterable[Any], lap: Lap, positions: list[Position]) -> None:
         self._queues = [_Queue(position) for position in positions]
-        self._workers = Workers(_Chunks(stream, lap, [position.mark for position in positions]), None, len(positions))
+        chunks = _Chunks(stream, lap, [position.mark for position in positions])
+        self._workers = Workers(chunks, None, len(positions), seed=derive_seed(lap.seed, "workers", lap.epoch))
 
     def take(self, count: int) -> list[Any]:
         samples: list[Any] = []
@@ -138,6 +159,9 @@ class InWorkers(Epoch):
 
     def positions(self) -> list[Position]:
         return [queue.position for queue in self._queues]
+
+    def first_digests(self) -> list[str]:
+        return [digest for queue in self._queues for digest in queue.first]
 
     def close(self) -> None:
         self._workers.close()

@@ -17,6 +17,7 @@ from accel_train.data.streams.cursor import Lap, Mark, has_state
 from accel_train.data.streams.readers import Epoch, InThisProcess, InWorkers, Position, compacted
 from accel_train.data.streams.traits import Traits, find_traits, is_one_shot, tell_rank
 from accel_train.errors import InputError, RunError
+from accel_train.runtime.console import warn
 
 
 class _Place(NamedTuple):
@@ -141,11 +142,24 @@ class StreamSource(Source):
                 self._processes.together(lambda: self._begin_epoch(self._places[start_step]))
             self._live_step = None
             by_turn = self._own_share() if self._is_shared else self._dealt()
+            if step == 0:
+                self._warn_of_equal_readers()
             self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
             self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
             for turn, samples in zip(self._plan.turns, by_turn, strict=True):
                 yield self._collated(step, turn, samples)
+
+    def _warn_of_equal_readers(self) -> None:
+        """A declared split has not been seen. Only first samples have the same noise, so those are compared."""
+        firsts = list(itertools.chain(*self._processes.gather(self._epoch.first_digests())))
+        if len(set(firsts)) < len(firsts) and self._processes.is_main:
+            warn(
+                "processes or workers that should each have a share of the stream began with the same sample, so "
+                "they may be giving the same samples throughout. All begin an epoch with the same random numbers: "
+                "seed the stream with its rank and its worker's id too. If it does not split itself, set "
+                "stream_splits to none."
+            )
 
     def _collated(self, step: int, turn: Turn, samples: list[Any]) -> MicroBatch:
         """Samples are known by their position in the run."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from accel_train.data.loader import Workers
-from accel_train.data.streams.cursor import Cursor, Lap, Mark, digest_sample, has_state
+from accel_train.data.streams.cursor import Cursor, Lap, Mark, comes_from, digest_sample, has_state
 from accel_train.data.streams.readers import worker_number
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
@@ -65,13 +65,13 @@ def tell_rank(stream: Any, processes: Processes) -> None:
 def find_traits(stream: Iterable[Any], declared: str | None, seed: int, workers: int, processes: Processes) -> Traits:
     """`declared` is the config's `stream_splits`. Every process must call this, and gets the same answer."""
     if declared is not None:
-        return Traits(declared in ("processes", "both"), declared in ("workers", "both"), None, has_state(stream))
+        return Traits(declared in ("processes", "both"), declared in ("workers", "both"), None, _may_use_state(stream))
     can_look = not is_one_shot(stream) and (workers > 0 or sys.platform == "linux")  # which forks
     has_question = processes.count > 1 or workers > 1 or has_state(stream)
     traits = (
         _look(stream, seed, max(workers, 1), processes)
         if can_look and has_question
-        else Traits(None, None, None, has_state(stream))
+        else Traits(None, None, None, _may_use_state(stream))
     )
     if traits.splits_by_process is None and _is_webdataset_with("split_by_node", stream):
         traits = traits._replace(splits_by_process=True)
@@ -106,7 +106,7 @@ def _look(stream: Iterable[Any], seed: int, workers: int, processes: Processes) 
         first, second = heads(), heads()
         digests = [head.digests for head in first]
         is_repeatable = digests == [head.digests for head in second]
-        uses_state = has_state(stream)
+        uses_state = _may_use_state(stream)
         if uses_state and is_repeatable:  # a shuffle buffer, for one, is often left out of the state
             uses_state = resumes_alike(first)
         return _Look(digests, is_repeatable, uses_state)
@@ -135,9 +135,19 @@ def _are_shares(heads: list[list[str]]) -> bool | None:
     return True if sum(len(set(head)) for head in heads) == len(set().union(*heads)) else None
 
 
+def _may_use_state(stream: object) -> bool:
+    """Hugging Face leaves its shuffle buffer out of the state, which the first samples do not always show."""
+
+    def has_buffer(stage: Any) -> bool:
+        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+        return "BufferShuffled" in type(stage).__name__ or any(has_buffer(each) for each in inner if each is not None)
+
+    return has_state(stream) and not has_buffer(getattr(stream, "_ex_iterable", None))
+
+
 def _is_webdataset_with(splitter: str, stream: object) -> bool:
     """Its shuffles are unseeded by default, so its stages have to tell. Resampled shards need no split."""
-    if not any(cls.__module__.startswith("webdataset") for cls in type(stream).__mro__):
+    if not comes_from("webdataset", stream):
         return False
     names = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(stream, "pipeline", ())}
     return not names.isdisjoint({splitter, "ResampledShards", "ResampledShardList"})
