@@ -18,6 +18,7 @@ from toys import Regression, assert_same_run, fit, trainer
 
 import accel_train as at
 from accel_train.data.shards import files
+from accel_train.data.shards.shard import index_key, piece_key
 
 KINDS = {"tar": (write_tars, from_tar), "parquet": (write_parquets, from_row)}
 
@@ -242,6 +243,11 @@ def test_bad_input_is_named(urls, message):
     Path("notes.txt").write_text("text " * 1000)
     with pytest.raises(at.InputError, match=message):
         len(at.Shards(urls))
+
+
+def test_files_that_only_a_query_tells_apart_share_nothing_in_the_cache():
+    first, second = (files.File(f"https://example.org/download?file={number}", 10240, "") for number in range(2))
+    assert index_key(first) != index_key(second) and piece_key(first, 0) != piece_key(second, 0)
 
 
 def test_a_signature_in_a_url_stays_out_of_messages():

@@ -31,7 +31,8 @@ class Index(NamedTuple):
 
 
 def index_key(file: File) -> str:
-    return key_of(_INDEX_VERSION, str(file), file.size, file.version)
+    """The entire URL counts, as its query may be what names the file."""
+    return key_of(_INDEX_VERSION, file.url, file.size, file.version)
 
 
 class Shard:
