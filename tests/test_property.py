@@ -233,6 +233,7 @@ def check(seed):
     x[chooser.choice([0, 3, 8, 14])] = torch.nan
     settings = {"steps": STEPS, "batch_size": BATCH_SIZE, "lr": LR, "optimizer": optimizer.build, "log_every": 1}
     settings |= {"seed": seed, "eval_every": chooser.randint(2, STEPS)} | split.settings
+    settings["max_nonfinite_steps"] = STEPS + 1  # drawn with replacement, the NaN may come in any number of steps
 
     def start(**more):
         task = seeded(lambda: Watched(module.build(), None))
