@@ -356,3 +356,25 @@ def test_a_stand_in_comes_from_the_same_bucket_and_evaluation_takes_none():
     assert all(len({index % 2 for index in drawn[start : start + 8]}) == 1 for start in range(0, 72, 8))
     with pytest.raises(RuntimeError, match="point-3"):
         fit(Regression(), val_data=data, run_dir="scored", max_unreadable_samples=1)
+
+
+class Stepped(list):
+    def set_step(self, step):
+        self.step = step
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_validation_on_an_object_that_training_changes_is_warned_of(is_shared, capsys):
+    data, other = (Stepped(map(point, range(8))) for _ in range(2))
+    fit(Regression(), data, val_data=torch.utils.data.Subset(data if is_shared else other, range(4)), steps=1)
+    assert ("shares an object with train_data" in capsys.readouterr().err) == is_shared
+
+
+def test_a_hugging_face_column_is_read_past_the_datasets_transform():
+    import datasets
+
+    labels = [int(index == 0) for index in range(20)]
+    data = datasets.Dataset.from_dict({"index": range(20), "label": labels})
+    data.set_transform(lambda rows: torch.utils.data.default_collate([point(index) for index in rows["index"]]))
+    by_list = seen(at.Weighted(data, classes=labels), run_dir="list", steps=3)
+    assert seen(at.Weighted(data, classes="label"), steps=3) == by_list

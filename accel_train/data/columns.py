@@ -43,7 +43,8 @@ def column(dataset: Any, values: Any, key: str) -> Any:
 def _named(dataset: Any, name: str, key: str) -> Any:
     columns = list(getattr(dataset, "column_names", None) or ())
     if name in columns:
-        return dataset[name][:]  # Hugging Face's datasets, and Shards
+        as_stored = dataset.with_format(None) if hasattr(dataset, "with_format") else dataset  # with no transform
+        return as_stored[name][:]  # Hugging Face's datasets, and Shards
     if hasattr(dataset, name):
         values = getattr(dataset, name)
         return values() if callable(values) else values

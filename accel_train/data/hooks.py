@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from accel_train.data.datasets import OrderedDataset, locate, members
+from accel_train.data.datasets import OrderedDataset, locate, members, walk
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 
 
@@ -24,6 +24,12 @@ def listeners(dataset: object, method: str) -> Iterator[Any]:
 
 def has_hooks(dataset: object, method: str) -> bool:
     return next(listeners(dataset, method), None) is not None
+
+
+def shares_a_listener(trained_on: object, other: object) -> bool:
+    """Whether what training tells its data also reaches a part of the other dataset."""
+    told = {id(listener) for method in ("set_epoch", "set_step") for listener in listeners(trained_on, method)}
+    return any(id(part) in told or id(getattr(part, "transform", None)) in told for part in walk(other))
 
 
 def call_seeded(listener: object, method: str, number: int, seed: int) -> None:

@@ -16,6 +16,7 @@ from accel_train.checkpoint.state import restore_module
 from accel_train.config import changes
 from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import identity
+from accel_train.data.hooks import shares_a_listener
 from accel_train.data.reader import ReadOptions, Way
 from accel_train.data.sources import IndexedSource, Loading, Source
 from accel_train.data.streams.source import StreamSource
@@ -130,7 +131,7 @@ def _resolve(
 
     plan = plan_batches(job, size)
     source = _build_source(job, Loading(plan, job.processes, options, config.workers, config.channels_last), saved)
-    notes += source.notes
+    notes += source.notes + _val_data_notes(job)
     identities = job.processes.gather({"length": None} if job.samples is None else identity(job.train_data))
     if any(other != identities[0] for other in identities):
         notes.append(
@@ -200,3 +201,12 @@ def _build_phase(
             say_uncaptured(obstacle)
     phase = Phase(model, optimizer, judge, buffers, config, split)
     return phase, AfterUpdate(phase)
+
+
+def _val_data_notes(job: Job) -> list[str]:
+    return [
+        f"warning: the {name} set shares an object with train_data whose set_epoch or set_step is called, so its "
+        "figures depend on how far training is, and on workers. Give it a dataset and a transform of its own."
+        for name, dataset in job.val_sets.items()
+        if shares_a_listener(job.train_data, dataset)
+    ]
