@@ -229,3 +229,13 @@ class SeparateState:
         """Let the script's own `PartialState()` know its rank, unless it has a state already."""
         if not PartialState._shared_state:
             PartialState._shared_state.update(self._states[PartialState])
+
+
+def has_shuffle_buffer(stream: object) -> bool:
+    """Whether this is a Hugging Face stream with a `shuffle` among its stages."""
+
+    def shuffles(stage: object) -> bool:
+        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+        return "BufferShuffled" in type(stage).__name__ or any(shuffles(each) for each in inner if each is not None)
+
+    return shuffles(getattr(stream, "_ex_iterable", None))

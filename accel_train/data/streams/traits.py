@@ -13,6 +13,7 @@ from accel_train.data.loader import Workers
 from accel_train.data.streams.cursor import Cursor, Lap, Mark, comes_from, digest_sample, has_state
 from accel_train.data.streams.readers import worker_number
 from accel_train.errors import InputError
+from accel_train.runtime.compat import has_shuffle_buffer
 from accel_train.runtime.console import warn
 from accel_train.runtime.processes import Processes
 
@@ -137,12 +138,7 @@ def _are_shares(heads: list[list[str]]) -> bool | None:
 
 def _may_use_state(stream: object) -> bool:
     """Hugging Face leaves its shuffle buffer out of the state, which the first samples do not always show."""
-
-    def has_buffer(stage: Any) -> bool:
-        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
-        return "BufferShuffled" in type(stage).__name__ or any(has_buffer(each) for each in inner if each is not None)
-
-    return has_state(stream) and not has_buffer(getattr(stream, "_ex_iterable", None))
+    return has_state(stream) and not has_shuffle_buffer(stream)
 
 
 def _is_webdataset_with(splitter: str, stream: object) -> bool:
