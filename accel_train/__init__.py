@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from accel_train.optim.groups import parameter_groups
     from accel_train.reporting.previews import Mesh
     from accel_train.reporting.runs import Run, plot_runs
-    from accel_train.schedules import Constant, Cosine, Linear, OneCycle, Schedule, apply_schedules
+    from accel_train.schedules import Constant, Cosine, Linear, MultiStep, OneCycle, Schedule, apply_schedules
     from accel_train.task import Supervised, Task
     from accel_train.trainer import Trainer
 
@@ -37,6 +37,7 @@ __all__ = [
     "Mean",
     "Mesh",
     "Mix",
+    "MultiStep",
     "OneCycle",
     "Run",
     "RunError",
@@ -78,7 +79,7 @@ _HOMES = {
     "optim.groups": ["parameter_groups"],
     "reporting.previews": ["Mesh"],
     "reporting.runs": ["Run", "plot_runs"],
-    "schedules": ["Constant", "Cosine", "Linear", "OneCycle", "Schedule", "apply_schedules"],
+    "schedules": ["Constant", "Cosine", "Linear", "MultiStep", "OneCycle", "Schedule", "apply_schedules"],
     "task": ["Supervised", "Task"],
     "trainer": ["Trainer"],
 }

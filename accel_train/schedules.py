@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from accel_train.errors import InputError, require, suggest
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 BETAS = ("beta1", "beta2")
 _SCALED = ("lr", "weight_decay")
+NEWER = "newer"
+"""Marks a field that release 0.1 lacks. It is stored only where it is set, so that 0.1 can read all other runs."""
 
 
 class Schedule:
@@ -49,6 +51,10 @@ class Schedule:
 ScheduleLike = float | Schedule | Callable[[int, int], float]
 
 
+def _is_finite(value: object) -> bool:
+    return not isinstance(value, bool) and isinstance(value, int | float) and math.isfinite(value)
+
+
 def _blend(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
@@ -65,7 +71,7 @@ class _WarmedUp(Schedule):
     def __post_init__(self) -> None:
         given = {key: value for key, value in vars(self).items() if value is not None}
         for key, value in given.items():
-            if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            if not all(map(_is_finite, value if key == "milestones" else [value])):
                 raise InputError(f"{type(self).__name__}'s {key} must be a finite number, not {value!r}")
         lengths = {key: given[key] for key in ("warmup_steps", "warmup_epochs", "warmup_fraction") if key in given}
         if len(lengths) > 1:
@@ -74,6 +80,8 @@ class _WarmedUp(Schedule):
             raise InputError(f"a warm-up cannot be negative, nor its fraction above 1: got {lengths}")
         if given.get("stretch", 1) <= 0:
             raise InputError(f"stretch must be positive, not {given['stretch']}")
+        if not 0 < given.get("decay_fraction", 1) <= 1:
+            raise InputError(f"decay_fraction must be above 0 and at most 1, not {given['decay_fraction']}")
 
     def in_steps(self, steps_per_epoch: float) -> Self:
         if self.warmup_epochs is None:
@@ -120,14 +128,18 @@ class _Ramp(_WarmedUp):
     warmup_start: float = 0.0
     offset: int = 0
     stretch: float = 1.0
+    decay_fraction: float | None = field(default=None, metadata={NEWER: True})
 
     def __call__(self, step: int, total_steps: int) -> float:
         step, warmup = min(step + self.offset, total_steps), self._warmup(total_steps)
         if step < warmup:
             return self.warmup_start + (self.start - self.warmup_start) * step / warmup
-        return self._after_warmup(step - warmup, warmup, self.stretch * total_steps)
+        length = self.stretch * total_steps
+        first = warmup if self.decay_fraction is None else max(warmup, (1 - self.decay_fraction) * length)
+        return self.start if step < first else self._along(step - first, first, length)
 
-    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
+    def _along(self, elapsed: float, first: float, length: float) -> float:
+        """The value `elapsed` steps into a ramp that runs from step `first` to step `length`."""
         raise NotImplementedError
 
 
@@ -142,6 +154,7 @@ class Linear(_Ramp):
         warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
         offset: added to the step.
         stretch: multiplies the length. With 1.25, the run ends 80% of the way along.
+        decay_fraction: stay at `start` until this last part of the run.
 
     Example:
         >>> import accel_train as at
@@ -149,8 +162,8 @@ class Linear(_Ramp):
         [1.0, 0.75, 0.5]
     """
 
-    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
-        return self.start + (self.end - self.start) * min(1.0, elapsed / max(length - warmup, 1e-9))
+    def _along(self, elapsed: float, first: float, length: float) -> float:
+        return self.start + (self.end - self.start) * min(1.0, elapsed / max(length - first, 1e-9))
 
 
 @dataclass(frozen=True)
@@ -164,6 +177,7 @@ class Cosine(_Ramp):
         warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
         offset: added to the step. I-JEPA counts from 1.
         stretch: multiplies the length, which is then rounded down, as I-JEPA's `ipe_scale` does.
+        decay_fraction: stay at `start` until this last part of the run.
 
     Example:
         >>> import accel_train as at
@@ -171,8 +185,49 @@ class Cosine(_Ramp):
         [0.5, 1.0, 0.5, 0.0]
     """
 
-    def _after_warmup(self, elapsed: float, warmup: float, length: float) -> float:
-        return _blend(self.start, self.end, min(1.0, elapsed / max(math.floor(length) - warmup, 1e-9)))
+    def _along(self, elapsed: float, first: float, length: float) -> float:
+        return _blend(self.start, self.end, min(1.0, elapsed / max(math.floor(length) - first, 1e-9)))
+
+
+@dataclass(frozen=True)
+class MultiStep(_WarmedUp):
+    """An optional linear warm-up, then a value that is multiplied by `factor` at each milestone.
+
+    Args:
+        start: the value before the first milestone.
+        milestones: fractions of the run.
+        factor: what each milestone multiplies the value by.
+        warmup_start: what the warm-up starts from.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
+
+    Example:
+        >>> import accel_train as at
+        >>> [at.MultiStep(1.0, [0.5, 0.75], factor=0.5)(step, 100) for step in (49, 50, 75)]
+        [1.0, 0.5, 0.25]
+    """
+
+    start: float
+    milestones: Sequence[float]
+    factor: float = 0.1
+    _: KW_ONLY
+    warmup_start: float = 0.0
+
+    def __post_init__(self) -> None:
+        milestones = tuple(self.milestones) if isinstance(self.milestones, Iterable) else (self.milestones,)
+        object.__setattr__(self, "milestones", milestones)
+        super().__post_init__()
+        if not all(0 < milestone <= 1 for milestone in milestones):
+            raise InputError(
+                f"milestones are fractions of the run, not {list(milestones)}. Divide each by the run's length."
+            )
+        if self.factor < 0:
+            raise InputError(f"factor must be 0 or more, not {self.factor}")
+
+    def __call__(self, step: int, total_steps: int) -> float:
+        step, warmup = min(step, total_steps), self._warmup(total_steps)
+        passed = sum(step >= round(milestone * total_steps, 6) for milestone in self.milestones)
+        value = self.start * self.factor**passed
+        return self.warmup_start + (value - self.warmup_start) * step / warmup if step < warmup else value
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
+import functools
 import math
 
 import pytest
 import torch
+from toys import Regression, fit
 
 import accel_train as at
 
@@ -87,3 +89,47 @@ def test_bad_schedules_are_refused():
         at.Cosine(1, warmup_epochs=1)(0, 10)
     with pytest.raises(ValueError, match="Did you mean 'momentum'"):
         at.apply_schedules(torch.optim.SGD([torch.ones(1)]), 0, 1, momentun=0.5)
+
+
+def test_multi_step_is_torchs():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.4)
+    theirs = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7, 30, 30, 90], gamma=0.5)
+    ours = at.MultiStep(0.4, [0.07, 0.3, 0.3, 0.9], factor=0.5)
+    for step in range(100):
+        assert ours(step, 100) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        theirs.step()
+    assert [at.MultiStep(1.0, [0.5], warmup_steps=4)(step, 10) for step in (0, 2, 4, 5)] == [0, 0.5, 1, 0.1]
+    with pytest.raises(at.InputError, match="fractions of the run"):
+        at.MultiStep(0.1, [30, 60])
+
+
+def test_decay_fraction_stays_flat_until_the_last_part():
+    steps = (5, 10, 80, 85, 90, 100)
+    linear, cosine = (kind(1.0, 0.2, warmup_steps=10, decay_fraction=0.2) for kind in (at.Linear, at.Cosine))
+    assert [linear(step, 100) for step in steps] == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.2])
+    assert [cosine(step, 100) for step in steps] == pytest.approx([0.5, 1, 1, 0.6 + 0.4 * 0.5**0.5, 0.6, 0.2])
+    with pytest.raises(at.InputError, match="decay_fraction must be above 0"):
+        at.Cosine(1.0, decay_fraction=20)
+
+
+def test_decay_fraction_is_stored_only_where_it_is_set_and_a_change_is_noticed():
+    run = fit(Regression(), lr=at.Cosine(0.1), stop_after=2)
+    assert "decay_fraction" not in run.config["lr"]["init_args"]
+    with pytest.raises(at.InputError, match=r"lr.decay_fraction: null -> 0.5"):
+        fit(Regression(), lr=at.Cosine(0.1, decay_fraction=0.5))
+
+
+@pytest.mark.parametrize(
+    ("given", "equivalent"),
+    [
+        (torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 3), "MultiStep"),
+        (torch.optim.lr_scheduler.OneCycleLR, r"OneCycle\(peak\)"),
+        (functools.partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=2), "plateau"),
+        ({"class_path": "torch.optim.lr_scheduler.CosineAnnealingLR", "init_args": {"T_max": 9}}, r"Cosine\(start"),
+        ({"class_path": "ExponentialLR"}, r"function of \(step, total_steps\)"),
+    ],
+)
+def test_a_torch_scheduler_is_told_its_equivalent(given, equivalent):
+    with pytest.raises(at.InputError, match=f"lr is torch's .* Use .*{equivalent}"):
+        at.TrainConfig(steps=1, lr=given)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                     yield from _differences(old[name].rpartition(".")[2], new[name].rpartition(".")[2], key)
                     continue
                 inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
-                opens = inner == "train_data" or (name == "init_args" and key != "optimizer")
+                opens = inner == "train_data" or (name == "init_args" and not _lists_all_arguments(old, key))
                 yield from _differences(old[name], new[name], inner, opens)
             elif name == "order" and key == "train_data":  # which a plain shuffle has no entry for
                 yield _Difference(
@@ -72,6 +73,12 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                 yield _Difference(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
         yield _Difference(key, old, new)
+
+
+def _lists_all_arguments(spec: Mapping[str, Any], key: str) -> bool:
+    """An optimizer's and our own schedules' arguments are left out only at their defaults."""
+    is_our_schedule = re.fullmatch(r"accel_train(\.schedules)?\.(Linear|Cosine)", spec.get("class_path", ""))
+    return bool(is_our_schedule or re.fullmatch(r"(optimizers\.[^.]+\.)?optimizer", key))
 
 
 def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module) -> list[str]:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from accel_train.schedules import Schedule
+from accel_train.schedules import NEWER, Schedule
 
 JsonObject = dict[str, Any]
 """The user's settings, arguments or state, in the plain values that JSON holds."""
@@ -86,7 +86,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+        fields = {field.name: describe(getattr(value, field.name)) for field in _stored_fields(value)}
         return {"class_path": class_path(type(value)), "init_args": fields} if isinstance(value, Schedule) else fields
     if isinstance(value, nn.Module) and isinstance(getattr(value, "init_args", None), dict):
         return {"class_path": class_path(type(value)), "init_args": value.init_args}
@@ -106,6 +106,15 @@ def describe(value: Any) -> Any:
         return _opaque(value)  # what these hold is state, data or code
     public = [item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")]
     return _opaque(value) | _contents([digest(item) for item in public if isinstance(item, torch.Tensor | np.ndarray)])
+
+
+def _stored_fields(record: Any) -> list[dataclasses.Field]:
+    def is_unused(field: dataclasses.Field) -> bool:
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        return getattr(record, field.name) == default
+
+    fields = dataclasses.fields(record)
+    return [field for field in fields if field.init and not (NEWER in field.metadata and is_unused(field))]
 
 
 def _opaque(value: Any) -> JsonObject:

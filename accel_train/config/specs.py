@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from accel_train.config.describing import JsonObject, Rebuildable, describe, is_opaque, is_spec
+from accel_train.config.schedulers import refuse_torch_scheduler
 from accel_train.errors import InputError, suggest
 from accel_train.schedules import Schedule
 
@@ -195,6 +196,8 @@ def convert(value: Any, hint: Any, key: str, trusted: bool = True) -> Any:
     """`value` as the annotated type: 1e5 as an int, "~/data" as an absolute Path, a spec as its object."""
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     options = typing.get_args(hint) if is_union else (hint,)
+    if Schedule in options:
+        refuse_torch_scheduler(value, key)
     if Path in options and isinstance(value, str | os.PathLike):
         options = (Path,)
     if type(value) in options and type(value) in (bool, int, float, types.NoneType):
