@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from accel_train.errors import InputError, require, suggest
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 BETAS = ("beta1", "beta2")
 _SCALED = ("lr", "weight_decay")
-NEWER = "newer"
-"""Marks a field that release 0.1 lacks. It is stored only where it is set, so that 0.1 can read all other runs."""
 
 
 class Schedule:
@@ -128,7 +126,9 @@ class _Ramp(_WarmedUp):
     warmup_start: float = 0.0
     offset: int = 0
     stretch: float = 1.0
-    decay_fraction: float | None = field(default=None, metadata={NEWER: True})
+    decay_fraction: float | None = None
+
+    _stored_only_if_set = ("decay_fraction",)
 
     def __call__(self, step: int, total_steps: int) -> float:
         step, warmup = min(step + self.offset, total_steps), self._warmup(total_steps)

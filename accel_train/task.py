@@ -54,6 +54,8 @@ class Task(Rebuildable):
 
     These methods are used where a subclass has them:
 
+    - `batch_loss(outputs)`, in place of `loss`, where samples meet in the loss: it gets what `predict` returned for the
+      whole batch, joined along the first axis.
     - `counts(batch)`: the count of each Mean that the loss adds up, from the labels alone. A dict is matched with
       the loss terms of the same names, and otherwise counts go in the order of addition.
     - `summarize(rows)`: a dict of numbers from all the rows of `evaluate`, which arrive in dataset order, on the CPU.
@@ -69,6 +71,7 @@ class Task(Rebuildable):
     Attributes:
         freeze_presets: names for lists of patterns, which `freeze` accepts in place of a pattern.
         scheduled: the config's `schedules` at this step, as device scalars.
+        phase: the name of the phase that is running. It is set only in a run whose `optimizers` have phases.
         sample_indices: in `evaluate` and `preview`, the dataset indices of the batch's samples.
         init_args: the constructor's arguments as plain values, from which `load` rebuilds the Task.
             A constructor may replace entries, for instance a path by the sizes that it read there.
@@ -105,14 +108,24 @@ class Task(Rebuildable):
 
         Called with autocast off and `outputs` in float32. A plain scalar is a mean over the micro-batch's samples.
         """
-        raise InputError(f"{type(self).__name__} must define loss(outputs, batch)")
+        if hasattr(self, "batch_loss"):  # training does not come this way, but joins the outputs first
+            return self.batch_loss(outputs)  # type: ignore[operator]
+        raise InputError(f"{type(self).__name__} must define loss(outputs, batch), or batch_loss(outputs)")
 
     def evaluate(self, batch: Any) -> Mapping[str, Tensor | Mean]:
         """Tensors with one row per sample, or Means. Called under autocast, in eval mode and without gradients.
 
         This default returns the loss terms.
         """
-        return loss_terms(self, batch)
+        try:
+            return loss_terms(self, batch)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+            raise InputError(
+                "the loss takes gradients of its own, but evaluation has none. Define evaluate(batch), or leave that "
+                "term out unless self.training."
+            ) from error
 
     def forward(self, batch: Any) -> Any:
         """The same as `predict`. The Trainer does not call it, so a subclass may give it any signature."""
@@ -132,9 +145,27 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+def enter_phase(task: Task, name: str) -> None:
+    vars(task)["phase"] = name
+
+
+def has_batch_loss(task: Task) -> bool:
+    """A Task that defines `loss` may use the name `batch_loss` for anything."""
+    return getattr(task.loss, "__func__", None) is Task.loss and hasattr(task, "batch_loss")
+
+
+def outputs_of(task: Task, batch: Any) -> Any:
+    """`predict` under the caller's autocast, with its results in float32."""
+    return map_tensors(_widen, task.predict(batch))
+
+
 def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
     """`predict` under the caller's autocast, then `loss` in float32, with every term as a Mean."""
-    outputs = map_tensors(_widen, task.predict(batch))
+    return terms_of(task, outputs_of(task, batch), batch)
+
+
+def terms_of(task: Task, outputs: Any, batch: Any) -> dict[str, Mean]:
+    """The second half of `loss_terms`."""
     device = next(task.parameters(), _NO_PARAMETER).device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
         result = task.loss(outputs, batch)

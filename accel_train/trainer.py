@@ -71,7 +71,7 @@ class Trainer:
         config = dataclasses.replace(config)  # checks it again, in case a field was assigned to
         self._processes = Processes(accelerator, config.precision)
         if is_stream(train_data):
-            config.total_steps(None)  # which refuses epochs
+            _refuse_epochs(config)
         else:
             check_dataset(train_data, "train_data", self._processes)
         self._train_data, self._collate = train_data, collate_fn
@@ -141,6 +141,13 @@ def _with_active(processes: Processes, steps: _Steps) -> _Steps:
 def _close(loop: weakref.ref[_Steps] | None) -> None:
     if loop is not None and (steps := loop()) is not None:
         steps.close()
+
+
+def _refuse_epochs(config: TrainConfig) -> None:
+    config.total_steps(None)
+    for key in ("eval_every", "save_every"):
+        if getattr(config, f"{key}_epochs"):
+            raise InputError(f"train_data is only iterable, so the length of an epoch is unknown. Give {key} instead.")
 
 
 def _check_config(config: TrainConfig, val_sets: dict[str, IndexedDataset]) -> None:

@@ -30,7 +30,9 @@ with tempfile.TemporaryDirectory(dir=".") as path:
     writer, before, peak = Writer(folder, is_main=True), process.memory_info().rss, 0
     for step in range(6):
         start = time.perf_counter()
-        writer.start(writer.snapshot(collect(model, optimizer, step)), lambda: folder.prune(1), in_background=True)
+        writer.start(
+            writer.snapshot(collect(model, {"main": optimizer}, step)), lambda: folder.prune(1), in_background=True
+        )
         ours.append(time.perf_counter() - start)
         while writer._thread.is_alive():
             peak = max(peak, process.memory_info().rss - before)

@@ -1,8 +1,8 @@
 """Real processes for tests, forked from a server that has already paid for the imports."""
 
+import importlib.util
 import multiprocessing
 import os
-import runpy
 import socket
 import sys
 import time
@@ -28,7 +28,10 @@ def _child(file, name, args, environment, stem):
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    result = runpy.run_path(file, run_name="scenario")[name](*args)
+    spec = importlib.util.spec_from_file_location("scenario", file)
+    scenario = sys.modules["scenario"] = importlib.util.module_from_spec(spec)  # where torch.compile can find it
+    spec.loader.exec_module(scenario)
+    result = getattr(scenario, name)(*args)
     if "WORLD_SIZE" in environment:
         assert torch.distributed.get_world_size() == int(environment["WORLD_SIZE"])
         torch.distributed.barrier()

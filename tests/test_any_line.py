@@ -22,6 +22,13 @@ VARIANTS = {
     "nothing saved yet": {"save_every": None},  # so that the failure itself saves
     "a save that is due": {"eval_every": 3, "save_every": 1},
     "averaged weights": {"eval_every": 3, "save_every": 2, "optimizer": schedulefree.AdamWScheduleFree},
+    "phases and ema": {
+        "eval_every": 3,
+        "save_every": None,
+        "optimizers": {"head": {"parameters": "net.4", "phase": "head"}},
+        "ema": 0.7,
+        "plateau": {"patience": 1},
+    },
 }
 
 

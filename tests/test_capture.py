@@ -85,6 +85,21 @@ def test_with_schedules_ema_dropout_evaluation_a_nan_and_a_resume(replays, micro
     assert rows()[-2]["train/skipped_steps"] >= 1
 
 
+def test_with_the_configs_ema_and_plateau(replays):
+    both_ways(Masked, ema=0.8, best_metric="val/loss_ema", best_mode="max", plateau={"patience": 1}, eval_every=2)
+    assert min(replays) >= 4 and rows()[-2]["train/lr"] < 0.05
+
+
+def test_several_optimizers_and_batch_loss_say_that_they_are_not_captured(replays, capsys):
+    class Meeting(Regression):
+        loss, batch_loss = at.Task.loss, torch.var
+
+    fit(Regression(), cuda_graph=True, optimizers={"head": {"parameters": "net.4"}})
+    fit(Meeting(), cuda_graph=True, run_dir="meeting")
+    said = capsys.readouterr().err
+    assert not replays and "only runs with one optimizer" in said and "two passes of batch_loss" in said
+
+
 def test_with_declared_counts(replays):
     both_ways(TwoMasks, micro_batch_size=4, weight_decay=0.1)
     assert replays == [15] + [6] * UPDATE + [11] + [4] * UPDATE

@@ -275,6 +275,23 @@ def test_a_format_2_fixture_resumes(name, monkeypatch):
     assert_ends_as(json.loads((FIXTURES / f"format-2/{name}-unbroken.json").read_text()))
 
 
+def train_with_phases(run_dir, stop=None):
+    head = {"parameters": "net.4", "phase": "head", "optimizer": "SGD", "schedules": {"momentum": 0.5}, "every": 2}
+    settings = {"optimizers": {"head": head}, "ema": 0.7, "freeze": ["net.0.weight"], "save_frozen": False, "keep": 1}
+    settings |= {"best_metric": "val/loss_ema", "best_mode": "max", "plateau": {"patience": 1}, "patience": 4}
+    task = Regression(width=3, dropout=0.2)
+    return fit(task, None, Points(4), run_dir=run_dir, stop_after=stop, log_every=2, eval_every=1, **settings)
+
+
+def test_the_format_2_fixture_with_phases_resumes(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    shutil.copytree(FIXTURES / "format-2/phases", "run")
+    manifest = json.loads(Path("run/checkpoints/step-00000003/manifest.json").read_text())
+    assert {"optimizers", "phases", "phase_sums", "ema", "progress", "left_out"} <= manifest.keys()
+    assert train_with_phases("run").step == 5
+    assert_ends_as(json.loads((FIXTURES / "format-2/phases-unbroken.json").read_text()))
+
+
 class Configured(Regression):
     def __init__(self, settings):
         super().__init__()

@@ -15,6 +15,8 @@ from ranks import Job, on_ranks
 from torch.distributed.tensor import DTensor
 from toys import EVERYTHING, Averaged, Points, Regression, assert_same_run, fit, rows, saved
 
+import accel_train as at
+
 
 def sharding_accelerator(precision, gpu):
     wrap = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Linear"]}
@@ -94,3 +96,39 @@ def test_another_optimizer_resumes_when_sharded_or_is_warned_of_by_the_first_ste
     job.results()
     assert_same_run("run", "unbroken")
     assert re.findall(r"warning: (\w+) .* may not resume under FSDP", job.output) == ["Prodigy"]
+
+
+WIDENED = {
+    "optimizers": {"matrices": {"parameters": ["net.4.weight"], "optimizer": "Muon", "lr": 0.02}},
+    "ema": 0.7,
+    "freeze": ["net.0.weight"],
+    "save_frozen": False,
+    "clip_norm": 0.1,
+    "micro_batch_size": 2,
+    "eval_every": 2,
+}
+
+
+def train_widened():
+    accelerator = sharding_accelerator("no", gpu=False)
+    for run_dir, stop in (("unbroken", None), ("run", 3), ("run", None)):
+        fit(Regression(), Points(), Points(7), accelerator, run_dir=run_dir, stop_after=stop, **WIDENED)
+    for entry in ({"phase": "head"}, {"start_step": 2}):
+        with pytest.raises(at.InputError, match="FSDP cannot run several phases"):
+            optimizers = {"head": {"parameters": "net.4"} | entry}
+            fit(Regression(), accelerator=accelerator, run_dir="refused", optimizers=optimizers)
+
+    class Meeting(Regression):
+        loss, batch_loss = at.Task.loss, torch.var
+
+    with pytest.raises(at.InputError, match="FSDP cannot run the two passes"):
+        fit(Meeting(), accelerator=accelerator, run_dir="refused")
+
+
+def test_several_optimizers_ema_and_save_frozen_work_when_sharded_and_the_rest_is_refused():
+    on_ranks(2, train_widened)
+    assert_same_run("run", "unbroken")
+    fit(Regression(), Points(), Points(7), run_dir="alone", **WIDENED)
+    for file in ("model.safetensors", "ema.safetensors"):
+        torch.testing.assert_close(saved("run", file), saved("alone", file), rtol=0, atol=2e-3)  # Muon works in bf16
+    assert rows()[-1] == pytest.approx(rows("alone")[-1], rel=1e-2)

@@ -124,4 +124,6 @@ def assert_identical(a, b):
 def assert_same_run(a, b):
     for file in ("model.safetensors", "optimizer.safetensors"):
         assert_identical(saved(a, file), saved(b, file))
+    if any((at.Run(run_dir).last_checkpoint / "ema.safetensors").exists() for run_dir in (a, b)):
+        assert_identical(saved(a, "ema.safetensors"), saved(b, "ema.safetensors"))
     assert rows(a) == rows(b)

@@ -23,6 +23,8 @@ from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError, RunError
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
+EMA = "ema.safetensors"
+_TENSOR_FILES = (MODEL, OPTIMIZER, EXTRA, EMA)
 REPLACED = ".replaced-"
 MAX_MANIFEST_BYTES = 256 * 2**20
 
@@ -86,7 +88,7 @@ def write(target: Path, contents: Contents) -> Manifest:
         staging.mkdir(parents=True)
         files = {}
         for name, tensors in contents.tensors.items():
-            if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.optimizer):
+            if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.every_optimizer):
                 write_tensors(staging / name, tensors)
                 with (staging / name).open("rb") as file:
                     files[name] = _fingerprint(file)
@@ -144,7 +146,7 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if version not in range(1, NEWEST_FORMAT + 1) or manifest.get("sha256") != _checksum(manifest):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
-    if MODEL not in manifest["files"] or manifest["files"].keys() - {MODEL, OPTIMIZER, EXTRA}:
+    if MODEL not in manifest["files"] or manifest["files"].keys() - set(_TENSOR_FILES):
         raise Damaged(f"{folder} is damaged: {MANIFEST} names files that are not a checkpoint's own")
     return Manifest.from_json(manifest)
 
@@ -176,7 +178,7 @@ def _identity(folder: Path) -> int | None:
 
 def _verified(folder: Path) -> Contents:
     manifest = read_manifest(folder)
-    tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
+    tensors: dict[str, dict[str, Tensor]] = {name: {} for name in _TENSOR_FILES}
     with contextlib.ExitStack() as stack:
         files = {}
         for name, expected in manifest.files.items():  # all are opened before the slow check of any
@@ -198,7 +200,7 @@ def _verified(folder: Path) -> Contents:
 def read(folder: Path) -> Contents:
     """The contents of a checkpoint that another process has verified. Tensors are mapped, and read only when used."""
     manifest = read_manifest(folder)
-    tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
+    tensors: dict[str, dict[str, Tensor]] = {name: {} for name in _TENSOR_FILES}
     return Contents(manifest, tensors | {name: load_file(folder / name) for name in manifest.files}, path=folder)
 
 

@@ -28,6 +28,7 @@ from accel_train.checkpoint.sources import (
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.writer import Writer
 from accel_train.config.describing import JsonObject
+from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError
 from accel_train.optim.groups import parameter_groups
 from accel_train.runtime.console import warn
@@ -123,7 +124,7 @@ def for_task(
         for name in order:
             first_names.setdefault(aliases[name], name)
         _adopt(legacy, {name: parameter for parameter, name in first_names.items()}, task, optimizer, lead)
-    contents = collect(task, optimizer if legacy.optimizer else None, step)
+    contents = collect(task, {MAIN: optimizer} if legacy.optimizer else {}, step)
     scaler = dict(legacy.scaler) if legacy.scaler else None
     manifest = dataclasses.replace(contents.manifest, converted=_origin(legacy), scaler=scaler)
     return dataclasses.replace(contents, manifest=manifest)

@@ -7,6 +7,7 @@ from typing import Any
 
 from accel_train.checkpoint.encoding import needs_format_2
 from accel_train.config.describing import JsonObject
+from accel_train.config.optimizers import MAIN
 
 NEWEST_FORMAT = 2
 
@@ -14,7 +15,10 @@ NEWEST_FORMAT = 2
 _TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings", "frozen_by_load", "scheduled", "sums")
 # Absent where they are empty. Format 1 may hold the first kind, as a release that ignores them still continues rightly.
 _OPTIONAL = ("task", "optimizer", "converted", "former_best", "reading")
-_OF_FORMAT_2 = ("helpers", "held_norms", "reads_anew", "data_state")
+_OF_FORMAT_2 = (
+    *("helpers", "held_norms", "reads_anew", "data_state"),
+    *("optimizers", "phases", "phase_sums", "ema", "progress", "left_out"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,34 @@ class Tally:
     sums: dict[str, list[list[float]]] = field(default_factory=dict)
     skipped: int = 0
     failures: int = 0
+
+
+@dataclass(frozen=True)
+class Cut:
+    """At the evaluation of `step`, `plateau` multiplied the learning rate by `factor`."""
+
+    step: int
+    factor: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What `patience` and `plateau` remember. `stale` holds the steps of the evaluations since the best one."""
+
+    stale: list[int] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
+    has_stopped: bool = False
+
+
+@dataclass(frozen=True)
+class SavedAverage:
+    """How often the average in ema.safetensors has been updated.
+
+    A tied tensor is in that file once. `aliases` gives, for each of its other names, the one that it has there.
+    """
+
+    updates: int
+    aliases: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -90,6 +122,8 @@ class Manifest:
     parameters: list[str] = field(default_factory=list)
     task: JsonObject | None = None
     optimizer: SavedOptimizer | None = None
+    optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)  # all but the main one
+    left_out: dict[str, str] = field(default_factory=dict)  # the hashes of tensors that are still as they were built
     scaler: JsonObject | None = None
     converted: JsonObject | None = None
 
@@ -105,7 +139,18 @@ class Manifest:
     reads_anew: bool = False  # whether the first way would read this run's data differently
     data_state: JsonObject = field(default_factory=dict)  # encoded: a stream's place, or the unreadable samples
     scheduled: dict[str, float] = field(default_factory=dict)
-    sums: Tally = field(default_factory=Tally)
+    sums: Tally = field(default_factory=Tally)  # of the main phase
+    phases: list[str] = field(default_factory=list)  # in their order, if there is any but the main one
+    phase_sums: dict[str, Tally] = field(default_factory=dict)  # of the others
+    ema: SavedAverage | None = None
+    progress: Progress | None = None
+
+    @property
+    def every_optimizer(self) -> dict[str, SavedOptimizer]:
+        return ({MAIN: self.optimizer} if self.optimizer else {}) | self.optimizers
+
+    def sums_of(self, phase: str) -> Tally:
+        return self.sums if phase == MAIN else self.phase_sums.get(phase, Tally())
 
     @property
     def format_version(self) -> int:
@@ -124,6 +169,10 @@ class Manifest:
             "best": asdict(self.best) if self.best else None,
             "former_best": [asdict(best) for best in self.former_best],
             "sums": asdict(self.sums),
+            "optimizers": {name: optimizer.to_json() for name, optimizer in self.optimizers.items()},
+            "phase_sums": {phase: asdict(tally) for phase, tally in self.phase_sums.items()},
+            "ema": asdict(self.ema) if self.ema else None,
+            "progress": asdict(self.progress) if self.progress else None,
         }
         absent = [name for name in _OPTIONAL + _OF_FORMAT_2 if not entries[name]]
         if not self.config:
@@ -143,4 +192,10 @@ class Manifest:
         given["former_best"] = [Best(**best) for best in given.get("former_best", [])]
         if "sums" in given:
             given["sums"] = Tally(**given["sums"])
+        given["optimizers"] = {n: SavedOptimizer.from_json(each) for n, each in given.get("optimizers", {}).items()}
+        given["phase_sums"] = {phase: Tally(**tally) for phase, tally in given.get("phase_sums", {}).items()}
+        if "ema" in given:
+            given["ema"] = SavedAverage(**given["ema"])
+        if progress := given.get("progress"):
+            given["progress"] = Progress(**progress | {"cuts": [Cut(**cut) for cut in progress["cuts"]]})
         return cls(**given)

@@ -63,7 +63,7 @@ def collect_optimizer(
         groups, other_state = entries.pop("param_groups"), dict(entries.pop("state"))
         for key, parameter in _by_key(groups, optimizer).items():
             if own := other_state.pop(key, None):
-                state[names[parameter]] = encode(own, names[parameter], tensors)
+                state[names[parameter]] = encode(own, lead + names[parameter], tensors)
     saved_groups = []
     for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         fields = {key: value for key, value in group.items() if key not in _MEMBERS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +14,22 @@ from torch.optim import Optimizer
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import decode
 from accel_train.checkpoint.folder import RunFolder, open_checkpoint
-from accel_train.checkpoint.format import EXTRA, OPTIMIZER
+from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
 from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.writer import Writer
-from accel_train.errors import InputError
+from accel_train.config.optimizers import MAIN
+from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.wrappers import layers, unprepared
 from accel_train.runtime.console import warn
+
+Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
 
 def save_checkpoint(
     run_dir: str | os.PathLike[str],
     module: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     step: int,
     extra: Any = None,
@@ -38,7 +42,7 @@ def save_checkpoint(
     Args:
         run_dir: the run's folder, which may hold your own files too.
         module: any module, wrapped or not. Put several networks in one `nn.ModuleDict`.
-        optimizer: one over the module's parameters. Its state is stored by their names.
+        optimizer: one over the module's parameters, or a dict or list of them. State is stored by parameter name.
         step: the number of finished steps. It must be later than any in the folder.
         extra: any nesting of plain values and tensors, such as a GradScaler's state dict.
         keep: how many of the newest checkpoints remain. Default: all.
@@ -54,7 +58,7 @@ def save_checkpoint(
     folder = RunFolder(run_dir)
     distributed = dist.is_available() and dist.is_initialized()
     writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
-    contents = writer.snapshot(collect(module, optimizer and unprepared(optimizer), step, extra))
+    contents = writer.snapshot(collect(module, _by_name(optimizer), step, extra))
     if writer.is_main:
         with folder.claim(checkpoints_only=True):
             _make_way(folder, step)
@@ -83,14 +87,14 @@ class Loaded(NamedTuple):
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], module: nn.Module, optimizer: Optimizer | None = None, *, missing_ok: bool = False
+    path: str | os.PathLike[str], module: nn.Module, optimizer: Optimizers = None, *, missing_ok: bool = False
 ) -> Loaded:
     """Restore a checkpoint, or a run's newest whole one, and return its `step`, `extra` and `path`.
 
     Args:
         path: a run's folder, or one of its checkpoints.
         module: receives the weights, by name. If they do not fit, nothing is changed.
-        optimizer: receives its state and its groups' settings.
+        optimizer: receives its state and its groups' settings. Give several by name, or as a list in the saved order.
         missing_ok: give step 0 for a run that has never saved. One whose checkpoints are all damaged is still an error.
 
     Example:
@@ -106,18 +110,36 @@ def load_checkpoint(
     if missing_ok and not format.is_checkpoint(folder.path) and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, None, None)
     contents = open_checkpoint(path)
-    manifest, saved = contents.manifest, contents.manifest.optimizer
-    if optimizer is not None:
-        optimizer = unprepared(optimizer)
-        kinds = [type(layer).__name__ for layer in layers(optimizer)]
-        if saved is None or saved.kind not in kinds:
-            kind = saved.kind if saved else "no optimizer"
-            raise InputError(f"{contents.path} holds the state of {kind}, not of {kinds[0]}. Load it without.")
-        parameter_names(module, optimizer)  # which refuses an optimizer of another module
+    manifest, saved = contents.manifest, contents.manifest.every_optimizer
+    optimizers = _by_name(optimizer, list(saved))
+    for name, each in optimizers.items():
+        _check_kind(contents, name, each)
+        parameter_names(module, each)  # which refuses an optimizer of another module
     warnings = restore_module(contents, module)
-    if optimizer is not None and saved is not None:
-        tensors = contents.tensors[OPTIMIZER] | contents.tensors[EXTRA]
-        warnings += restore_optimizer(saved, tensors, module, optimizer, Fields.ALL)
+    tensors = contents.tensors[OPTIMIZER] | contents.tensors[EXTRA]
+    for name, each in optimizers.items():
+        warnings += restore_optimizer(saved[name], tensors, module, each, Fields.ALL)
+    if optimizers and (unused := [name for name in saved if name not in optimizers]):
+        warnings.append(f"{contents.path} also holds the optimizers {abridged(unused)}, which were not asked for")
     for warning in warnings:
         warn(warning)
     return Loaded(manifest.step, decode(manifest.extra, contents.tensors[EXTRA]), contents.path)
+
+
+def _by_name(given: Optimizers, saved_names: Sequence[str] = ()) -> dict[str, Optimizer]:
+    """One optimizer is the main one, and so is the first of a list. A list takes the saved names in their order."""
+    if isinstance(given, Mapping):
+        return {str(name): unprepared(optimizer) for name, optimizer in given.items()}
+    listed = [] if given is None else given if isinstance(given, Sequence) else [given]
+    names = [*saved_names] or [MAIN]
+    names += map(str, range(len(names), len(listed)))
+    return {name: unprepared(optimizer) for name, optimizer in zip(names, listed, strict=False)}
+
+
+def _check_kind(contents: Contents, name: str, optimizer: Optimizer) -> None:
+    saved, kinds = contents.manifest.every_optimizer, [type(layer).__name__ for layer in layers(optimizer)]
+    if saved and name not in saved:
+        raise InputError(f"{contents.path} holds no optimizer {name!r}. {suggest(name, saved)}")
+    if not saved or saved[name].kind not in kinds:
+        kind = saved[name].kind if saved else "no optimizer"
+        raise InputError(f"{contents.path} holds the state of {kind}, not of {kinds[0]}. Load it without.")

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, open_checkpoint
+from accel_train.checkpoint.left_out import LeftOut
 from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.compat import WRAPPER_SEGMENTS
@@ -35,11 +36,15 @@ WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, Any]:
-    """A state dict by the names that it was saved under. `prefix` may choose among several in a pickle."""
+    """A state dict by the names that it was saved under. `prefix` may choose among several in a pickle.
+
+    A tensor that a checkpoint of ours has left out is a `LeftOut`.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         if format.is_checkpoint(path) or RunFolder(path).is_run():
-            return module_state(open_checkpoint(path))
+            contents = open_checkpoint(path)
+            return module_state(contents) | {name: LeftOut(known) for name, known in contents.manifest.left_out.items()}
         candidates = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
         candidates = candidates or sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))
         if len(candidates) != 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.optim import Optimizer
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.helpers import collect_helpers, restore_helpers
+from accel_train.checkpoint.left_out import check_left_out
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
 from accel_train.checkpoint.modules import compare, copy_into, reformed_buffers, register_buffers
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
 from accel_train.config.describing import describe
+from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged
 from accel_train.optim.wrappers import Modes
 from accel_train.runtime.compat import EXTRA_STATE
@@ -24,7 +27,7 @@ from accel_train.runtime.names import named_parameters, plain_state, unwrap
 from accel_train.task import Task
 
 
-def collect(module: nn.Module, optimizer: Optimizer | None, step: int, extra: Any = None) -> Contents:
+def collect(module: nn.Module, optimizers: Mapping[str, Optimizer], step: int, extra: Any = None) -> Contents:
     """The state as it is now. Its tensors are the live ones, not copies."""
     tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
     encoded_state = {}
@@ -37,6 +40,10 @@ def collect(module: nn.Module, optimizer: Optimizer | None, step: int, extra: An
     for warning in warnings:
         warn_once(warning)
     parameters, task = named_parameters(module), unwrap(module)
+    saved = {
+        name: _collect_with_average(module, optimizer, tensors, lead="" if name == MAIN else f"{name}:")
+        for name, optimizer in optimizers.items()
+    }
     manifest = Manifest(
         step=step,
         extra=encode(extra, "extra", tensors[EXTRA]),
@@ -44,7 +51,8 @@ def collect(module: nn.Module, optimizer: Optimizer | None, step: int, extra: An
         helpers=helpers,
         parameters=list(parameters),
         task=describe(task) if isinstance(task, Task) else None,
-        optimizer=None if optimizer is None else _collect_with_average(module, optimizer, tensors),
+        optimizer=saved.pop(MAIN, None),
+        optimizers=saved,
     )
     for file in tensors.values():
         for name, tensor in file.items():
@@ -54,7 +62,7 @@ def collect(module: nn.Module, optimizer: Optimizer | None, step: int, extra: An
 
 
 def _collect_with_average(
-    module: nn.Module, optimizer: Optimizer, tensors: dict[str, dict[str, Tensor]]
+    module: nn.Module, optimizer: Optimizer, tensors: dict[str, dict[str, Tensor]], lead: str
 ) -> SavedOptimizer:
     """With an optimizer that has modes, the model's file gets the average, as that is what users load and export."""
     modes, weights = Modes(optimizer), None
@@ -66,9 +74,9 @@ def _collect_with_average(
             if parameter in averages and name in tensors[MODEL]:
                 tensors[MODEL][name] = averages[parameter]
         weights = encode(
-            {name: parameter for parameter, name in names.items()}, "$training_weights", tensors[OPTIMIZER]
+            {name: parameter for parameter, name in names.items()}, f"{lead}$training_weights", tensors[OPTIMIZER]
         )
-    saved = collect_optimizer(module, optimizer, tensors[OPTIMIZER], tensors[EXTRA])
+    saved = collect_optimizer(module, optimizer, tensors[OPTIMIZER], tensors[EXTRA], lead)
     return dataclasses.replace(saved, training_weights=weights)
 
 
@@ -93,8 +101,15 @@ def restore_module(contents: Contents, module: nn.Module) -> list[str]:
 
     The very Task that was saved also takes the buffers that training has added or resized.
     """
+    check_left_out(contents, module)
+    return restore_checked(contents, module)
+
+
+def restore_checked(contents: Contents, module: nn.Module) -> list[str]:
+    """`restore_module`, for a module whose values are known to be right for the tensors that were left out."""
     manifest, task = contents.manifest, unwrap(module)
-    comparison = compare(module, module_state(contents))
+    own = {name: value for name, value in plain_state(module).items() if name in manifest.left_out}
+    comparison = compare(module, module_state(contents) | own)
     saved, expected = comparison
     is_same_task = isinstance(task, Task) and describe(task) == manifest.task
     reformed = reformed_buffers(module, comparison, set(manifest.parameters)) if is_same_task else []
@@ -109,7 +124,7 @@ def restore_module(contents: Contents, module: nn.Module) -> list[str]:
             f"the checkpoint does not fit the module: {'; '.join(found)}. "
             "To take the weights that do fit, start a new run with load_weights and strict: false."
         )
-    del comparison, expected  # a tensor on the meta device cannot be filled while it has aliases
+    del comparison, expected, own  # a tensor on the meta device cannot be filled while it has aliases
     register_buffers(module, {name: saved[name] for name in reformed})
     copy_into(module, saved)
     warnings = restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)

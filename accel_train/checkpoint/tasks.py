@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
-from pathlib import Path
 
 import torch
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import open_checkpoint
+from accel_train.checkpoint.left_out import differing
 from accel_train.checkpoint.state import restore_module
+from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import JsonObject, is_opaque
+from accel_train.config.settings import config_from, weight_sources
 from accel_train.config.specs import build
+from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
-from accel_train.task import Task
+from accel_train.task import Task, enter_phase
 
 
-def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool = False) -> Task:
+def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool = False, ema: bool = False) -> Task:
     """The trained Task of a checkpoint, or of a run's newest or `best` one, in eval mode.
 
     Args:
         path: a run's folder, or one of its checkpoints.
         task: a Task to fill. Without one it is rebuilt on the CPU, which takes an importable class and plain arguments.
         best: take the checkpoint that `best_metric` chose.
+        ema: take the average that the config's `ema` kept, in place of the weights that train.
 
     Example:
         >>> import torch, accel_train as at
@@ -34,28 +40,57 @@ def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool =
         >>> torch.equal(at.load(run.run_dir, new_task()).model.weight, trained.model.weight.cpu())
         True
     """
-    contents = open_checkpoint(path, best)
-    task = rebuild_task(contents.manifest.task, contents.path) if task is None else task
+    contents = open_weights(path, best, ema)
+    task = rebuild_task(contents.manifest.task, contents) if task is None else task
     restore(contents, task)
     return task.eval()
 
 
-def rebuild_task(spec: JsonObject | None, checkpoint: Path) -> Task:
+def open_weights(path: str | os.PathLike[str], best: bool, ema: bool) -> format.Contents:
+    """A checkpoint whose model has the weights that were asked for."""
+    contents = open_checkpoint(path, best)
+    chosen = contents.manifest.best
+    if not ema:
+        if best and chosen and contents.manifest.ema and chosen.metric.endswith("_ema"):
+            warn(f"this checkpoint is the best by {chosen.metric}. For the weights that scored that, ask for the ema.")
+        return contents
+    if contents.manifest.ema is None:
+        raise InputError(f"{contents.path} holds no average of the weights. A run keeps one if `ema` is set.")
+    weights, averages = dict(contents.tensors[format.MODEL]), contents.tensors[format.EMA]
+    for name, first_name in ({name: name for name in averages} | contents.manifest.ema.aliases).items():
+        if name in weights:
+            weights[name] = averages[first_name].to(weights[name].dtype, copy=name != first_name)
+    return dataclasses.replace(contents, tensors=contents.tensors | {format.MODEL: weights})
+
+
+def rebuild_task(spec: JsonObject | None, contents: format.Contents) -> Task:
+    """Where the checkpoint has left tensors out, the Task is built from the seed that the command line gave it."""
+    checkpoint, manifest = contents.path, contents.manifest
     if not spec or is_opaque(spec) or "<locals>" in spec["class_path"]:
         raise InputError(
             f"{checkpoint} does not say how to build its Task: that takes an importable class and plain arguments. "
             "Build it yourself, with load(path, task=...) in Python or --config FILE on the command line."
         )
     try:
-        return build(spec, "task", Task, trusted=False)
+        with undisturbed(torch.device("cpu")) if manifest.left_out else contextlib.nullcontext():
+            if manifest.left_out:
+                seed_all(derive_seed(manifest.config["seed"], "task"))
+            return build(spec, "task", Task, trusted=False)
     except InputError as error:
         hint = " Or pass the Task in: load(path, task=...)." if "cannot import" in str(error) else ""
         raise InputError(f"{error}{hint}") from error
 
 
 def restore(contents: format.Contents, task: Task) -> None:
-    """Load a Task's state, and the scheduled values that it last saw."""
+    """Load a Task's state, and the scheduled values and the phase that its evaluation saw."""
+    manifest = contents.manifest
+    if manifest.config.get("load_weights") and differing(manifest.left_out, task):
+        stored = config_from({"load_weights": manifest.config["load_weights"], "steps": 1}, trusted=False)
+        for source in weight_sources(stored):
+            load_weights(task, **vars(dataclasses.replace(source, freeze=False)))
     for warning in restore_module(contents, task):
         warn(warning)
     if isinstance(task, Task):
-        task.scheduled.fill(contents.manifest.scheduled, next(task.parameters(), torch.empty(0)).device)
+        task.scheduled.fill(manifest.scheduled, next(task.parameters(), torch.empty(0)).device)
+        if manifest.phases:
+            enter_phase(task, manifest.phases[0])

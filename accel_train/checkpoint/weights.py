@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_train.checkpoint.left_out import LeftOut, filled_in
 from accel_train.checkpoint.modules import compare, copy_into
 from accel_train.checkpoint.sources import read_weights, strip_wrappers
 from accel_train.errors import InputError, abridged, suggest
@@ -86,6 +87,7 @@ def load_weights(
         chosen = select(weights, prefix, f"prefix for {path}")
         weights = strip_wrappers({n.removeprefix(lead): weights[n] for n in weights if n in chosen}, current)
     weights = _renamed(weights, rename or {})
+    offered, weights = weights, filled_in(weights, current)
     if hasattr(target, "adapt_weights"):
         weights = target.adapt_weights(weights)  # type: ignore[operator]
     comparison = compare(target, weights)
@@ -102,6 +104,11 @@ def load_weights(
     missing = [name for name in absent if tied[name] not in filled and not _is_optional(name)]
     unexpected = [name for name in weights if name in wanted and name not in current]
 
+    if unknown := [name for name in missing if name in offered and isinstance(offered[name], LeftOut)]:
+        raise InputError(
+            f"{path} was saved with save_frozen: false and lacks {abridged(unknown)}, for which the module has other "
+            "values than that run. Load the weights that it started from first, or exclude those names."
+        )
     if not loaded:
         raise InputError(
             f"nothing in {path} matches the module. The file has {abridged(weights, 3)}; the module has "

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
-from accel_train.checkpoint.format import MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.left_out import without_unchanged
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.errors import RunError, abridged
 from accel_train.runtime.sharding import unsharded
@@ -56,11 +57,16 @@ class Writer:
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-        files = written.files if written and is_unchanged and not earlier else {}
-        return Contents(dataclasses.replace(contents.manifest, files=files), copies, contents.frozen)
+        manifest = dataclasses.replace(contents.manifest, files={})
+        if written and is_unchanged and not earlier:
+            manifest = dataclasses.replace(manifest, files=written.files, left_out=written.left_out)
+        return Contents(manifest, copies, contents.frozen)
 
     def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
-        """Write a snapshot, and call `then` only once it is safe on the disk."""
+        """Write a snapshot, and call `then` only once it is safe on the disk.
+
+        Its manifest's `left_out` names the tensors that are not written if they still have those hashes.
+        """
         step = snapshot.manifest.step
         if not snapshot.manifest.files:
             _refuse_nonfinite(snapshot)
@@ -69,7 +75,7 @@ class Writer:
         if snapshot.manifest.files:
             format.replace_manifest(self.folder.checkpoint(step), snapshot.manifest)
         else:
-            self._written = format.write(self.folder.checkpoint(step), snapshot)
+            self._written = format.write(self.folder.checkpoint(step), without_unchanged(snapshot))
         self.folder.note_saved(step)
         then()
 
@@ -106,7 +112,8 @@ class Writer:
 
 def _refuse_nonfinite(snapshot: Contents) -> None:
     weights = {name: snapshot.tensors[MODEL].get(name) for name in snapshot.manifest.parameters}
-    checked = weights | snapshot.tensors[OPTIMIZER]
+    averages = {f"the average of {name}": t for name, t in snapshot.tensors.get(EMA, {}).items() if name in weights}
+    checked = weights | snapshot.tensors[OPTIMIZER] | averages
     if broken := [name for name, tensor in checked.items() if not _is_sound(tensor, name in snapshot.frozen)]:
         raise RunError(
             f"step {snapshot.manifest.step} was not saved, because {abridged(broken)} hold non-finite values. "

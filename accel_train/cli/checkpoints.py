@@ -1,9 +1,7 @@
-"""`inspect`, `export` and `convert`: the commands that look at checkpoints, or make one."""
+"""`inspect` and `convert`: the commands that look at checkpoints, or make one."""
 
 from __future__ import annotations
 
-import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +10,14 @@ from accel_train.checkpoint.folder import RunFolder, open_checkpoint, retrying
 from accel_train.cli.building import build_from
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
-from accel_train.config.settings import config_from
+from accel_train.config.settings import config_from, every_optimizer
 from accel_train.data.datasets import check_dataset
-from accel_train.errors import InputError, suggest
+from accel_train.errors import InputError
 from accel_train.optim.building import build_optimizer
+from accel_train.optim.claims import Claim
 from accel_train.reporting.runs import Run
 from accel_train.runtime.console import text_table
+from accel_train.runtime.names import named_parameters
 from accel_train.training.starting import apply_freezing
 
 
@@ -70,31 +70,16 @@ def _facts(contents: format.Contents) -> list[list[object]]:
         "step": manifest.step,
         "task": manifest.task and manifest.task["class_path"],
         "weights": f"{sum(tensor.numel() for tensor in weights.values()):,} values in {len(weights)} tensors",
+        "left out": f"{len(manifest.left_out)} tensors that the Task is built with" if manifest.left_out else None,
         "optimizer": manifest.optimizer and manifest.optimizer.kind,
+        **{f"optimizer {name}": optimizer.kind for name, optimizer in manifest.optimizers.items()},
+        "ema": manifest.ema and f"{manifest.ema.updates:,} updates",
         **{key: config.get(key) for key in ("steps", "epochs", "batch_size", "micro_batch_size", "precision", "seed")},
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
+        "ended early": "yes" if manifest.progress and manifest.progress.has_stopped else None,
         "converted from": manifest.converted,
     }
     return [[key, value] for key, value in facts.items() if value is not None]
-
-
-def export(run: str, out: str, module: str, best: bool) -> None:
-    contents, target = open_checkpoint(run, best), Path(out).expanduser()
-    checkpoint = contents.path
-    if target.suffix != ".safetensors":
-        raise InputError(f"{out} must be a file name that ends in .safetensors")
-    if (target.parent / format.MANIFEST).exists():
-        raise InputError(f"{out} lies inside a checkpoint, which would be damaged. Choose another folder.")
-    weights, lead = contents.tensors[format.MODEL], f"{module.rstrip('.')}." if module else ""
-    chosen = {name.removeprefix(lead): tensor for name, tensor in weights.items() if name.startswith(lead)}
-    if not chosen:
-        known = (".".join(name.split(".")[: lead.count(".")]) for name in weights)
-        raise InputError(f"{checkpoint} has no submodule {module!r}. {suggest(module, known)}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as staging:
-        format.write_tensors(Path(staging, target.name), chosen)
-        os.replace(Path(staging, target.name), target)
-    print(f"wrote {len(chosen)} tensors from {checkpoint.name} to {target}")
 
 
 def convert(old: str, out: str, config: str | None, step: int | None, options: JsonObject) -> None:
@@ -105,6 +90,10 @@ def convert(old: str, out: str, config: str | None, step: int | None, options: J
         contents = legacy.weights_only(source, step)
     else:
         settings = config_from(override(read_config(config), options))
+        if settings.optimizers:
+            raise InputError(
+                "convert brings one optimizer over. Take the weights alone, with the config's load_weights."
+            )
         task = build_from(settings, "task").value
         apply_freezing(task, settings, [])
 
@@ -112,7 +101,8 @@ def convert(old: str, out: str, config: str | None, step: int | None, options: J
             data = check_dataset(build_from(settings, "train_data").value, "train_data")
             return len(data) / settings.batch_size
 
-        contents = legacy.for_task(source, task, build_optimizer(task, settings), step, steps_per_epoch)
+        claim = Claim(every_optimizer(settings)[0], frozenset(named_parameters(task)))
+        contents = legacy.for_task(source, task, build_optimizer(task, settings, claim), step, steps_per_epoch)
     folder = RunFolder(out)
     with folder.claim():
         if folder.checkpoints():

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from accel_train.cli.checkpoints import convert, export, inspect
+from accel_train.cli.checkpoints import convert, inspect
 from accel_train.cli.evaluate import evaluate
+from accel_train.cli.export import export
 from accel_train.cli.infer import infer
 from accel_train.cli.label import label
 from accel_train.cli.train import train

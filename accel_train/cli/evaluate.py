@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from accel_train.checkpoint.folder import open_checkpoint
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.tasks import rebuild_task, restore
+from accel_train.checkpoint.tasks import open_weights, rebuild_task, restore
 from accel_train.cli.building import build_from
 from accel_train.config.describing import JsonObject, is_spec
 from accel_train.config.files import override, read_config
@@ -29,8 +28,10 @@ from accel_train.runtime.processes import Processes
 _USED_IN_EVALUATION = ("val_data", "seed", "precision", "tf32", "eval_batch_size", "micro_batch_size", "batch_size")
 
 
-def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | None, options: JsonObject) -> None:
-    contents = open_checkpoint(run, best)
+def evaluate(
+    run: str, json: bool, best: bool, ema: bool, config: str | None, out: str | None, options: JsonObject
+) -> None:
+    contents = open_weights(run, best, ema)
     checkpoint = contents.path
     values = _stored_settings(contents.manifest) if config is None else read_config(config)
     settings = config_from(override(values, options))
@@ -40,7 +41,7 @@ def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | No
         processes = Processes(precision=settings.precision)
         if config is None:
             _check_overrides(settings, options)
-            task = rebuild_task(settings.task, checkpoint)
+            task = rebuild_task(settings.task, contents)
         else:
             task = build_from(settings, "task").value
         restore(contents, task.to(processes.device))
@@ -48,7 +49,9 @@ def evaluate(run: str, json: bool, best: bool, config: str | None, out: str | No
         val_data = processes.main_first(lambda: build_from(settings, "val_data", trusted=is_named_by_user).value)
         one_pass = Pass(processes, _batch_size(settings, contents.manifest), settings.workers)
         with processes.active(), tensor_float_32(settings.tf32, processes.device):
-            evaluation = Evaluator(task, one_pass).run(named_sets(val_data, processes))
+            evaluation = Evaluator(task, one_pass, None, settings.eval_batch_size or settings.batch_size).run(
+                named_sets(val_data, processes)
+            )
     if processes.is_main:
         _print_scores(contents.manifest.step, evaluation, json)
         _write_tables(evaluation, checkpoint, out)

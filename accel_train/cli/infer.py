@@ -14,12 +14,12 @@ from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError
 
 
-def infer(run: str, inputs: list[str], out: str, best: bool, seed: int, options: JsonObject) -> None:
+def infer(run: str, inputs: list[str], out: str, best: bool, ema: bool, seed: int, options: JsonObject) -> None:
     paths, folder = [Path(name).expanduser() for name in inputs], Path(out).expanduser()
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist")
-    task: Any = load(run, best=best)
+    task: Any = load(run, best=best, ema=ema)
     if not hasattr(task, "infer"):
         raise InputError(f"{type(task).__name__} has no infer(inputs, out). Define it, or use load() in Python.")
     arguments = check_arguments(task.infer, options, "", supplied=["inputs", "out"])

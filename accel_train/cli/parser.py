@@ -14,7 +14,6 @@ from accel_train.errors import InputError
 
 _TAKE_OPTIONS = ("train", "eval", "convert", "label", "infer")
 _RUN = "a run's folder, or one of its checkpoints"
-_BEST = "use the run's best checkpoint, not its newest"
 _LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
 
 further options:
@@ -62,6 +61,11 @@ def _train_options() -> str:
     return "config keys, each also an option (dots reach inside: --train_data.root DIR):\n" + "\n".join(lines)
 
 
+def _add_choice_of_weights(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--best", action="store_true", help="use the run's best checkpoint, not its newest")
+    command.add_argument("--ema", action="store_true", help="use the average that the config's `ema` kept")
+
+
 def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     """The program's parser, and that of each command."""
     parser = _Parser(prog="accel-train", description="Train, score and use models with accel_train.")
@@ -80,15 +84,18 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     overrides = "Config keys can be overridden: --val_data.root DIR, --task.ARGUMENT VALUE, --eval_batch_size N."
     sub = command("eval", "score a checkpoint", overrides, run=_RUN)
     sub.add_argument("--json", action="store_true", help="print one flat JSON object in place of a table")
-    sub.add_argument("--best", action="store_true", help=_BEST)
+    _add_choice_of_weights(sub)
     sub.add_argument("--config", help="build the Task and data from this config, not from the run's own")
     sub.add_argument("--out", help="the folder for the per-sample tables (default: RUN/evaluations)")
 
     command("inspect", "describe and verify a run or checkpoint; fails if it is damaged", path=_RUN)
 
-    sub = command("export", "write the weights alone", run=_RUN, out="the .safetensors file to write")
+    sub = command("export", "write the weights alone", run=_RUN)
+    sub.add_argument("out", metavar="OUT", nargs="?", help="the .safetensors file to write")
+    sub.add_argument("--pretrained", metavar="DIR", help="in place of OUT: a folder, written by save_pretrained")
     sub.add_argument("--module", default="", help="only this submodule, with its prefix taken off")
-    sub.add_argument("--best", action="store_true", help=_BEST)
+    _add_choice_of_weights(sub)
+    sub.add_argument("--config", help="where the Task has to be built, build it from this config")
 
     overrides = "With --config, its keys can be overridden as in `train`."
     old = "a .pth file, or a folder written by Accelerate's save_state"
@@ -103,7 +110,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     sub = command("infer", "apply a trained recipe to new files", recipe, run=_RUN)
     sub.add_argument("inputs", metavar="INPUT", nargs="+", help="the files to apply it to")
     sub.add_argument("--out", required=True, help="the folder to write")
-    sub.add_argument("--best", action="store_true", help=_BEST)
+    _add_choice_of_weights(sub)
     sub.add_argument("--seed", type=int, default=0, help="for recipes that sample (default: 0)")
 
     sub = command("configs", "list the bundled configs, print one, or copy one out")
@@ -117,6 +124,8 @@ def parse(words: list[str]) -> Call:
     options = None
     if words and words[0] in _TAKE_OPTIONS:
         words, options = _split(words, commands[words[0]].flags)
+    if words[:1] == ["export"]:  # whose optional OUT may stand after an option
+        return Call("export", vars(commands["export"].parse_intermixed_args(words[1:])), None)
     arguments = vars(parser.parse_args(words))
     return Call(arguments.pop("command"), arguments, options)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from accel_train.config.describing import CONTENTS, JsonObject, describe, digest, is_spec
-from accel_train.config.settings import TrainConfig
+from accel_train.config.settings import TrainConfig, every_optimizer
 from accel_train.errors import InputError
 
 MATHEMATICS = (
@@ -36,6 +36,8 @@ MATHEMATICS = (
     "precision",
     "tf32",
 )
+_ONLY_IF_SET = ("optimizers", "plateau", "ema")
+_WITH_PLATEAU = ("eval_every", "eval_every_epochs", "best_metric", "best_mode")  # which then decide the LR
 
 
 def settings(config: TrainConfig, task: nn.Module, train_data: JsonObject, trainable: list[str]) -> JsonObject:
@@ -43,7 +45,12 @@ def settings(config: TrainConfig, task: nn.Module, train_data: JsonObject, train
 
     `train_data` is what can be told of the dataset from outside.
     """
-    values = {key: describe(getattr(config, key)) for key in MATHEMATICS}
+    keys = [*MATHEMATICS, *(key for key in _ONLY_IF_SET if getattr(config, key))]
+    if config.plateau:
+        keys += _WITH_PLATEAU
+    values = {key: describe(getattr(config, key)) for key in keys}
+    if config.optimizers:  # a mapping is compared without its order
+        values["optimizers"]["$phases"] = list(dict.fromkeys(each.phase for each in every_optimizer(config)))
     values |= {"task": describe(task), "train_data": describe(config.train_data or {}) | train_data}
     return values | {"trainable": trainable}
 
@@ -69,8 +76,8 @@ def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterato
                 yield _Difference(
                     "train_data.order.kind", *(side.get(name, {}).get("kind", "shuffle") for side in (old, new))
                 )
-            elif not is_open and name != CONTENTS:
-                yield _Difference(f"{key}.{name}", old.get(name), new.get(name))
+            elif (not is_open and name != CONTENTS) or (not key and name in _ONLY_IF_SET):
+                yield _Difference(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
     elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
         yield _Difference(key, old, new)
 
@@ -83,6 +90,8 @@ def _lists_all_arguments(spec: Mapping[str, Any], key: str) -> bool:
 
 def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module) -> list[str]:
     """Describe what differs, and refuse what the config does not allow. The Task must be as it was built."""
+    if not old:  # the run is new, or was converted
+        return []
     allowed = list(_places(config.train_data, "train_data"))
     if isinstance(config.allow_changes, list):
         allowed += config.allow_changes

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from accel_train.schedules import NEWER, Schedule
+from accel_train.schedules import Schedule
 
 JsonObject = dict[str, Any]
 """The user's settings, arguments or state, in the plain values that JSON holds."""
@@ -109,12 +109,15 @@ def describe(value: Any) -> Any:
 
 
 def _stored_fields(record: Any) -> list[dataclasses.Field]:
+    """A record names the fields that release 0.1 lacks, so that 0.1 can still read a run that does not use them."""
+
     def is_unused(field: dataclasses.Field) -> bool:
+        if field.name not in getattr(record, "_stored_only_if_set", ()):
+            return False
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         return getattr(record, field.name) == default
 
-    fields = dataclasses.fields(record)
-    return [field for field in fields if field.init and not (NEWER in field.metadata and is_unused(field))]
+    return [field for field in dataclasses.fields(record) if field.init and not is_unused(field)]
 
 
 def _opaque(value: Any) -> JsonObject:

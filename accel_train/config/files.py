@@ -175,8 +175,9 @@ def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, An
             else:
                 node[name] = _expanded(name, current, key)
                 node = node[name]
-    if "steps" in options or "epochs" in options:  # one replaces the other
-        values.update({unit: None for unit in ("steps", "epochs") if unit not in options})
+    for units in (("steps", "epochs"), ("eval_every", "eval_every_epochs")):  # one replaces the other
+        if options.keys() & units:
+            values.update({unit: None for unit in units if unit not in options})
     return values
 
 

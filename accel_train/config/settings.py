@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from torch.optim import Optimizer
-
-from accel_train.config.describing import JsonObject, class_path, describe
-from accel_train.config.specs import check_arguments, convert, import_class, split_spec
+from accel_train.config.optimizers import INHERITED, MAIN, OptimizerSettings, checked_entry, optimizer_spec
+from accel_train.config.specs import check_arguments, convert
 from accel_train.errors import InputError
 from accel_train.schedules import ScheduleLike
 
@@ -44,6 +41,18 @@ class WandbOptions:
     tags: list[str] | None = None
     mode: Literal["online", "offline", "disabled"] | None = None
     upload_best: bool = False
+
+
+@dataclass
+class Plateau:
+    """The config's `plateau`: after `patience` evaluations with no better score, multiply the LR by `factor`."""
+
+    patience: int
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.patience < 1 or not 0 < self.factor < 1:
+            raise InputError(f"plateau needs a patience of 1 or more and a factor between 0 and 1, not {vars(self)}")
 
 
 @dataclass(kw_only=True)
@@ -94,6 +103,13 @@ class TrainConfig:
     """A number or a schedule. Biases and 1-D tensors are exempt."""
     schedules: dict[str, ScheduleLike] = field(default_factory=dict)
     """Further scheduled values: optimizer fields (beta1, momentum), or names that the Task reads."""
+    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Further optimizers by name. Each has `parameters` (patterns), and may have phase, every, start_step, and its own
+    optimizer, lr, weight_decay, schedules and clip_norm."""
+    plateau: Plateau | None = None
+    """{patience, factor}: multiply every learning rate after that many evaluations with no better best_metric."""
+    ema: ScheduleLike | None = None
+    """Keep a moving average of what trains, with this momentum or schedule of one, and score it too."""
     no_decay: list[str] = field(default_factory=list)
     """Patterns of further parameters without weight decay."""
     layer_decay: float | None = None
@@ -132,14 +148,20 @@ class TrainConfig:
     """Steps between reports. Only reports, evaluations and saves wait for the device."""
     eval_every: int | None = None
     """Steps between evaluations. The last step always logs, evaluates and saves."""
+    eval_every_epochs: float | None = None
+    """Epochs between evaluations, in place of eval_every."""
     eval_at_start: bool = False
     """Also evaluate before the first step."""
     eval_batch_size: int | None = None
     """Samples per forward pass in evaluation. Default: the micro-batch size."""
     save_every: int | None = 1000
     """Steps between checkpoints."""
+    save_every_epochs: float | None = None
+    """Also save whenever this many more epochs have been done."""
     save_every_minutes: float | None = None
     """Also save when this much time has passed since the last checkpoint."""
+    save_frozen: bool = True
+    """If false, checkpoints leave out the tensors that have not changed since step 0, and keep their hashes."""
     keep: int | None = 3
     """How many of the newest checkpoints to keep; null keeps all."""
     keep_every: int | None = None
@@ -148,6 +170,8 @@ class TrainConfig:
     """Also save, and keep, the checkpoint with the best value of this key, such as val/iou."""
     best_mode: Literal["min", "max"] | None = None
     """Whether best_metric should be low (min) or high (max). It can be left out for a loss."""
+    patience: int | None = None
+    """End the run for good after this many evaluations with no better best_metric."""
     stop_after: int | None = None
     """Save and stop after this step. Schedules are unchanged, and the run can be continued."""
     max_nonfinite_steps: int = 5
@@ -159,17 +183,33 @@ class TrainConfig:
     tensorboard: bool = False
     """Log to TensorBoard, under the run's folder."""
 
+    _stored_only_if_set = (
+        *("max_unreadable_samples", "stream_splits", "optimizers", "plateau", "ema"),
+        *("eval_every_epochs", "save_every_epochs", "save_frozen", "patience"),
+    )
+
     def __post_init__(self) -> None:
         for name, hint in typing.get_type_hints(TrainConfig).items():
             if name != "optimizer":
                 setattr(self, name, convert(getattr(self, name), hint, name))
-        self.optimizer = _optimizer_spec(self.optimizer)
+        self.optimizer = optimizer_spec(self.optimizer, "optimizer")
+        self.optimizers = {name: checked_entry(name, entry) for name, entry in self.optimizers.items()}
         self._check_ranges()
         if (self.steps is None) == (self.epochs is None):
             raise InputError("give the length of the run as exactly one of steps and epochs")
         for name in self.schedules.keys() & {"lr", "weight_decay"}:
             raise InputError(f"schedules.{name} has a key of its own: set {name} at the top level")
-        if self.best_metric and not self.best_mode and not self.best_metric.endswith("loss"):
+        if isinstance(self.ema, float) and self.ema >= 1:
+            raise InputError(f"ema is a momentum below 1, such as 0.999, not {self.ema}")
+        if self.eval_every and self.eval_every_epochs:
+            raise InputError("give the interval between evaluations once, not as eval_every and eval_every_epochs")
+        self._check_what_follows_scores()
+
+    def _check_what_follows_scores(self) -> None:
+        for key in ("patience", "plateau"):
+            if getattr(self, key) and not (self.best_metric and (self.eval_every or self.eval_every_epochs)):
+                raise InputError(f"{key} counts evaluations with no better score: set best_metric and eval_every too")
+        if self.best_metric and not self.best_mode and not self.best_metric.endswith(("loss", "loss_ema")):
             raise InputError(f"set best_mode to min or max, to say which end of {self.best_metric} is better")
         if isinstance(self.wandb, WandbOptions) and self.wandb.upload_best and not self.best_metric:
             raise InputError("wandb.upload_best needs best_metric, to know which weights are best")
@@ -196,13 +236,16 @@ class TrainConfig:
         return max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
 
 
-_NEWER_KEYS = ("max_unreadable_samples", "stream_splits")
+def every_optimizer(config: TrainConfig) -> list[OptimizerSettings]:
+    """The top-level one, and then each entry of `optimizers` with what it inherits."""
+    top = OptimizerSettings(name=MAIN, parameters=[], **{key: getattr(config, key) for key in INHERITED})
+    return [top, *(replace(top, name=name, **entry) for name, entry in config.optimizers.items())]
 
 
-def stored_form(config: TrainConfig) -> JsonObject:
-    """As plain values. Keys that release 0.1 lacks are left out at their defaults, so that it can still read them."""
-    unused = [key for key in _NEWER_KEYS if getattr(config, key) == getattr(TrainConfig, key, None)]
-    return {key: value for key, value in describe(config).items() if key not in unused}
+def weight_sources(config: TrainConfig) -> list[WeightSource]:
+    """The config's `load_weights`, whichever of its forms it has."""
+    entries = config.load_weights if isinstance(config.load_weights, list) else [config.load_weights]
+    return [entry if isinstance(entry, WeightSource) else WeightSource(entry) for entry in entries if entry]
 
 
 def config_from(values: Mapping[str, Any], *, trusted: bool = True) -> TrainConfig:
@@ -213,21 +256,3 @@ def config_from(values: Mapping[str, Any], *, trusted: bool = True) -> TrainConf
         if isinstance(values.get(key), str):
             values[key] = {"class_path": values[key]}
     return TrainConfig(**check_arguments(TrainConfig, values, "", trusted=trusted), **specs)
-
-
-def _optimizer_spec(optimizer: Any) -> Any:
-    """The optimizer as a checked spec where it can be one, and otherwise as the function that was given."""
-    if isinstance(optimizer, Optimizer):
-        raise InputError("optimizer must be a class or functools.partial, not an instance: the Trainer builds it")
-    if isinstance(optimizer, str | Mapping):
-        path, given = split_spec(optimizer, "optimizer")
-        cls = import_class(path, "optimizer", Optimizer)
-    elif isinstance(optimizer, functools.partial) and not optimizer.args:
-        cls, given = optimizer.func, optimizer.keywords
-    elif callable(optimizer):
-        cls, given = optimizer, {}
-    else:
-        raise InputError(f"optimizer must be a name such as SGD, or {{class_path, init_args}}, not {optimizer!r}")
-    if callable(optimizer) and not (isinstance(cls, type) and cls.__module__.startswith("torch.")):
-        return optimizer
-    return {"class_path": class_path(cls), "init_args": check_arguments(cls, given, "optimizer", supplied=["params"])}

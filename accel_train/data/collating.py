@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from accel_train.data.datasets import Collate, collate_at, collate_functions, name_samples
@@ -12,6 +13,7 @@ from accel_train.data.dropping import DropFinder
 from accel_train.data.mix import Mix
 from accel_train.data.order import Draw
 from accel_train.errors import InputError
+from accel_train.runtime.nested import map_tensors
 
 
 class MicroBatch(NamedTuple):
@@ -19,6 +21,10 @@ class MicroBatch(NamedTuple):
 
     data: Any
     draw: Draw
+
+    def copy(self) -> MicroBatch:
+        """For a pass that is not the last, as a Task may change its batch."""
+        return MicroBatch(map_tensors(Tensor.clone, self.data), self.draw)
 
 
 def failure(action: str, dataset: object, indices: Iterable[int], error: Exception) -> Exception:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -45,14 +45,26 @@ class Pass:
     seed: int = 0
     options: ReadOptions = field(default_factory=ReadOptions)
     is_trial: bool = False
+    stretch_size: int | None = None  # no batch crosses from one stretch of so many samples into the next
     before_batch: Callable[[], None] = lambda: None  # may raise, to end the pass
 
-    def batches(self, dataset: IndexedDataset) -> list[Sequence[int]]:
-        """The samples of each batch. The sources of a Mix, and the buckets of Buckets, are never mixed in one."""
-        size = self.batch_size
+    def stretches(self, dataset: IndexedDataset) -> list[Sequence[int]]:
+        """Samples that may share a batch. The sources of a Mix, and the buckets of Buckets, are never mixed in one."""
+        groups, size = list(evaluation_groups(dataset)), self.stretch_size
+        if size is None:
+            return groups
+        # A single sample that is left over joins the stretch before it, as it has no other to meet.
+        starts = [range(0, max(len(group) - 1, 1), size) for group in groups]
         return [
-            group[first : first + size] for group in evaluation_groups(dataset) for first in range(0, len(group), size)
+            group[first:stop]
+            for group, firsts in zip(groups, starts, strict=True)
+            for first, stop in pairwise([*firsts, len(group)])
         ]
+
+    def batches(self, dataset: IndexedDataset) -> list[Sequence[int]]:
+        """The samples of each batch."""
+        size = self.batch_size
+        return [each[first : first + size] for each in self.stretches(dataset) for first in range(0, len(each), size)]
 
     def over(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> list[Result[T]]:
         """The result for each batch, on the CPU. Every process gets all, in the order of their first samples."""

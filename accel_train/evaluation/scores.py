@@ -14,12 +14,13 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, count_of, sample_name
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
+from accel_train.evaluation.batch_loss import batch_loss_scores
 from accel_train.evaluation.metric_objects import MetricObjects
 from accel_train.evaluation.passes import Pass, in_dataset_order
 from accel_train.mean import Mean, Sums, as_mean, on_device
 from accel_train.runtime.buffers import buffers_put_back, is_dense, writable
 from accel_train.runtime.console import warn, warn_once
-from accel_train.task import Task
+from accel_train.task import Task, has_batch_loss
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,22 @@ class _BatchScores(NamedTuple):
 
 
 class Evaluator:
-    """`call(method, batch)` calls a method of the Task. It is needed where that has to go through a wrapper."""
+    """`call(method, batch)` calls a method of the Task. It is needed where that has to go through a wrapper.
 
-    def __init__(self, task: Task, one_pass: Pass, call: Callable[[str, Any], Any] | None = None) -> None:
+    `loss_batch_size` is the number of samples that meet in a `batch_loss`. Default: the pass's batch size.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        one_pass: Pass,
+        call: Callable[[str, Any], Any] | None = None,
+        loss_batch_size: int | None = None,
+    ) -> None:
         self.task, self.processes = task, one_pass.processes
         self._pass = one_pass
         self._call = call or (lambda method, batch: getattr(task, method)(batch))
+        self._loss_batch_size = loss_batch_size or one_pass.batch_size
 
     def run(self, sets: dict[str, IndexedDataset], previews: bool = False) -> Evaluation:
         """Every process must call this, and gets the same scores. Only the main one gets the previews."""
@@ -82,6 +93,10 @@ class Evaluator:
         return evaluation
 
     def _run_on(self, prefix: str, dataset: IndexedDataset, previews: bool) -> Evaluation:
+        if has_batch_loss(self.task) and type(self.task).evaluate is Task.evaluate:
+            scores = batch_loss_scores(self.task, self._pass, dataset, self._loss_batch_size)
+            pictures = self._preview(dataset) if previews else {}
+            return Evaluation(_under(prefix, scores), _under(prefix, pictures))
         metric_objects = MetricObjects(self.task, self.processes)
         with metric_objects.afresh():
             batches = self._pass.over(dataset, self._score)
@@ -95,8 +110,8 @@ class Evaluator:
                 pictures = self._preview(dataset) if previews else {}
         columns = {key: values for key, values in rows.items() if values.ndim == 1}
         return Evaluation(
-            {f"{prefix}/{key}": value for key, value in scores.items()},
-            {f"{prefix}/{name}": item for name, item in pictures.items()},
+            _under(prefix, scores),
+            _under(prefix, pictures),
             {prefix: SampleTable(dataset, samples, columns)} if columns else {},
         )
 
@@ -185,6 +200,10 @@ def is_plain_mistake(error: Exception, may_lack_keys: bool = False) -> bool:
     if isinstance(error, KeyError):
         return not may_lack_keys
     return isinstance(error, InputError | NameError | AttributeError | TypeError | ImportError | NotImplementedError)
+
+
+def _under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{key}": value for key, value in values.items()}
 
 
 def _means(batches: list[list[_Quotient]]) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """Freezing weights, and the statistics of the norms that they belong to."""
 
 import functools
+from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 from accel_train.runtime.compat import Norm
 from accel_train.runtime.names import Patterns, as_list, named_tensors, select, unwrap
@@ -51,6 +52,11 @@ def freeze_names(module: nn.Module, names: set[str], update_statistics: bool) ->
         elif is_held_in_eval(norm):
             release_from_eval(norm)
             norm.train(module.training)
+
+
+def set_requires_grad(parameters: Iterable[Tensor], wanted: bool) -> None:
+    for parameter in parameters:
+        parameter.requires_grad = wanted
 
 
 def norms_frozen_by_hand(root: nn.Module) -> list[str]:

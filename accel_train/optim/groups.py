@@ -21,6 +21,7 @@ from accel_train.runtime.names import (
 )
 
 NOTHING_TO_TRAIN = "there is nothing to train: every parameter is frozen, or the module has none"
+COLUMNS = ["lr scale", "weight decay", "tensors", "values", "names"]
 _INPUT_TABLES = ("*_token", "*_tokens", "*pos_embed*", "*position_embed*", "*patch_embed*")
 
 
@@ -28,16 +29,18 @@ class ParameterGroups(Tabular, list[dict[str, Any]]):
     """A list of groups for any torch optimizer, which prints as a summary."""
 
     def _table(self) -> tuple[list[str], Rows]:
-        return ["lr scale", "weight decay", "tensors", "values", "names"], [
-            [
-                f"{group['lr_scale']:.4g}",
-                f"{group['weight_decay']:.4g}",
-                len(group["params"]),
-                f"{sum(parameter.numel() for parameter in group['params']):,}",
-                abridged(group["param_names"], 3),
-            ]
-            for group in self
-        ]
+        return COLUMNS, list(map(summary_of, self))
+
+
+def summary_of(group: Mapping[str, Any]) -> list[object]:
+    """A group's cells under `COLUMNS`."""
+    return [
+        f"{group['lr_scale']:.4g}",
+        f"{group['weight_decay']:.4g}",
+        len(group["params"]),
+        f"{sum(parameter.numel() for parameter in group['params']):,}",
+        abridged(group["param_names"], 3),
+    ]
 
 
 def parameter_groups(

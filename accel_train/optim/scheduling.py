@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
+from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
+from accel_train.optim.groups import COLUMNS, summary_of
 from accel_train.optim.wrappers import Modes, parameters_of
 from accel_train.runtime import compat
+from accel_train.runtime.console import text_table
 from accel_train.runtime.sharding import local
 from accel_train.schedules import Constant, Schedule, ScheduleLike, apply_schedules, is_optimizer_field, value_at
 
@@ -39,23 +42,31 @@ class Schedules:
 
 
 class ScheduledOptimizer:
-    """A freshly built optimizer, with the config's schedules for those fields that it has."""
+    """A freshly built optimizer, with its schedules for those fields that it has."""
 
-    def __init__(self, inner: Optimizer, config: TrainConfig, samples: int | None, device: torch.device) -> None:
-        self.inner = inner
+    def __init__(
+        self,
+        inner: Optimizer,
+        settings: OptimizerSettings,
+        config: TrainConfig,
+        samples: int | None,
+        device: torch.device,
+    ) -> None:
+        self.inner, self.settings = inner, settings
         self.parameters = parameters_of(inner)
         self.modes = Modes(inner)
         # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
         is_adam = isinstance(inner, Adam) and _steps_like_adam(inner)
         self.reads_on_host = not (is_adam and all(group["fused"] for group in inner.param_groups))
-        self.values: dict[str, float] = {}  # of lr, weight_decay and the config's `schedules`, as last set
+        self.values: dict[str, float] = {}  # of lr, weight_decay and its scheduled fields, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 
-        given = {"lr": config.lr, "weight_decay": config.weight_decay, **config.schedules}
-        self._schedules = Schedules(given, config, samples)
+        given = {"lr": settings.lr, "weight_decay": settings.weight_decay, **settings.schedules}
         self.fields = [name for name in given if is_optimizer_field(inner, name)]
-        if "weight_decay" not in self.fields and config.weight_decay != 0:
-            raise InputError(f"{type(inner).__name__} has no weight decay. Leave weight_decay at 0.")
+        self._check_fields(config.optimizers.get(settings.name, {}).get("schedules", {}))
+        self._schedules = Schedules(
+            {name: given[name] for name in ("lr", "weight_decay", *self.fields)}, config, samples
+        )
         self._decays: list[Tensor] = []  # lr · weight_decay for each group, where we apply that ourselves
         self.schedule(0)  # which also turns the groups' own values into scales
 
@@ -68,10 +79,22 @@ class ScheduledOptimizer:
                 self.changing_constants.remove("weight_decay")
                 self._decays = [torch.zeros((), device=device) for _ in inner.param_groups]
 
-    def schedule(self, step: int) -> None:
+    def _check_fields(self, own_schedules: Iterable[str]) -> None:
+        """Those that it inherits may be meant for the Task, or for another optimizer."""
+        kind, key = type(self.inner).__name__, self.settings.key
+        if "weight_decay" not in self.fields and self.settings.weight_decay != 0:
+            remedy = "Leave weight_decay at 0" if self.settings.name == MAIN else f"Set {key('weight_decay')} to 0"
+            raise InputError(f"{kind} has no weight decay. {remedy}.")
+        for name in own_schedules:
+            if name not in self.fields:
+                raise InputError(
+                    f"{key('schedules')}: {kind} has no field {name!r}. The Task's values go in the top-level one."
+                )
+
+    def schedule(self, step: int, plateau_factor: float = 1.0) -> None:
         """Set every scheduled value for the update that follows `step` finished ones."""
         self.values = values = self._schedules.at(step)
-        values["lr"] *= self._lr_factor
+        values["lr"] *= self._lr_factor * plateau_factor
         apply_schedules(self.inner, step, self._schedules.total_steps, **{name: values[name] for name in self.fields})
         for decay, group in zip(self._decays, self.inner.param_groups, strict=False):
             decay.fill_(values["lr"] * group["lr_scale"] * group["weight_decay"])
@@ -103,6 +126,18 @@ class ScheduledOptimizer:
     def release(self) -> None:
         """Free the memory of the optimizer's state."""
         self.inner.state.clear()
+
+
+def groups_table(optimizers: Iterable[ScheduledOptimizer]) -> str:
+    """Each optimizer's groups, with the weight decay of the first step."""
+    rows = []
+    for optimizer in optimizers:
+        settings = optimizer.settings
+        for group in optimizer.inner.param_groups:
+            decay = optimizer.values["weight_decay"] * group.get("weight_decay_scale", 0.0)
+            cells = summary_of({"lr_scale": 1.0, "param_names": []} | group | {"weight_decay": decay})
+            rows.append([settings.name, type(optimizer.inner).__name__, settings.phase, *cells])
+    return text_table(["optimizer", "class", "phase", *COLUMNS], rows)
 
 
 def _steps_like_adam(optimizer: Adam) -> bool:

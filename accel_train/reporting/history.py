@@ -111,10 +111,14 @@ def cut_after(path: Path, step: int, with_its_scores: bool = False) -> None:
         return
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            end = data.rfind(b"\n") + 1
+            cut = end = data.rfind(b"\n") + 1
             while end:
                 start = data.rfind(b"\n", 0, end - 1) + 1
-                if (row := _row(data[start:end])) and stays(row):
+                row = _row(data[start:end])
+                if row and row["step"] < step:
                     break
+                is_torn_tail = row is None and cut == end
+                if is_torn_tail or (row and not stays(row)):
+                    cut = start  # with what follows, as a run that stops early logs its last step after its scores
                 end = start
-        file.truncate(end)
+        file.truncate(cut)

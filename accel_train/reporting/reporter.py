@@ -27,6 +27,7 @@ from accel_train.runtime.console import in_notebook, is_terminal, say, warn
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
 
+_DULL_AT_ZERO = r"train/(.+/)?skipped_steps|train/.+/weight_decay"
 _BAR = "{n}/{total} |{bar:12}| {elapsed}<{remaining}{postfix}"
 
 
@@ -47,7 +48,7 @@ class SilentReporter:
     def log_best(self, best: Best) -> None:
         """The best score so far."""
 
-    def upload(self, weights: Path, best: Best) -> None:
+    def upload(self, checkpoint: Path, best: Best) -> None:
         """The best weights of a finished run."""
 
     def close(self, failed: bool) -> None:
@@ -113,8 +114,8 @@ class Reporter(SilentReporter):
     def log_best(self, best: Best) -> None:
         self._tell_trackers("log best", lambda tracker: tracker.log_best(best))
 
-    def upload(self, weights: Path, best: Best) -> None:
-        self._tell_trackers("upload", lambda tracker: tracker.upload(weights, best))
+    def upload(self, checkpoint: Path, best: Best) -> None:
+        self._tell_trackers("upload", lambda tracker: tracker.upload(checkpoint, best))
 
     def close(self, failed: bool) -> None:
         if self._bar is not None:
@@ -183,8 +184,6 @@ def _progress_bar(step: int, total_steps: int) -> tqdm | None:
 
 
 def _as_text(values: dict[str, float]) -> str:
-    shown = dict(values)
+    shown = {key: value for key, value in values.items() if value != 0 or not re.fullmatch(_DULL_AT_ZERO, key)}
     shown.pop("train/samples", None)
-    if shown.get("train/skipped_steps") == 0:
-        del shown["train/skipped_steps"]
     return "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())

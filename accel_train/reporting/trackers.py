@@ -14,6 +14,7 @@ from urllib.parse import urlparse
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from accel_train.checkpoint.format import EMA, MODEL
 from accel_train.checkpoint.manifest import Best
 from accel_train.config.describing import JsonObject
 from accel_train.config.settings import WandbOptions
@@ -60,7 +61,7 @@ class Tracker:
     def log_best(self, best: Best) -> None:
         """The best score so far."""
 
-    def upload(self, weights: Path, best: Best) -> None:
+    def upload(self, checkpoint: Path, best: Best) -> None:
         """The best weights of a finished run."""
 
     def finish(self, failed: bool) -> None:
@@ -127,10 +128,12 @@ class Wandb(Tracker):
     def log_best(self, best: Best) -> None:
         self.run.summary.update({f"best/{best.metric}": best.value, "best/step": best.step})
 
-    def upload(self, weights: Path, best: Best) -> None:
+    def upload(self, checkpoint: Path, best: Best) -> None:
         if self.upload_best:
             artifact = self.wandb.Artifact(f"best-{self.run.id}", type="model", metadata=dataclasses.asdict(best))
-            artifact.add_file(str(weights))
+            for name in (MODEL, EMA):
+                if (checkpoint / name).exists():
+                    artifact.add_file(str(checkpoint / name))
             self.run.log_artifact(artifact, aliases=["best"])
 
     def finish(self, failed: bool) -> None:

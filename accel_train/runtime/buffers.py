@@ -54,10 +54,10 @@ def has_same_form(a: Tensor, b: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def buffers_put_back(module: nn.Module) -> Iterator[None]:
-    """Leave every buffer as it was found. This copies them all, so it is not for each step."""
+def buffers_put_back(module: nn.Module, is_constant: Callable[[Tensor], bool] = lambda _: False) -> Iterator[None]:
+    """Leave every buffer as it was found. This copies each one that is not known to be constant."""
     tables = [(own_buffers(owner), dict(own_buffers(owner))) for owner in module.modules()]
-    kept = [Kept.of(buffer) for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)]
+    kept = [Kept.of(buffer) for buffer in module.buffers() if not (nn.parameter.is_lazy(buffer) or is_constant(buffer))]
     try:
         yield
     finally:

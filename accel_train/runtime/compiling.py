@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from accel_train.errors import InputError
 from accel_train.runtime.nested import tensors
@@ -34,6 +36,23 @@ def compile_backend(wanted: bool | str | None, processes: Processes) -> str | No
 
 def is_compiled(wanted: bool | str | None, processes: Processes) -> bool:
     return bool(wanted) or _launcher_backend(processes) != "no"
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Run compiled code as it was written, whoever compiled it."""
+    return torch.compiler.set_stance("force_eager")
+
+
+class InnerGradients(TorchFunctionMode):
+    """Notes whether `torch.autograd.grad` is called, which compiled code cannot be differentiated through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.were_taken = False
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        self.were_taken |= func is torch.autograd.grad
+        return func(*args, **(kwargs or {}))
 
 
 class Compiled:

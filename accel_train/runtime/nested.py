@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same structure, with `function` applied to everything that is not a container."""
-    if isinstance(value, Tensor | PackedSequence):
+def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """The same structure, with `function` applied to everything that is not a container, or that `is_leaf`."""
+    if isinstance(value, Tensor | PackedSequence) or (is_leaf is not None and is_leaf(value)):
         return function(value)
     if isinstance(value, Mapping):
-        items = {key: map_leaves(function, item) for key, item in value.items()}
+        items = {key: map_leaves(function, item, is_leaf) for key, item in value.items()}
         if type(value) is dict or not isinstance(value, MutableMapping):
             return items
         mapping = copy.copy(value)
@@ -22,12 +22,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
             mapping[key] = item
         return mapping
     if isinstance(value, tuple | list):
-        members = [map_leaves(function, item) for item in value]
+        members = [map_leaves(function, item, is_leaf) for item in value]
         return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_leaves(function, getattr(value, field.name)))
+            object.__setattr__(record, field.name, map_leaves(function, getattr(value, field.name), is_leaf))
         return record
     return function(value)
 

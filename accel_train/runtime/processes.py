@@ -17,12 +17,14 @@ from accelerate import Accelerator, DistributedType
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
-from accel_train.runtime import launcher
-from accel_train.runtime.compat import SeparateState
+from accel_train.runtime import launcher, nested
+from accel_train.runtime.compat import SeparateState, copy_each
 from accel_train.runtime.console import in_notebook, say
+from accel_train.runtime.packing import laid_out, outline_of, packed_bytes
 from accel_train.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
+_SMALL_BYTES = 2**16
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
@@ -157,6 +159,21 @@ class Processes:
             dist.all_reduce(tensor)
         return tensor
 
+    def gather_tensors(self, value: T) -> list[T]:
+        """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""
+        if self.count == 1:
+            return [value]
+        outlines = self.gather(outline_of(value))
+        size = max(1, *map(packed_bytes, outlines))
+        received = [torch.zeros(size, dtype=torch.uint8, device=self.device) for _ in outlines]
+        mine = received[self.rank].clone()
+        for place, tensor in zip(
+            nested.tensors(laid_out(outlines[self.rank], mine)), nested.tensors(value), strict=True
+        ):
+            place.copy_(tensor.detach())
+        dist.all_gather(received, mine)
+        return [laid_out(outline, memory) for outline, memory in zip(outlines, received, strict=True)]
+
     def leave(self) -> None:
         """End a program: wait for the others, so that none is cut off, and close the process group at exit."""
         if self.count > 1:
@@ -164,12 +181,21 @@ class Processes:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
-        """Give every process the main one's values."""
+        """Give every process the main one's values. Small tensors of one dtype travel together."""
+        small: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
         for tensor in tensors if self.count > 1 else ():
+            if tensor.nbytes < _SMALL_BYTES and 0 not in tensor.stride():
+                small.setdefault((tensor.dtype, tensor.device), []).append(tensor.detach())
+                continue
             shared = tensor.detach().contiguous()
             dist.broadcast(shared, 0)
             if shared.data_ptr() != tensor.data_ptr() and 0 not in tensor.stride():
                 tensor.detach().copy_(shared)
+        for group in small.values():
+            packed = torch.cat([tensor.flatten() for tensor in group])
+            dist.broadcast(packed, 0)
+            pieces = packed.split([tensor.numel() for tensor in group])
+            copy_each(group, [piece.view(tensor.shape) for piece, tensor in zip(pieces, group, strict=True)])
 
 
 @functools.lru_cache(maxsize=1)

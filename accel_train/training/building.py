@@ -8,37 +8,32 @@ import os
 from torch import nn
 
 from accel_train.checkpoint.encoding import decode
-from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.format import EXTRA, MODEL, Contents
+from accel_train.checkpoint.left_out import check_left_out
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.modules import materialize
-from accel_train.checkpoint.optimizers import Fields, restore_optimizer
-from accel_train.checkpoint.state import restore_module
+from accel_train.checkpoint.state import restore_checked
 from accel_train.config import changes
-from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import identity
 from accel_train.data.hooks import shares_a_listener
 from accel_train.data.reader import ReadOptions, Way
 from accel_train.data.sources import IndexedSource, Loading, Source
 from accel_train.data.streams.source import StreamSource
 from accel_train.errors import InputError, abridged
-from accel_train.optim.building import build_optimizer, doubts_about
 from accel_train.optim.groups import NOTHING_TO_TRAIN
-from accel_train.optim.scheduling import ScheduledOptimizer, Schedules
-from accel_train.runtime.graphs import say_uncaptured
+from accel_train.optim.scheduling import Schedules, groups_table
 from accel_train.runtime.guard import BufferGuard
 from accel_train.runtime.memory import checkpoint_activations, lay_out
 from accel_train.runtime.names import named_parameters, named_tensors
 from accel_train.runtime.sharding import is_sharded
-from accel_train.training import capture
+from accel_train.training.assembling import assemble, restore_machinery
+from accel_train.training.frozen import choose_left_out, load_left_out
 from accel_train.training.job import Job
 from accel_train.training.ledger import MAX_PENDING_STEPS, Ledger
-from accel_train.training.nonfinite import Judge
-from accel_train.training.phase import AfterUpdate, Phase, Split
-from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches, split_of
+from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches
 from accel_train.training.starting import apply_freezing, load_starting_weights
 from accel_train.training.state import RunState, Setup
 from accel_train.training.weighting import declares_counts
-from accel_train.training.wrapping import WrappedTask
 
 
 def build_state(job: Job, saved: Contents | None) -> RunState:
@@ -50,30 +45,34 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     _check_sharding(job, notes)
     if saved:
         frozen_by_load = manifest.frozen_by_load
+        load_left_out(job, manifest)
         materialize(task, saved.tensors[MODEL])
     else:
         frozen_by_load = processes.main_first(lambda: load_starting_weights(task, job.config, notes))
     held_norms = _freeze(job, frozen_by_load, manifest, notes)
+    if saved:
+        processes.on_main(lambda: check_left_out(saved, task))
     buffers = BufferGuard(task)
     _place(job, buffers)
     setup = _resolve(job, saved, frozen_by_load, held_norms, notes)
 
     changed = processes.on_main(lambda: changes.check(manifest.settings, setup.settings, setup.config, task))
-    warnings = restore_module(saved, task) if saved else []
-    model = WrappedTask(task, job.config.compile, processes)
-    # Only now, as an optimizer may copy the weights, and FSDP has made new parameters.
-    inner = build_optimizer(task, job.config)
-    warnings += doubts_about(inner, task, job.config)
-    optimizer = ScheduledOptimizer(inner, job.config, job.samples, processes.device)
+    warnings = restore_checked(saved, task) if saved else []
+    machinery = assemble(job, setup, buffers, manifest, warnings)
     if saved:
-        warnings += _restore_optimizer(job, saved, optimizer, is_unchanged=bool(manifest.settings) and not changed)
+        warnings += restore_machinery(job, saved, machinery, is_unchanged=bool(manifest.settings) and not changed)
+    ledger = Ledger(
+        {phase.name: manifest.sums_of(phase.name) for phase in machinery.phases},
+        job.train_data,
+        declares_counts(task),
+        job.config.max_nonfinite_steps,
+        processes,
+    )
+    state = RunState(job, setup, machinery, ledger, manifest)
+    if job.config.optimizers:
+        notes.insert(0, groups_table(state.optimizers))
     processes.say("\n".join([headline(job, setup), *notes, *changed, *(f"warning: {text}" for text in warnings)]))
-
-    max_failures = job.config.max_nonfinite_steps
-    judge = Judge(max_failures, min(manifest.sums.failures, max_failures - 1), processes)
-    phase, after_update = _build_phase(model, optimizer, judge, buffers, setup.config, split_of(job, setup))
-    ledger = Ledger(manifest.sums, job.train_data, declares_counts(task), max_failures, processes)
-    return RunState(job, setup, [phase], after_update, ledger, manifest.step)
+    return state
 
 
 def _check_sharding(job: Job, notes: list[str]) -> None:
@@ -147,6 +146,7 @@ def _resolve(
         held_norms,
         options,
         source,
+        job.processes.on_main(lambda: choose_left_out(job, manifest, notes)),
     )
 
 
@@ -171,36 +171,6 @@ def _build_source(job: Job, loading: Loading, saved: Contents | None) -> Source:
             raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
         source.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
     return source
-
-
-def _restore_optimizer(job: Job, saved: Contents, optimizer: ScheduledOptimizer, is_unchanged: bool) -> list[str]:
-    manifest, scaler = saved.manifest, job.processes.accelerator.scaler
-    if scaler is not None and manifest.scaler:
-        scaler.load_state_dict(manifest.scaler)
-    if manifest.optimizer is None:
-        return [f"the checkpoint holds no state for {type(optimizer.inner).__name__}: it starts afresh"]
-    fields = Fields.ALL_BUT_SCALES if is_unchanged else Fields.STATE
-    tensors = saved.tensors[OPTIMIZER] | saved.tensors[EXTRA]
-    return restore_optimizer(manifest.optimizer, tensors, job.task, optimizer.inner, fields)
-
-
-def _build_phase(
-    model: WrappedTask,
-    optimizer: ScheduledOptimizer,
-    judge: Judge,
-    buffers: BufferGuard,
-    config: TrainConfig,
-    split: Split,
-) -> tuple[Phase, AfterUpdate]:
-    if config.cuda_graph:
-        obstacle = capture.obstacle(config, model, optimizer)
-        if obstacle is None:
-            captured = capture.CapturedPhase(model, optimizer, judge, buffers, config, split)
-            return captured, capture.CapturedAfterUpdate(captured)
-        if model.processes.is_main:
-            say_uncaptured(obstacle)
-    phase = Phase(model, optimizer, judge, buffers, config, split)
-    return phase, AfterUpdate(phase)
 
 
 def _val_data_notes(job: Job) -> list[str]:

@@ -7,24 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from accel_train.checkpoint.helpers import find_helpers
-from accel_train.config.settings import TrainConfig
-from accel_train.optim.scheduling import ScheduledOptimizer
 from accel_train.runtime.attributes import host_state
 from accel_train.runtime.graphs import BACKENDS, Graphs, signature
-from accel_train.runtime.guard import BufferGuard
-from accel_train.training.nonfinite import Judge
-from accel_train.training.phase import AfterUpdate, Phase, Split
+from accel_train.task import has_batch_loss
+from accel_train.training.phase import AfterUpdate, Phase, PhaseParts
 from accel_train.training.readings import Term, Verdict
 from accel_train.training.rehearsal import rehearse
 from accel_train.training.weighting import Counts
-from accel_train.training.wrapping import WrappedTask
 
 MAX_SHAPES = 32
 MAX_RESTARTS = 8
 
 
-def obstacle(config: TrainConfig, model: WrappedTask, optimizer: ScheduledOptimizer) -> str | None:
+def obstacle(parts: PhaseParts) -> str | None:
     """Why this run cannot be captured, whatever its batches."""
+    config, model, optimizer = parts.config, parts.model, parts.optimizers[0]
     processes = model.processes
     if processes.device.type not in BACKENDS:
         return f"the device is {processes.device.type}, not CUDA"
@@ -32,6 +29,10 @@ def obstacle(config: TrainConfig, model: WrappedTask, optimizer: ScheduledOptimi
         return "only single-process runs are captured"
     if processes.accelerator.scaler is not None:
         return "fp16's loss scaling is not captured; use bf16"
+    if config.optimizers:
+        return "only runs with one optimizer are captured"
+    if has_batch_loss(model.task):
+        return "the two passes of batch_loss are not captured"
     if optimizer.reads_on_host:
         return "only fused Adam and AdamW are captured"
     if optimizer.changing_constants:
@@ -46,18 +47,11 @@ def obstacle(config: TrainConfig, model: WrappedTask, optimizer: ScheduledOptimi
 class CapturedPhase(Phase):
     """The graphs meet in the gradients, which therefore stay in place from step to step."""
 
-    def __init__(
-        self,
-        model: WrappedTask,
-        optimizer: ScheduledOptimizer,
-        judge: Judge,
-        buffers: BufferGuard,
-        config: TrainConfig,
-        split: Split,
-    ) -> None:
-        super().__init__(model, optimizer, judge, buffers, config, split)
-        self.graphs = Graphs(self.processes.device, while_recording=optimizer.capturable)
-        self._modules = list(model.task.modules())
+    def __init__(self, parts: PhaseParts) -> None:
+        super().__init__(parts)
+        [self._optimizer] = parts.optimizers
+        self.graphs = Graphs(self.processes.device, while_recording=self._optimizer.capturable)
+        self._modules = list(self.model.task.modules())
         self._host_state = host_state(self._modules)
         self._restarts = 0
         self._shapes: set[str] = set()
@@ -79,7 +73,7 @@ class CapturedPhase(Phase):
 
     def _clear_gradients(self) -> None:
         if self.graphs.is_on and self._used is not None:
-            self.optimizer.inner.zero_grad(set_to_none=False)
+            self._optimizer.inner.zero_grad(set_to_none=False)
         else:
             super()._clear_gradients()
 
@@ -122,7 +116,7 @@ class CapturedPhase(Phase):
 
 class CapturedAfterUpdate(AfterUpdate):
     def __init__(self, phase: CapturedPhase) -> None:
-        super().__init__(phase)
+        super().__init__([phase])
         self._graphs = phase.graphs
 
     def run_unless(self, skip: Tensor) -> None:

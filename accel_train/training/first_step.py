@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from accel_train.checkpoint.manifest import SavedOptimizer
 from accel_train.errors import abridged
+from accel_train.optim.scheduling import ScheduledOptimizer
 from accel_train.runtime.attributes import generator_states
 from accel_train.runtime.compiling import is_compiled
 from accel_train.runtime.nested import tensors
@@ -17,17 +18,16 @@ def check_first_step(state: RunState, generators_before: dict[str, object], try_
     """Every process must call this. `generators_before` is the Task's `generator_states` from before the step."""
     with state.in_trained_form():
         contents = contents_of(state)  # which refuses wrong counts, and state that cannot be saved
-    if state.processes.is_sharded and contents.manifest.optimizer is not None:
-        _warn_of_unshardable_state(state, contents.manifest.optimizer)
+    for optimizer in state.optimizers if state.processes.is_sharded else ():
+        _warn_of_unshardable_state(state, optimizer, contents.manifest.every_optimizer[optimizer.settings.name])
     _warn_of_unread_schedules(state)
     _warn_of_own_generators(state, generators_before)
     if try_evaluation and state.job.val_sets:
         try_validation(state)
 
 
-def _warn_of_unshardable_state(state: RunState, saved: SavedOptimizer) -> None:
+def _warn_of_unshardable_state(state: RunState, optimizer: ScheduledOptimizer, saved: SavedOptimizer) -> None:
     """A checkpoint holds full tensors, and only one of its parameter's shape can be sharded again."""
-    optimizer = state.main_phase.optimizer
     has_other_shapes = any(
         is_sharded(tensor) and tensor.shape != parameter.shape
         for parameter in optimizer.parameters
@@ -51,7 +51,7 @@ def _warn_of_own_generators(state: RunState, before: dict[str, object]) -> None:
 def _warn_of_unread_schedules(state: RunState) -> None:
     if is_compiled(state.config.compile, state.processes):  # compiled reads leave no trace
         return
-    used = {*state.main_phase.optimizer.fields, *state.task.scheduled.read}
+    used = state.task.scheduled.read.union(*(optimizer.fields for optimizer in state.optimizers))
     for name in sorted(state.config.schedules.keys() - used):
         state.processes.warn(
             f"schedules.{name} is no field of the optimizer, and the Task's first step did not read it"

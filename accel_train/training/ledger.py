@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 from accel_train.checkpoint.manifest import Tally
 from accel_train.data.datasets import name_samples
@@ -29,11 +30,25 @@ class TooManyFailures(RunError):
 
 
 @dataclass
-class _Books:
+class _Account:
+    """One phase's."""
+
     sums: Sums
     skipped: int
     failures_in_a_row: int
-    pending: dict[int, list[PhaseReading]] = field(default_factory=dict)
+    last_straw: str = ""  # what to tell the user, once there have been too many failures
+
+    @classmethod
+    def of(cls, tally: Tally) -> _Account:
+        return cls(Sums(tally.sums), tally.skipped, tally.failures)
+
+    def tally(self) -> Tally:
+        return Tally(self.sums.as_json(), self.skipped, self.failures_in_a_row)
+
+
+class _Books(NamedTuple):
+    accounts: dict[str, _Account]
+    pending: dict[int, list[PhaseReading]]
 
 
 class Report(NamedTuple):
@@ -47,11 +62,12 @@ class Ledger:
     """Sums the loss terms since the last report. Sums are made step by step, so it never matters when they are read."""
 
     def __init__(
-        self, saved: Tally, dataset: object, has_counts: bool, max_failures: int, processes: Processes
+        self, saved: Mapping[str, Tally], dataset: object, has_counts: bool, max_failures: int, processes: Processes
     ) -> None:
+        """`saved` has an entry for each phase."""
         self.dataset, self.has_counts, self.max_failures, self.processes = dataset, has_counts, max_failures, processes
         # Replaced in one assignment, so that an exception at any line counts no step twice.
-        self._books = _Books(Sums(saved.sums), saved.skipped, saved.failures)
+        self._books = _Books({phase: _Account.of(tally) for phase, tally in saved.items()}, {})
 
     @property
     def is_full(self) -> bool:
@@ -59,25 +75,27 @@ class Ledger:
 
     @property
     def skipped(self) -> int:
-        return self._books.skipped
+        return sum(account.skipped for account in self._books.accounts.values())
 
     def add(self, step: int, readings: list[PhaseReading]) -> None:
         self._books.pending[step] = readings
 
-    def tally(self) -> Tally:
-        """What a checkpoint keeps, as of the last `settle`."""
-        return Tally(self._books.sums.as_json(), self._books.skipped, self._books.failures_in_a_row)
+    def tallies(self) -> dict[str, Tally]:
+        """What a checkpoint keeps of each phase, as of the last `settle`."""
+        return {phase: account.tally() for phase, account in self._books.accounts.items()}
 
-    def report(self) -> Report:
+    def report(self, phase: str) -> Report:
         """As of the last `settle`."""
-        terms = self._books.sums.means(empty=0.0)
+        account = self._books.accounts[phase]
+        terms = account.sums.means(empty=0.0)
         ours = {_GRAD_NORM: terms.pop(_GRAD_NORM)} if _GRAD_NORM in terms else {}
         if _USERS_GRAD_NORM in terms:
             terms[_GRAD_NORM] = terms.pop(_USERS_GRAD_NORM)
-        return Report(terms, ours | {"skipped_steps": self._books.skipped})
+        return Report(terms, ours | {"skipped_steps": account.skipped})
 
     def begin_report(self) -> None:
-        self._books = dataclasses.replace(self._books, sums=Sums())
+        accounts = {phase: dataclasses.replace(account, sums=Sums()) for phase, account in self._books.accounts.items()}
+        self._books = _Books(accounts, self._books.pending)
 
     def settle(self) -> None:
         """Read the pending steps, in one copy from the device and one exchange. Every process must call this."""
@@ -85,34 +103,41 @@ class Ledger:
         if not pending:
             return
         by_rank = self.processes.gather(read_back(list(pending.values())))
-        books = dataclasses.replace(self._books, sums=Sums(self._books.sums.as_json()), pending={})
-        try:
-            for step, *phases_by_rank in zip(pending, *by_rank, strict=True):
-                for ranks in zip(*phases_by_rank, strict=True):
-                    self._enter(books, step, ranks)
-        except TooManyFailures:  # the run goes back to the step before them
-            self._books = dataclasses.replace(books, failures_in_a_row=0)
-            raise
-        self._books = books
+        accounts = {phase: _Account.of(tally) for phase, tally in self.tallies().items()}
+        for step, *phases_by_rank in zip(pending, *by_rank, strict=True):
+            for ranks in zip(*phases_by_rank, strict=True):
+                account = accounts[ranks[0].phase]
+                self._enter(account, step, ranks)
+                if account.failures_in_a_row:
+                    self._note_failure(account, step, ranks)
+            if any(account.last_straw for account in accounts.values()):
+                self._give_up(accounts, step)
+        self._books = _Books(accounts, {})
 
-    def _enter(self, books: _Books, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
+    def _give_up(self, accounts: dict[str, _Account], step: int) -> NoReturn:
+        """The run goes back over the steps in which every phase failed."""
+        good_step = step - min(account.failures_in_a_row for account in accounts.values())
+        message = next(account.last_straw for account in accounts.values() if account.last_straw)
+        fresh = {phase: _Account(account.sums, account.skipped, 0) for phase, account in accounts.items()}
+        self._books = _Books(fresh, {})
+        raise TooManyFailures(message, good_step)
+
+    def _enter(self, account: _Account, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
         verdict: Verdict[float] = ranks[0].verdict  # all ranks have the same
-        micro_batches = [reading for rank in ranks for reading in rank.micro_batches if len(reading.samples)]
-        books.failures_in_a_row = int(verdict.failures_in_a_row)
-        books.skipped += int(verdict.skip)
-        if books.failures_in_a_row:
-            self._fail(step, books.failures_in_a_row, micro_batches)
+        account.failures_in_a_row = int(verdict.failures_in_a_row)
+        account.skipped += int(verdict.skip)
+        if account.failures_in_a_row:
             return
-        for samples, terms in micro_batches:
+        for samples, terms in _with_samples(ranks):
             for term in terms:
                 self._check_count(step, term)
                 name = _USERS_GRAD_NORM if term.name == _GRAD_NORM else str(term.name)
                 if term.count is None:
-                    books.sums.add(name, term.position, term.total * len(samples), len(samples))
+                    account.sums.add(name, term.position, term.total * len(samples), len(samples))
                 else:
-                    books.sums.add(name, term.position, term.total, term.count)
+                    account.sums.add(name, term.position, term.total, term.count)
         if not verdict.skip:
-            books.sums.add(_GRAD_NORM, 0, verdict.grad_norm, 1)
+            account.sums.add(_GRAD_NORM, 0, verdict.grad_norm, 1)
 
     def _check_count(self, step: int, term: Term[float]) -> None:
         assumed, count = term.assumed_count, term.count
@@ -125,15 +150,17 @@ class Ledger:
             f"{count:g}. Return the same counts, in the order in which the loss adds the Means."
         )
 
-    def _fail(self, step: int, in_a_row: int, micro_batches: list[MicroBatchReading[float]]) -> None:
-        message = f"step {step} was skipped: {'; '.join(self._causes(micro_batches)[:4])}"
-        if in_a_row >= self.max_failures:
-            raise TooManyFailures(
-                f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
-                "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps.",
-                good_step=step - in_a_row,
-            )
-        self.processes.warn(message)
+    def _note_failure(self, account: _Account, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
+        phase, in_a_row = ranks[0].phase, account.failures_in_a_row
+        what = f"step {step}" if len(self._books.accounts) == 1 else f"the phase {phase} of step {step}"
+        message = f"{what} was skipped: {'; '.join(self._causes(_with_samples(ranks))[:4])}"
+        if in_a_row < self.max_failures:
+            self.processes.warn(message)
+            return
+        account.last_straw = (
+            f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
+            "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps."
+        )
 
     def _causes(self, micro_batches: list[MicroBatchReading[float]]) -> list[str]:
         causes = []
@@ -151,3 +178,7 @@ class Ledger:
             return causes
         every = name_samples(self.dataset, (index for samples, _ in micro_batches for index in samples.tolist()))
         return [f"the loss was finite, but a gradient or buffer was non-finite, on samples {every}"]
+
+
+def _with_samples(ranks: tuple[PhaseReading[float], ...]) -> list[MicroBatchReading[float]]:
+    return [reading for rank in ranks for reading in rank.micro_batches if len(reading.samples)]

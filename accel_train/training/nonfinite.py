@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -12,32 +14,38 @@ from accel_train.training.readings import Verdict
 class Judge:
     """Skips an update whose loss, gradient or buffers are non-finite anywhere.
 
-    After `max_failures` in a row it skips every update, until the host looks and stops the run.
+    Each phase counts its own failures. After a step in which one reaches `max_failures` in a row, every update of
+    every phase is skipped, until the host looks and stops the run.
     """
 
-    def __init__(self, max_failures: int, failures_in_a_row: int, processes: Processes) -> None:
+    def __init__(self, max_failures: int, failures_in_a_row: Mapping[str, int], processes: Processes) -> None:
         self.max_failures, self.processes = max_failures, processes
-        self._failures_in_a_row = torch.full((), float(failures_in_a_row), device=processes.device)
-        self._poison = torch.zeros((), device=processes.device)  # NaN once a loss of this step was not finite
+        counts = [float(min(count, max_failures - 1)) for count in failures_in_a_row.values()]
+        self._failures = torch.tensor(counts, device=processes.device)
+        self._failures_of = dict(zip(failures_in_a_row, self._failures, strict=True))  # views
+        self._has_halted = torch.zeros((), dtype=torch.bool, device=processes.device)
+        self._poison = torch.zeros((), device=processes.device)  # NaN once a loss of this phase was not finite
 
-    def reset(self) -> None:
-        """Begin a step."""
+    def begin_step(self) -> None:
+        torch.ge(self._failures.max(), self.max_failures, out=self._has_halted)
+
+    def begin_phase(self) -> None:
         self._poison.zero_()
 
     def note(self, loss: Tensor) -> None:
         self._poison.add_(loss.detach() * 0)
 
-    def decide(self, grad_norm: Tensor, spoiled_buffers: list[Tensor]) -> Verdict[Tensor]:
+    def decide(self, phase: str, grad_norm: Tensor, spoiled_buffers: list[Tensor]) -> Verdict[Tensor]:
         """Every process must call this. `spoiled_buffers` holds flags, of which any may be true."""
         for is_spoiled in spoiled_buffers:
             self._poison.masked_fill_(is_spoiled.to(self.processes.device), torch.nan)
         poison = self.processes.sum(self._poison)
-        has_halted = self._failures_in_a_row >= self.max_failures
+        has_halted, failures_in_a_row = self._has_halted, self._failures_of[phase]
         skip = (grad_norm * 0 + poison).isnan() | has_halted
         has_failed = skip
         if (scaler := self.processes.accelerator.scaler) is not None:
             # An overflow of the scaled gradients alone is how fp16 finds its scale.
             scale_is_spent = scaler.scale(torch.ones_like(poison)) <= 1
             has_failed = skip & (poison.isnan() | has_halted | scale_is_spent)
-        self._failures_in_a_row.add_(1).mul_(has_failed)
-        return Verdict(grad_norm, skip, self._failures_in_a_row.clone())
+        failures_in_a_row.add_(1).mul_(has_failed)
+        return Verdict(grad_norm, skip, failures_in_a_row.clone())

@@ -42,6 +42,7 @@ class Verdict(NamedTuple, Generic[Number]):
 class PhaseReading(NamedTuple, Generic[Number]):
     """One phase of one step, on one process."""
 
+    phase: str
     micro_batches: list[MicroBatchReading[Number]]
     verdict: Verdict[Number]
 
@@ -69,7 +70,7 @@ def read_back(steps: list[list[PhaseReading]]) -> list[list[PhaseReading[float]]
     """The same readings with plain numbers, for one wait on the device."""
     on_device: list[Tensor] = []
     _map_numbers(on_device.append, steps)
-    numbers = iter(torch.stack(on_device).tolist())
+    numbers = iter(torch.stack(on_device).tolist() if on_device else ())
     return _map_numbers(lambda _: next(numbers), steps)
 
 
@@ -86,6 +87,7 @@ def _map_numbers(function: Callable[[Tensor], object], steps: list[list[PhaseRea
         return MicroBatchReading(reading.samples, terms)
 
     def phase(reading: PhaseReading) -> PhaseReading:
-        return PhaseReading(list(map(micro_batch, reading.micro_batches)), Verdict(*map(number, reading.verdict)))
+        micro_batches = list(map(micro_batch, reading.micro_batches))
+        return PhaseReading(reading.phase, micro_batches, Verdict(*map(number, reading.verdict)))
 
     return [list(map(phase, phases)) for phases in steps]

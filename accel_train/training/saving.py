@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from accel_train.checkpoint.encoding import encode
-from accel_train.checkpoint.format import EXTRA, Contents
+from accel_train.checkpoint.format import EMA, EXTRA, Contents
+from accel_train.checkpoint.manifest import SavedAverage, Tally
 from accel_train.checkpoint.state import collect
 from accel_train.checkpoint.writer import Writer
+from accel_train.config.optimizers import MAIN
 from accel_train.training.state import RunState, Status
 
 _POLL_EVERY_S = 0.05
@@ -19,14 +21,16 @@ _POLL_EVERY_S = 0.05
 
 def contents_of(state: RunState) -> Contents:
     """All that a checkpoint holds. Its tensors are the live ones. Every process must call this."""
-    phase, setup, scaler = state.main_phase, state.setup, state.processes.accelerator.scaler
+    setup, average, scaler = state.setup, state.average, state.processes.accelerator.scaler
     state.settle()
-    phase.model.reshard()
+    state.model.reshard()
     status = state.status
-    if phase.optimizer.modes:  # whose average is swapped in for a moment
+    if any(optimizer.modes for optimizer in state.optimizers):  # whose average is swapped in for a moment
         state.mark(Status.UPDATING)
-    contents = collect(state.task, phase.optimizer.inner, state.step)
+    contents = collect(state.task, {each.settings.name: each.inner for each in state.optimizers}, state.step)
     state.mark(status)
+    contents.tensors[EMA] = average.tensors if average else {}
+    tallies = state.ledger.tallies()
     manifest = dataclasses.replace(
         contents.manifest,
         config=setup.stored_config(),
@@ -36,8 +40,13 @@ def contents_of(state: RunState) -> Contents:
         reading=int(setup.read_options.way),
         reads_anew=setup.source.needs_format_2,
         data_state=encode(setup.source.state(state.step), "$data", contents.tensors[EXTRA]),
-        scheduled={name: phase.optimizer.values[name] for name in state.config.schedules},
-        sums=state.ledger.tally(),
+        scheduled=dict(state.scheduled),
+        phases=[] if list(tallies) == [MAIN] else list(tallies),
+        sums=tallies.get(MAIN, Tally()),
+        phase_sums={phase: tally for phase, tally in tallies.items() if phase != MAIN},
+        ema=SavedAverage(average.updates, average.aliases) if average else None,
+        progress=state.patience.saved,
+        left_out=setup.left_out,
         scaler=None if scaler is None else scaler.state_dict(),
         best=state.best.current,
         former_best=state.best.former,

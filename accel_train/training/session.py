@@ -6,7 +6,6 @@ import contextlib
 import signal
 from collections.abc import Iterable, Iterator
 
-from accel_train.checkpoint.format import MODEL
 from accel_train.data.collating import MicroBatch
 from accel_train.data.loader import Feed
 from accel_train.data.seeds import undisturbed
@@ -16,12 +15,13 @@ from accel_train.reporting.pace import Pace, Profiler
 from accel_train.reporting.reporter import Reporter, SilentReporter
 from accel_train.runtime import launcher
 from accel_train.runtime.attributes import generator_states
-from accel_train.runtime.console import warn_once
 from accel_train.runtime.precision import tensor_float_32
 from accel_train.runtime.signals import Signals, leave
 from accel_train.training.first_step import check_first_step
 from accel_train.training.job import Job
+from accel_train.training.phase_trial import needs_trial, try_phases
 from accel_train.training.recovery import rescue
+from accel_train.training.rows import training_row
 from accel_train.training.saving import Saver
 from accel_train.training.state import USABLE, RunState, Status, Stop
 from accel_train.training.validation import Interrupted, validate
@@ -45,12 +45,15 @@ def claim_run(job: Job) -> Iterator[None]:
 def has_work(state: RunState) -> bool:
     """Whether there is a step to take, to save or to evaluate. If there is none, say so."""
     setup = state.setup
-    if state.step < setup.last_step or not state.is_saved or state.due.evaluation:
+    has_steps_left = state.step < setup.last_step and not state.is_finished
+    if has_steps_left or not state.is_saved or state.due.evaluation:
         return True
     why = "is finished" if setup.last_step == setup.total_steps else f"has reached stop_after ({setup.last_step})"
-    state.processes.say(f"{state.job.folder.path} {why}, at step {state.step}: nothing to do")
-    for phase in state.phases:
-        phase.optimizer.modes.to_average()
+    remedy = ""
+    if state.patience.has_stopped:
+        why, remedy = "has ended early", ". To go on, raise patience and set allow_changes."
+    state.processes.say(f"{state.job.folder.path} {why}, at step {state.step}: nothing to do{remedy}")
+    state.hand_back_task()
     return False
 
 
@@ -86,6 +89,7 @@ class Session:
         self._resumed_step = state.step if state.step > 0 or state.saved_step is not None else None
         self._scores_at_start: Evaluation | None = None
         self._has_evaluated = False
+        self._owes_phase_trial = needs_trial(state)
         self._generators_at_start = generator_states(state.task)
         self._reporter = SilentReporter()
         self._pace = Pace(feed, self.processes, state.config.batch_size, state.step)
@@ -93,8 +97,7 @@ class Session:
 
     def begin(self) -> None:
         state = self.state
-        for phase in state.phases:
-            phase.optimizer.modes.to_training()
+        state.take_up_task()
         if self._resumed_step is not None:
             self.processes.say(f"resuming {self.folder.path} from step {state.step}")
         elif self.folder.metrics_file.exists():
@@ -113,7 +116,12 @@ class Session:
     def next_batch(self) -> Iterable[MicroBatch]:
         """This process's micro-batches for the coming step."""
         self.saver.writer.check()
-        return next(self._batches)
+        batch: Iterable[MicroBatch] = next(self._batches)
+        if self._owes_phase_trial:
+            batch = list(batch)
+            try_phases(self.state, batch[0])
+            self._owes_phase_trial = False
+        return batch
 
     def note_step(self) -> None:
         state = self.state
@@ -132,7 +140,7 @@ class Session:
         state = self.state
         state.settle()
         speed = {f"perf/{key}": value for key, value in self._pace.report(state.step).items()}
-        self._reporter.log(state.step, _training_row(state) | speed)
+        self._reporter.log(state.step, training_row(state) | speed)
         state.note_logged()
 
     def log_again(self) -> None:
@@ -162,6 +170,8 @@ class Session:
         state.note_scores(evaluation.metrics)
         state.mark(Status.READY)
         self._has_evaluated = True
+        if state.due.log:
+            self.log()
         if state.best.current and state.best.current.step == state.step:
             self._reporter.log_best(state.best.current)
 
@@ -178,7 +188,7 @@ class Session:
         if has_left:
             self._agree(is_leaving=True)
         self.saver.save_now()
-        if not has_left and state.step < state.setup.total_steps:
+        if not has_left and not state.is_finished:
             self._say_stopped()
             if state.stop is Stop.SIGNAL:
                 raise leave(self._signal)
@@ -190,12 +200,11 @@ class Session:
             self.saver.writer.wait()
         finally:
             if state.status in USABLE:
-                for phase in state.phases:  # the Task is left with the weights that were scored and saved
-                    phase.optimizer.modes.to_average()
+                state.hand_back_task()
             if best:
                 self._reporter.log_best(best)
-                if state.step == state.setup.total_steps and not state.due.evaluation:
-                    self._reporter.upload(self.folder.checkpoint(best.step) / MODEL, best)
+                if state.is_finished and not state.due.evaluation:
+                    self._reporter.upload(self.folder.checkpoint(best.step), best)
             self._reporter.close(failed=isinstance(error, Exception))
 
     def _is_save_due(self) -> bool:
@@ -206,7 +215,7 @@ class Session:
 
     def _stop_at_last_step(self) -> None:
         state = self.state
-        if state.step >= state.setup.total_steps:
+        if state.is_finished:
             state.stop_for(Stop.FINISHED)
         elif state.step >= state.setup.last_step and state.stop is None:
             state.stop_for(Stop.STOP_AFTER)
@@ -242,21 +251,3 @@ class Session:
         state.note_wandb_id(self._reporter.wandb_id)
         if self._scores_at_start and self._scores_at_start.metrics:
             self._reporter.log_evaluation(0, self._scores_at_start)
-
-
-def _training_row(state: RunState) -> dict[str, float]:
-    """The user's terms and schedules keep their keys. A figure of ours whose key they have taken moves aside."""
-    terms, ours = state.ledger.report()
-    scheduled, samples = dict(state.main_phase.optimizer.values), state.step * state.config.batch_size
-    ours |= {name: scheduled.pop(name) for name in ("lr", "weight_decay")}
-    ours |= state.setup.source.figures(state.step) | {"samples": samples}
-    row: dict[str, float] = {}
-    for aside, values in (("train", terms), ("schedules", scheduled), ("trainer", ours)):
-        for name, value in values.items():
-            key = f"train/{name}"
-            if key in row:
-                key = f"{aside}/{name}"
-                if state.processes.is_main:
-                    warn_once(f"train/{name} is the Task's own, so the run's {name} is logged as {key}")
-            row[key] = value
-    return row

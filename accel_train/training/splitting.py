@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import torch
 from torch import nn
 
 from accel_train.config.describing import JsonObject
+from accel_train.config.optimizers import MAIN
 from accel_train.data.collating import has_own_collate
 from accel_train.data.datasets import order_of
 from accel_train.data.loader import Loader
@@ -15,10 +17,11 @@ from accel_train.data.order import Layout, Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
+from accel_train.optim.claims import claims_by_phase
 from accel_train.runtime.attributes import put_back
 from accel_train.runtime.collectives import Evenness
 from accel_train.runtime.memory import largest_that_fits
-from accel_train.task import loss_terms
+from accel_train.task import enter_phase, loss_terms
 from accel_train.training.job import Job
 from accel_train.training.phase import Split
 from accel_train.training.state import Setup
@@ -42,7 +45,7 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
         raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
     if job.samples is None:
         raise InputError("micro_batch_size: auto would use up samples of the stream. Give a number.")
-    spare_bytes = _spare_bytes(job)
+    spare_bytes, phases = _spare_bytes(job), list(claims_by_phase(task, config))
 
     def attempt(size: int) -> None:
         layout = Layout(config.seed, size, size)
@@ -52,9 +55,11 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
         try:
             with put_back(task), undisturbed(device), loader:
                 _ballast = torch.empty(spare_bytes, dtype=torch.uint8, device=device)
-                for batch in loader:
+                for batch, phase in itertools.product(loader, phases):
+                    if phases != [MAIN]:
+                        enter_phase(task, phase)
                     with processes.accelerator.autocast():
-                        loss = loss_terms(task, batch.data)["loss"].value
+                        loss = loss_terms(task, batch.copy().data)["loss"].value
                     if loss.requires_grad:
                         loss.backward()
         finally:
@@ -69,11 +74,11 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
 
 
 def _spare_bytes(job: Job) -> int:
-    """Room for Adam's two moments, DDP's buckets, and a tenth of the card against fragmentation."""
+    """Room for Adam's two moments, DDP's buckets, an average, and a tenth of the card against fragmentation."""
     device = job.processes.device
     if device.type != "cuda":
         return 0
-    copies = 3 if job.processes.count > 1 else 2
+    copies = 2 + (job.processes.count > 1) + (job.config.ema is not None)
     trainable_bytes = sum(parameter.nbytes for parameter in job.task.parameters() if parameter.requires_grad)
     _, card_bytes = torch.cuda.mem_get_info(device)
     return copies * trainable_bytes + card_bytes // 10

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from accel_train.checkpoint.weights import load_weights
-from accel_train.config.settings import TrainConfig, WeightSource
+from accel_train.config.settings import TrainConfig, weight_sources
 from accel_train.optim.freezing import (
     freeze,
     freeze_names,
@@ -32,10 +32,8 @@ _frozen_by_config: WeakKeyDictionary[Task, _Frozen] = WeakKeyDictionary()
 
 def load_starting_weights(task: Task, config: TrainConfig, notes: list[str]) -> list[str]:
     """Apply the config's `load_weights`, add its reports to `notes`, and return the names that are to be frozen."""
-    sources = config.load_weights if isinstance(config.load_weights, list) else [config.load_weights]
     to_freeze = []
-    for entry in filter(None, sources):
-        source = entry if isinstance(entry, WeightSource) else WeightSource(entry)
+    for source in weight_sources(config):
         report = load_weights(task, **vars(dataclasses.replace(source, freeze=False)))
         if source.freeze or _freezes_all_loaded(task, config):
             to_freeze += report.loaded

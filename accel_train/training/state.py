@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from accel_train.checkpoint.helpers import find_helpers
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.config.describing import JsonObject
-from accel_train.config.settings import TrainConfig, stored_form
+from accel_train.config.describing import JsonObject, describe
+from accel_train.config.settings import TrainConfig
 from accel_train.data.order import Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.data.sources import Source
 from accel_train.errors import RunError, abridged
+from accel_train.optim.average import Average
 from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.compat import EXTRA_STATE
 from accel_train.runtime.console import warn
@@ -24,6 +28,8 @@ from accel_train.training.due import Due, due_after
 from accel_train.training.form import Form, FormChanged
 from accel_train.training.job import Job
 from accel_train.training.ledger import Ledger
+from accel_train.training.nonfinite import Judge
+from accel_train.training.patience import Patience
 from accel_train.training.phase import AfterUpdate, Phase
 from accel_train.training.readings import PhaseReading
 
@@ -69,6 +75,7 @@ class Setup:
     held_norms: list[str]  # those that the user left in eval mode
     read_options: ReadOptions
     source: Source
+    left_out: dict[str, str]  # the hashes of the tensors that checkpoints leave out, unless they change
 
     @property
     def last_step(self) -> int:
@@ -77,20 +84,31 @@ class Setup:
 
     def stored_config(self) -> JsonObject:
         """Enough to repeat the run. Where to stop and what may change were said of one start only."""
-        config = stored_form(self.config)
+        config = describe(self.config)
         return config | {"stop_after": None, "allow_changes": False, "task": config["task"] or self.settings["task"]}
+
+
+@dataclass(frozen=True)
+class Machinery:
+    """All that takes a step. `phases` are in the order in which they run."""
+
+    phases: list[Phase]
+    judge: Judge
+    after_update: AfterUpdate
+    average: Average | None
 
 
 class RunState:
     """Every process has one. Only its own methods change it."""
 
-    def __init__(
-        self, job: Job, setup: Setup, phases: list[Phase], after_update: AfterUpdate, ledger: Ledger, step: int
-    ) -> None:
+    def __init__(self, job: Job, setup: Setup, machinery: Machinery, ledger: Ledger, saved: Manifest) -> None:
         self.job, self.setup = job, setup
         self.task, self.processes, self.config = job.task, job.processes, setup.config
-        self.phases, self.after_update, self.ledger = phases, after_update, ledger
-        self.step = step  # the number of finished steps
+        self.phases, self.average, self.ledger = machinery.phases, machinery.average, ledger
+        self.optimizers = [optimizer for phase in self.phases for optimizer in phase.optimizers]
+        self.model, self.buffers = self.phases[0].model, self.phases[0].buffers  # for all but training
+        self.patience = Patience(setup.config, saved.progress)
+        self.step = saved.step  # the number of finished steps
         self.saved_step: int | None = None  # that of the newest checkpoint
         self.is_saved = False  # whether that checkpoint holds all of the present state
         self.due = Due()
@@ -99,13 +117,18 @@ class RunState:
         self.status = Status.READY
         self.stop: Stop | None = None
         self._has_passed_trial = False
+        self._samples = job.samples
+        self._judge, self._after_update = machinery.judge, machinery.after_update
+        self._may_draw_in_update = bool(self._after_update) or any(each.reads_on_host for each in self.optimizers)
         self._form = Form(job.task)
         self._schedules = Schedules(setup.config.schedules, setup.config, job.samples)
-        self._schedule(max(step - 1, 0))
+        self.scheduled: dict[str, float] = {}  # the config's `schedules`, as last set
+        self._schedule(max(self.step - 1, 0))
 
     @property
-    def main_phase(self) -> Phase:
-        return self.phases[0]
+    def is_finished(self) -> bool:
+        """Whether it is at its last step, or has ended early."""
+        return self.step >= self.setup.total_steps or self.patience.has_stopped
 
     def mark(self, status: Status) -> None:
         self.status = status
@@ -118,6 +141,7 @@ class RunState:
         if not self.task.training:
             self.task.train()
         self._schedule(self.step)
+        self._judge.begin_step()
 
     def begin_passes(self) -> None:
         if self.status is Status.READY:  # once an earlier phase has updated, the step can no longer be undone
@@ -126,15 +150,25 @@ class RunState:
     def begin_update(self) -> None:
         self._form.check_shapes()
         self.status = Status.UPDATING
-        if self.processes.count > 1 and (self.after_update or self.main_phase.optimizer.reads_on_host):
+        if self.processes.count > 1 and self._may_draw_in_update:
             # Each process's generators stand where its last micro-batch left them, and the weights must not part.
             seed_all(derive_seed(self.config.seed, "update", self.step), self.processes.device)
+
+    def follow_updates(self, readings: list[PhaseReading]) -> None:
+        """`after_update` and the average, unless no phase has updated."""
+        self.status = Status.UPDATING
+        if not readings:
+            return
+        skip = functools.reduce(torch.logical_and, (reading.verdict.skip for reading in readings))
+        self._after_update.run_unless(skip)
+        if self.average is not None:
+            self.average.update_unless(skip, self.step)
 
     def end_step(self, readings: list[PhaseReading]) -> None:
         self.ledger.add(self.step + 1, readings)
         self.step += 1
         self.is_saved = False
-        self.due = due_after(self.step, self.config, self.setup.total_steps, bool(self.job.val_sets))
+        self.due = due_after(self.step, self.config, self.setup.total_steps, self._samples, bool(self.job.val_sets))
         self.status = Status.READY if self._has_passed_trial else Status.ON_TRIAL
 
     def pass_trial(self) -> None:
@@ -143,8 +177,10 @@ class RunState:
 
     def undo_step(self) -> bool:
         """Go back to READY from a step that raised an exception, if it can be undone. Returns whether it is READY."""
+        for phase in self.phases:
+            phase.leave()
         if self.status is Status.IN_STEP and not self._has_host_state():
-            self.main_phase.buffers.restore()
+            self.buffers.restore()
             self.status = Status.READY
         if self.status is Status.READY:
             self._schedule(max(self.step - 1, 0))
@@ -155,20 +191,22 @@ class RunState:
         self.step, self.is_saved = good_step, good_step == self.saved_step
         self._schedule(max(good_step - 1, 0))
         self.best.forget_after(good_step)
+        self.patience.forget_after(good_step)
         self.due = Due()
         self.status = Status.READY
 
     def spoil(self) -> None:
         """Give the state up, and free the optimizers' memory for the one that replaces it."""
         self.status = Status.SPOILT
-        for phase in self.phases:
-            phase.optimizer.release()
+        for optimizer in self.optimizers:
+            optimizer.release()
 
     def _schedule(self, step: int) -> None:
-        for phase in self.phases:
-            phase.optimizer.schedule(step)
-        if self.task.scheduled:
-            self.task.scheduled.write(self._schedules.at(step))
+        for optimizer in self.optimizers:
+            optimizer.schedule(step, self.patience.lr_factor(step))
+        if self.config.schedules:
+            self.scheduled = self._schedules.at(step)
+            self.task.scheduled.write(self.scheduled)
 
     def _has_host_state(self) -> bool:
         return bool(find_helpers(self.task)) or any(name.endswith(EXTRA_STATE) for name in self.task.state_dict())
@@ -182,8 +220,8 @@ class RunState:
                 "To resume, the Task must be built in the form that the checkpoint has."
             )
         self._form = Form(self.task)
-        self.main_phase.buffers.find_modules()
-        self.after_update.find_parameters()
+        self.buffers.find_modules()
+        self._after_update.find_parameters()
 
     @contextlib.contextmanager
     def in_trained_form(self) -> Iterator[None]:
@@ -204,7 +242,7 @@ class RunState:
         self.ledger.settle()
         if self.ledger.skipped == skipped:
             return
-        missed = set(self.main_phase.buffers.missed_writes())
+        missed = set(self.buffers.missed_writes())
         for name, buffer in self.task.named_buffers():
             if buffer not in missed:
                 continue
@@ -221,16 +259,36 @@ class RunState:
     def note_scores(self, metrics: dict[str, float]) -> None:
         """Note the evaluation of `step`. A checkpoint that was written before it has to be brought up to date."""
         is_best = self.best.note(self.step, metrics)
+        if news := self.patience.note(self.step, is_best, is_last=self.step >= self.setup.total_steps):
+            self.processes.say(news)
         self.is_saved = False
-        self.due = self.due._replace(evaluation=False, save=self.due.save or is_best or self.saved_step == self.step)
+        has_stopped = self.patience.has_stopped  # which makes this the last step, with its row in the log
+        self.due = Due(
+            log=has_stopped and self.step % self.config.log_every != 0,
+            save=self.due.save or is_best or has_stopped or self.saved_step == self.step,
+        )
 
     @contextlib.contextmanager
     def with_averaged_weights(self) -> Iterator[None]:
         """For evaluation, where an optimizer has modes."""
         with contextlib.ExitStack() as stack:
-            for phase in self.phases:
-                stack.enter_context(phase.optimizer.modes.averaged())
+            for optimizer in self.optimizers:
+                stack.enter_context(optimizer.modes.averaged())
             yield
+
+    def take_up_task(self) -> None:
+        """Give the Task the weights that train."""
+        if self.average is not None:
+            self.average.swap_out()
+        for optimizer in self.optimizers:
+            optimizer.modes.to_training()
+
+    def hand_back_task(self) -> None:
+        """Leave the Task with the weights that were scored and saved."""
+        if self.average is not None:
+            self.average.swap_out()
+        for optimizer in self.optimizers:
+            optimizer.modes.to_average()
 
     # The run's folder
 

@@ -14,7 +14,7 @@ from accel_train.data.datasets import count_of, identity
 from accel_train.data.loader import Loader
 from accel_train.data.order import evaluation_draw
 from accel_train.data.seeds import undisturbed
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError, RunError, abridged
 from accel_train.evaluation.passes import Pass
 from accel_train.evaluation.scores import Evaluation, Evaluator, is_plain_mistake
 from accel_train.reporting.previews import check_preview
@@ -100,5 +100,21 @@ def _pass(state: RunState) -> Pass:
 
 
 def _run(state: RunState, one_pass: Pass) -> Evaluation:
+    loss_batch_size = state.config.eval_batch_size or state.config.batch_size
+    evaluator = Evaluator(state.task, one_pass, state.model.call, loss_batch_size)
     with state.with_averaged_weights():
-        return Evaluator(state.task, one_pass, state.main_phase.model.call).run(state.job.val_sets, previews=True)
+        evaluation = evaluator.run(state.job.val_sets, previews=True)
+        if state.average is None:
+            return evaluation
+        with state.average.swapped_in():
+            return evaluation | _marked_as_ema(evaluator.run(state.job.val_sets, previews=True), evaluation)
+
+
+def _marked_as_ema(scored: Evaluation, plain: Evaluation) -> Evaluation:
+    metrics = {f"{key}_ema": value for key, value in scored.metrics.items()}
+    previews = {f"{key}_ema": item for key, item in scored.previews.items()}
+    if taken := sorted((metrics.keys() & plain.metrics.keys()) | (previews.keys() & plain.previews.keys())):
+        raise InputError(
+            f"`ema` logs its scores as {abridged(taken)}, but the Task uses that key too. Rename the Task's."
+        )
+    return Evaluation(metrics, previews)

@@ -49,7 +49,7 @@ def declares_counts(task: Task) -> bool:
 
 
 def with_counts(task: Task, batch: Iterable[MicroBatch], processes: Processes) -> list[CountedMicroBatch]:
-    """Load all of this process's micro-batches, and ask the Task for their counts. Every process must call this."""
+    """Ask the Task for the counts of all of this process's micro-batches. Every process must call this."""
     micro_batches = list(batch)
     declared = [_declared_counts(task, data) for data, _ in micro_batches]
     each = [torch.stack([on_device(count, processes.device) for count in counts.values()]) for counts in declared]

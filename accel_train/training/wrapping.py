@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -16,10 +17,10 @@ from accel_train.errors import InputError
 from accel_train.mean import Mean
 from accel_train.runtime import compat
 from accel_train.runtime.buffers import is_dense, writable
-from accel_train.runtime.compiling import Compiled, compile_backend
+from accel_train.runtime.compiling import Compiled, compile_backend, is_compiled, uncompiled
 from accel_train.runtime.guard import BufferGuard, is_large
 from accel_train.runtime.processes import Processes
-from accel_train.task import Task, loss_terms
+from accel_train.task import Task, has_batch_loss, loss_terms, outputs_of
 
 T = TypeVar("T")
 
@@ -31,15 +32,24 @@ class Losses(NamedTuple):
     terms: dict[str, Mean]
 
 
+Finish = Callable[[Any], Losses]
+"""Takes the outputs of `predict`, inside the wrappers."""
+
+
 class WrappedTask:
-    """Runs the Task through autocast, `torch.compile`, and DDP or FSDP2. The Task itself stays unwrapped."""
+    """Runs the Task through autocast, `torch.compile`, and DDP or FSDP2. The Task itself stays unwrapped.
+
+    It reduces the gradients of those parameters that require one while it is built.
+    """
 
     def __init__(self, task: Task, compile: bool | str | None, processes: Processes) -> None:
         self.task, self.processes = task, processes
         self._own_broadcast: list[str] = []  # the buffers that DDP leaves to `share_buffers`
-        objective = _Objective(task)
-        if backend := compile_backend(compile, processes):
-            objective.forward = Compiled(objective.forward, backend)  # type: ignore[method-assign,arg-type]
+        self._may_compile = True
+        self._has_two_passes = has_batch_loss(task)
+        self._is_launcher_compiling = is_compiled(None, processes)
+        backend = compile_backend(compile, processes)
+        objective = _Predictor(task, backend) if self._has_two_passes else _Objective(task, backend)
         if processes.count > 1:
             self._own_broadcast = [name for name, buffer in task.named_buffers() if self._is_ours_to_share(buffer)]
             compat.keep_from_ddp(objective, [f"task.{name}" for name in self._own_broadcast])
@@ -50,8 +60,13 @@ class WrappedTask:
             self._own_broadcast = []
 
     def _is_ours_to_share(self, buffer: Tensor) -> bool:
-        """DDP would send a large constant at every step, and cannot take a sparse or a broadcast tensor."""
-        return self.processes.is_sharded or not is_dense(buffer) or is_large(buffer) or 0 in buffer.stride()
+        """DDP would send a large constant at every step, and cannot take a sparse or a broadcast tensor.
+
+        It also sends within the first forward pass, which is too late to note what a second pass must start from.
+        """
+        if self.processes.is_sharded or self._has_two_passes:
+            return True
+        return not is_dense(buffer) or is_large(buffer) or 0 in buffer.stride()
 
     def _buffers_to_share(self) -> list[Tensor]:
         return list(filter(is_dense, map(self.task.get_buffer, self._own_broadcast)))
@@ -68,10 +83,21 @@ class WrappedTask:
 
     def losses(self, batch: Any) -> Losses:
         """The forward pass of training."""
-        if self.processes.count > 1:
-            totals, terms = compat.call_with_python_warnings(lambda: self.module(batch))
-        else:
-            totals, terms = self.module(batch)
+        return self._forward(batch)
+
+    def predict_and(self, batch: Any, finish: Finish) -> Losses:
+        """The forward pass of a Task with a `batch_loss`."""
+        return self._forward(batch, torch.compiler.disable(finish) if self._is_launcher_compiling else finish)
+
+    def stop_compiling(self) -> None:
+        self._may_compile = False
+
+    def _forward(self, *arguments: object) -> Losses:
+        with contextlib.nullcontext() if self._may_compile else uncompiled():
+            if self.processes.count > 1:
+                totals, terms = compat.call_with_python_warnings(lambda: self.module(*arguments))
+            else:
+                totals, terms = self.module(*arguments)
         return Losses(totals, terms.value)
 
     def reducing(self, reduces: bool) -> contextlib.AbstractContextManager[None]:
@@ -99,24 +125,51 @@ class WrappedTask:
 class _Objective(nn.Module):
     """The module that Accelerate prepares. All networks run inside its forward."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, backend: str | None) -> None:
         super().__init__()
         self.task = task
+        if backend:
+            self.forward = Compiled(self.forward, backend)  # type: ignore[method-assign,arg-type]
 
     def forward(self, batch: Any, method: str | None = None) -> object:
         if method is not None:
             return _Opaque(getattr(self.task, method)(batch))
         terms = loss_terms(self.task, batch)
-        totals = [part.total for part in terms["loss"].parts]
-        if torch.is_grad_enabled() and not any(total.requires_grad for total in totals):
-            if all(part.count is None for part in terms["loss"].parts):
-                raise InputError(
-                    "the loss depends on no trainable parameter. Look for .detach(), .item(), no_grad or a freeze."
-                )
-            # An empty mask may well skip the networks, but DDP needs every rank to go through a backward pass.
-            anchor = next(parameter for parameter in self.parameters() if parameter.requires_grad)
-            totals[0] = totals[0] + 0 * anchor.flatten()[0]
-        return totals, _Opaque(terms)
+        require_gradient(terms["loss"])
+        return _anchored([part.total for part in terms["loss"].parts], self), _Opaque(terms)
+
+
+class _Predictor(nn.Module):
+    """The same for a Task with a `batch_loss`, of which only `predict` is compiled."""
+
+    def __init__(self, task: Task, backend: str | None) -> None:
+        super().__init__()
+        self.task = task
+        if backend:
+            self._predict = Compiled(self._predict, backend)  # type: ignore[method-assign,arg-type]
+
+    def forward(self, batch: Any, finish: Finish) -> object:
+        totals, terms = finish(self._predict(batch))
+        return _anchored(totals, self), _Opaque(terms)
+
+    def _predict(self, batch: Any) -> Any:
+        return outputs_of(self.task, batch)
+
+
+def require_gradient(loss: Mean) -> None:
+    """An empty mask may well skip the networks, so a Mean with a count passes."""
+    if torch.is_grad_enabled() and all(part.count is None and not part.total.requires_grad for part in loss.parts):
+        raise InputError(
+            "the loss depends on no trainable parameter. Look for .detach(), .item(), no_grad or a freeze."
+        )
+
+
+def _anchored(totals: list[Tensor], module: nn.Module) -> list[Tensor]:
+    """DDP needs every rank to go through a backward pass, also one whose loss has no gradient."""
+    if not totals or not torch.is_grad_enabled() or any(total.requires_grad for total in totals):
+        return totals
+    anchor = next(parameter for parameter in module.parameters() if parameter.requires_grad)
+    return [totals[0] + 0 * anchor.flatten()[0], *totals[1:]]
 
 
 class _Opaque(Generic[T]):

@@ -1,0 +1,166 @@
+"""`batch_loss`: the gradient of a loss in which all samples meet, in the memory of one micro-batch.
+
+The method is gradient caching (Gao et al., 2021). Each micro-batch goes through the networks, and only its outputs are
+kept. The loss on all outputs gives each of them a gradient. Then each micro-batch goes through the networks again, with
+the same noise and buffers, to carry that gradient to the weights. A process's last micro-batch needs no second pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_train.data.collating import MicroBatch
+from accel_train.data.order import Draw
+from accel_train.data.seeds import derive_seed
+from accel_train.mean import as_mean
+from accel_train.runtime.buffers import buffers_put_back
+from accel_train.runtime.collectives import Evenness, refusing_collectives
+from accel_train.runtime.console import warn_once
+from accel_train.runtime.joining import Piece, join
+from accel_train.task import terms_of
+from accel_train.training.phase import Phase, PhaseParts, naming_samples
+from accel_train.training.readings import MicroBatchReading, take_terms
+from accel_train.training.wrapping import Finish, Losses, require_gradient
+
+_MAX_RELATIVE_DRIFT = 0.02  # between the two passes, which leaves room for non-deterministic kernels in bf16
+_COMMUNICATES = (
+    "predict() communicates between processes, but they do not all get micro-batches of the same number and size, so "
+    "it would hang. batch_loss already gets the outputs of all processes, so leave any gathering out."
+)
+
+
+class _Share(NamedTuple):
+    """A micro-batch's outputs, and the dataset indices of the samples that count: none, if it is padding."""
+
+    samples: np.ndarray
+    piece: Piece
+
+
+class BatchLossPhase(Phase):
+    """Every process computes the same loss on all outputs, and back-propagates into its own."""
+
+    def __init__(self, parts: PhaseParts) -> None:
+        super().__init__(parts)
+        self._run_seed = parts.config.seed
+        self._samples = np.empty(0)  # of the latest batch
+        self._has_compared = False
+
+    def backward(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
+        *earlier, last = batch
+        kept = [self._keep_outputs(micro_batch.copy()) for micro_batch in earlier]
+        reading = self._backward_from_loss(last, kept)
+        if earlier:
+            with buffers_put_back(self.model.task, self.buffers.is_constant):
+                self.buffers.restore()
+                for micro_batch, share in zip(earlier, kept, strict=True):
+                    self._carry_back(micro_batch, share.piece, reduces=micro_batch is earlier[-1])
+            self._has_compared = True
+        return [reading]
+
+    def _forward(self, micro_batch: MicroBatch, finish: Finish) -> Losses:
+        def after_predict(outputs: Any) -> Losses:
+            around_predict.close()
+            self._evenness = Evenness.EVEN
+            return finish(outputs)
+
+        self._seed(micro_batch.draw.forward_seed)
+        with contextlib.ExitStack() as around_predict:
+            around_predict.enter_context(naming_samples(micro_batch.draw))
+            around_predict.enter_context(refusing_collectives(self._evenness, _COMMUNICATES))
+            return self.model.predict_and(micro_batch.data, after_predict)
+
+    def _keep_outputs(self, micro_batch: MicroBatch) -> _Share:
+        """With gradients on, so that the very kernels of the second pass run. The graph is dropped at once."""
+        shares = []
+
+        def keep(outputs: Any) -> Losses:
+            shares.append(_share_of(outputs, micro_batch.draw, _cut_off))
+            return Losses([], {})
+
+        with self.model.reducing(False):
+            self._forward(micro_batch, keep)
+        return shares[0]
+
+    def _backward_from_loss(self, micro_batch: MicroBatch, kept: list[_Share]) -> MicroBatchReading:
+        """The loss runs inside the wrapper, where DDP can see the parameters that only the loss uses."""
+        with self.model.reducing(not kept):
+            losses = self._forward(micro_batch, functools.partial(self._loss, kept=kept, draw=micro_batch.draw))
+            self.processes.accelerator.backward(losses.totals[0])
+        self._judge.note(losses.totals[0])
+        terms = take_terms(losses.terms, {}, self.processes.device)
+        return MicroBatchReading(self._samples if self.processes.is_main else self._samples[:0], terms)
+
+    def _loss(self, outputs: Any, kept: list[_Share], draw: Draw) -> Losses:
+        live = _share_of(outputs, draw)
+        shares = [share for share in self._in_batch_order([*kept, live]) if len(share.samples)]
+        self._samples = np.concatenate([share.samples for share in shares or [live]])
+        joined = join([share.piece for share in shares or [live]])
+        self._seed(derive_seed(self._run_seed, "batch_loss", draw.step))
+        terms = terms_of(self.model.task, live.piece.refill(outputs, joined), None)
+        if draw.size:  # a process that has only padding has no part in the loss
+            require_gradient(terms["loss"])
+        terms = {name: as_mean(term.value, name) for name, term in terms.items()}  # there is nothing more to add up
+        loss = terms["loss"].value * bool(shares)  # `collate` may have dropped every sample
+        return Losses([loss], terms)
+
+    def _in_batch_order(self, mine: list[_Share]) -> list[_Share]:
+        """Micro-batches are dealt to the processes in turn."""
+        by_rank = self.processes.gather_tensors(mine)
+        by_rank[self.processes.rank] = [self._making_up_for_the_average(share) for share in mine]
+        turns = range(max(map(len, by_rank)))
+        return [shares[turn] for turn in turns for shares in by_rank if turn < len(shares)]
+
+    def _making_up_for_the_average(self, share: _Share) -> _Share:
+        """DDP averages, which is right for what the loss uses itself. But an output counts on one process only."""
+        count = self.processes.count
+
+        def amplified(leaf: object) -> object:
+            if count > 1 and isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf = leaf.clone()
+                leaf.register_hook(lambda grad: None if grad is None else grad * count)
+            return leaf
+
+        return _Share(share.samples, Piece(share.piece.size, list(map(amplified, share.piece.leaves))))
+
+    def _carry_back(self, micro_batch: MicroBatch, first: Piece, reduces: bool) -> None:
+        """The kept gradients already have fp16's loss scale in them."""
+
+        def product(outputs: Any) -> Losses:
+            pairs = zip(first.leaves, Piece.of(outputs, first.size).leaves, strict=True)
+            used = [(then, now) for then, now in pairs if isinstance(then, Tensor) and then.grad is not None]
+            if not self._has_compared:
+                _warn_of_drift(used)
+            total = torch.zeros((), device=self.processes.device)
+            return Losses([sum(((now * then.grad).sum() for then, now in used), total)], {})
+
+        with self.model.reducing(reduces):
+            if reduces:
+                self.processes.watchdog.arrive()
+            self._forward(micro_batch, product).totals[0].backward()
+
+
+def _share_of(outputs: Any, draw: Draw, prepare: Callable[[object], object] = lambda leaf: leaf) -> _Share:
+    piece = Piece.of(outputs, len(draw.indices))
+    samples = np.array(draw.indices[: draw.size], dtype=np.int64)
+    return _Share(samples, Piece(piece.size, list(map(prepare, piece.leaves))))
+
+
+def _cut_off(leaf: object) -> object:
+    """A copy, as a slice such as a class token would keep all the memory that it is a view of."""
+    return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+
+@torch.no_grad()
+def _warn_of_drift(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    if any((now - then).norm() > _MAX_RELATIVE_DRIFT * then.norm() for then, now in pairs):
+        warn_once(
+            "predict() gave other outputs in its second pass over a micro-batch, so batch_loss gets a wrong gradient. "
+            "Draw noise from the global generators, and keep what changes in buffers, not in Python attributes."
+        )

@@ -1,0 +1,44 @@
+"""A discarded forward pass of each phase before a start's first step, for what that step would not show in time."""
+
+from __future__ import annotations
+
+import contextlib
+
+from accel_train.data.collating import MicroBatch
+from accel_train.data.seeds import undisturbed
+from accel_train.runtime.attributes import put_back
+from accel_train.runtime.collectives import refusing_collectives
+from accel_train.runtime.compiling import InnerGradients, is_compiled, uncompiled
+from accel_train.task import loss_terms
+from accel_train.training.phase import UNEVEN, Phase, naming_samples
+from accel_train.training.state import RunState
+from accel_train.training.wrapping import require_gradient
+
+
+def needs_trial(state: RunState) -> bool:
+    """A mistake in a phase that starts late should show now. And one with a gradient penalty cannot be compiled."""
+    is_any_late = not all(phase.is_due(state.step) for phase in state.phases)
+    return is_any_late or (bool(state.config.optimizers) and is_compiled(state.config.compile, state.processes))
+
+
+def try_phases(state: RunState, micro_batch: MicroBatch) -> None:
+    """Every process must call this."""
+    compiles = is_compiled(state.config.compile, state.processes)
+    with put_back(state.task), undisturbed(state.processes.device):
+        state.task.train()
+        for phase in state.phases:
+            with uncompiled() if compiles else contextlib.nullcontext(), InnerGradients() as gradients:
+                _try(phase, micro_batch.copy())
+            if compiles and gradients.were_taken:
+                phase.model.stop_compiling()
+                state.processes.say(f"compile: the phase {phase.name} runs uncompiled, because it calls autograd.grad")
+
+
+def _try(phase: Phase, micro_batch: MicroBatch) -> None:
+    with (
+        phase.running(None),
+        naming_samples(micro_batch.draw),
+        refusing_collectives(phase.split.evenness, UNEVEN),
+        phase.processes.accelerator.autocast(),
+    ):
+        require_gradient(loss_terms(phase.model.task, micro_batch.data)["loss"])
