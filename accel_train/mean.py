@@ -33,6 +33,8 @@ class Mean:
         total: a scalar, such as the error summed over the valid pixels.
         count: a scalar without a gradient, such as the number of valid pixels. It may be zero.
 
+    In `evaluate`, `total` may be a vector with one entry for each class, and `count` then a scalar or such a vector.
+
     Example:
         >>> import torch, accel_train as at
         >>> error, valid = torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False])
@@ -43,12 +45,19 @@ class Mean:
     __array_ufunc__ = None  # so that NumPy leaves `np.float32(2) * mean` to us
 
     def __init__(self, total: Tensor | float, count: Tensor | float) -> None:
-        count = _scalar(count, "a Mean's count") if isinstance(count, Tensor) else count
-        if isinstance(count, _NUMPY):
+        total = _scalar_or_vector(total, "a Mean's total")
+        if isinstance(count, Tensor) or (isinstance(count, _NUMPY) and count.size > 1):
+            count = _scalar_or_vector(count, "a Mean's count")
+            if count.ndim and count.shape != total.shape:
+                raise InputError(
+                    f"a Mean's count must be a scalar, or have its total's shape {list(total.shape)}, but has shape "
+                    f"{list(count.shape)}. Reduce it with .sum()."
+                )
+        elif isinstance(count, _NUMPY):
             count = count.item()
         if isinstance(count, Tensor) and count.requires_grad:
             raise InputError("a Mean's count gets no gradient, but this one has one. If that is meant, .detach() it.")
-        self.parts: tuple[Part, ...] = (Part(_scalar(total, "a Mean's total"), count),)
+        self.parts: tuple[Part, ...] = (Part(total, count),)
 
     @classmethod
     def _of(cls, parts: tuple[Part, ...]) -> Mean:
@@ -81,7 +90,8 @@ class Mean:
     def __mul__(self, factor: Tensor | float) -> Mean:
         if isinstance(factor, Mean):
             raise InputError("Means cannot be multiplied: the product would depend on how the batch is split")
-        return Mean._of(tuple(Part(_scalar(total * factor, "a scaled Mean"), count) for total, count in self.parts))
+        check = _scalar_or_vector if self.parts[0].total.ndim else _scalar
+        return Mean._of(tuple(Part(check(total * factor, "a scaled Mean"), count) for total, count in self.parts))
 
     __rmul__ = __mul__
 
@@ -145,6 +155,25 @@ def _scalar(value: Any, name: str) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
+def _scalar_or_vector(value: Any, name: str) -> Tensor:
+    if isinstance(value, np.ndarray) and value.size > 1:
+        value = torch.as_tensor(value)
+    is_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) > 1
+    return value if is_vector else _scalar(value, name)
+
+
+def as_scalar_mean(value: Any, name: str) -> Mean:
+    """`as_mean`, for where a vector has no meaning."""
+    mean = as_mean(value, name)
+    for part in mean.parts:
+        if part.total.ndim:
+            raise InputError(
+                f"{name} must be a scalar, but its total has shape {list(part.total.shape)}. Reduce it with .sum(). "
+                "Only evaluate() may return a Mean for each class."
+            )
+    return mean
+
+
 def as_mean(value: Any, name: str) -> Mean:
     """A Mean as it is, and a plain scalar as a mean over the micro-batch's samples."""
     return value if isinstance(value, Mean) else Mean._of((Part(_scalar(value, name), None),))
@@ -168,6 +197,9 @@ class Sums:
             sums.append(_Sum())
         sums[position].total += total
         sums[position].count += count
+
+    def has_counted(self, name: str) -> bool:
+        return any(each.count for each in self._sums[name])
 
     def means(self, empty: float = math.nan) -> dict[str, float]:
         """Each name's mean, or `empty` where nothing was counted."""

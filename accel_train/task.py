@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accel_train.config.describing import Rebuildable
 from accel_train.errors import InputError
-from accel_train.mean import Mean, as_mean
+from accel_train.mean import Mean, as_scalar_mean
 from accel_train.runtime.nested import map_tensors
 
 _NO_PARAMETER = torch.empty(0)
@@ -72,7 +72,7 @@ class Task(Rebuildable):
         freeze_presets: names for lists of patterns, which `freeze` accepts in place of a pattern.
         scheduled: the config's `schedules` at this step, as device scalars.
         phase: the name of the phase that is running. It is set only in a run whose `optimizers` have phases.
-        sample_indices: in `evaluate` and `preview`, the dataset indices of the batch's samples.
+        sample_indices: outside training, the dataset indices of the batch's samples.
         init_args: the constructor's arguments as plain values, from which `load` rebuilds the Task.
             A constructor may replace entries, for instance a path by the sizes that it read there.
 
@@ -112,10 +112,10 @@ class Task(Rebuildable):
             return self.batch_loss(outputs)  # type: ignore[operator]
         raise InputError(f"{type(self).__name__} must define loss(outputs, batch), or batch_loss(outputs)")
 
-    def evaluate(self, batch: Any) -> Mapping[str, Tensor | Mean]:
-        """Tensors with one row per sample, or Means. Called under autocast, in eval mode and without gradients.
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        """Tensors with one row per sample, lists with one object per sample, or Means.
 
-        This default returns the loss terms.
+        Called under autocast, in eval mode and without gradients. This default returns the loss terms.
         """
         try:
             return loss_terms(self, batch)
@@ -141,7 +141,7 @@ class Task(Rebuildable):
             self.sample_indices = ()
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
@@ -156,7 +156,7 @@ def has_batch_loss(task: Task) -> bool:
 
 def outputs_of(task: Task, batch: Any) -> Any:
     """`predict` under the caller's autocast, with its results in float32."""
-    return map_tensors(_widen, task.predict(batch))
+    return map_tensors(widened, task.predict(batch))
 
 
 def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
@@ -172,7 +172,7 @@ def terms_of(task: Task, outputs: Any, batch: Any) -> dict[str, Mean]:
     terms = result if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in terms:
         raise InputError(f'loss() returned the keys {list(terms)}. Name the one to optimize "loss".')
-    return {name: as_mean(term, f"the loss term {name!r}") for name, term in terms.items()}
+    return {name: as_scalar_mean(term, f"the loss term {name!r}") for name, term in terms.items()}
 
 
 class Supervised(Task):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
 from accel_train.errors import InputError, require
+from accel_train.reporting import history
 from accel_train.reporting.runs import Run
 from accel_train.runtime.compiling import compile_backend
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
 from accel_train.training.job import Job
 from accel_train.training.recovery import restore_or_start
-from accel_train.training.session import claim_run, has_work, open_session
+from accel_train.training.session import Session, claim_run, has_work, open_session
 from accel_train.training.state import RunState
 from accel_train.training.step import take_step
 
@@ -84,6 +86,7 @@ class Trainer:
         self.run_dir = self._processes.on_main(lambda: _choose_folder(config.run_dir, task))
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
         self._state: RunState | None = None
+        self._session: Session | None = None
         self._open_loop: weakref.ref[_Steps] | None = None
 
     def fit(self) -> Run:
@@ -100,6 +103,27 @@ class Trainer:
         atexit.register(_close, self._open_loop)  # while there is still an interpreter to save with
         return steps
 
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add your own numbers to the current step's row, under these very keys. Only the main process's are kept.
+
+        Within `steps()` they also go to the trackers. After it they go to metrics.jsonl alone.
+        """
+        numbers = history.as_numbers(values)
+        if self._session is not None:
+            self._session.log_users(numbers)
+        elif self._state is None or self._state.saved_step is None:
+            raise InputError("log() needs a step to add its numbers to. Call it within steps(), or after fit().")
+        elif self._processes.is_main:
+            history.append(RunFolder(self.run_dir).metrics_file, {"step": self._state.step, **numbers})
+
+    @contextlib.contextmanager
+    def _open_session(self, state: RunState) -> Iterator[Session]:
+        try:
+            with open_session(state) as self._session:
+                yield self._session
+        finally:
+            self._session = None
+
     def _job(self) -> Job:
         config, folder = dataclasses.replace(self.config, run_dir=self.run_dir), RunFolder(self.run_dir)
         return Job(self.task, self._train_data, self._val_sets, config, self._processes, folder, self._collate)
@@ -110,7 +134,7 @@ class Trainer:
             state = self._state = restore_or_start(job, self._state)
             if not has_work(state):
                 return
-            with open_session(state) as session:  # saves at the end, also after a signal or a failure
+            with self._open_session(state) as session:  # saves at the end, also after a signal or a failure
                 while state.stop is None:
                     if not state.due.evaluation:  # or the last start ended within it
                         take_step(state, session.next_batch())

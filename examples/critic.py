@@ -35,7 +35,7 @@ class Autoencoder(at.Task):
             score = self.critic(real.requires_grad_())
             [slope] = torch.autograd.grad(score.sum(), real, create_graph=True)
             mistaken = F.softplus(-score).mean() + F.softplus(self.critic(fake)).mean()
-            return mistaken + 0.1 * slope.square().sum(1).mean()
+            return mistaken + 0.5 * slope.square().sum(1).mean()
         error, caught = F.mse_loss(fake, real), F.softplus(-self.critic(fake)).mean()
         last = self.decoder[-1].weight  # VQGAN's adaptive weight makes both terms pull equally hard on it
         pulls = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (error, caught)]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from accel_train.checkpoint import format, legacy
 from accel_train.checkpoint.folder import RunFolder, open_checkpoint, retrying
-from accel_train.cli.building import build_from
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import config_from, every_optimizer
 from accel_train.data.datasets import check_dataset
 from accel_train.errors import InputError
+from accel_train.from_config import build_from
 from accel_train.optim.building import build_optimizer
 from accel_train.optim.claims import Claim
 from accel_train.reporting.runs import Run

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from accel_train.cli.checkpoints import convert, inspect
-from accel_train.cli.evaluate import evaluate
+from accel_train.cli.evaluate import evaluate, predict
 from accel_train.cli.export import export
 from accel_train.cli.infer import infer
 from accel_train.cli.label import label
@@ -12,6 +12,7 @@ from accel_train.cli.train import train
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
+    "predict": predict,
     "inspect": inspect,
     "export": export,
     "convert": convert,

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.tasks import open_weights, rebuild_task, restore
-from accel_train.cli.building import build_from
 from accel_train.config.files import read_config
 from accel_train.config.settings import config_from
 from accel_train.errors import InputError, abridged, suggest
+from accel_train.from_config import build_from
 from accel_train.runtime.names import lineage, plain_namer, plain_state, unwrap
 from accel_train.task import Task
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from accel_train import __version__
 from accel_train.errors import InputError
 
-_TAKE_OPTIONS = ("train", "eval", "convert", "label", "infer")
+_TAKE_OPTIONS = ("train", "eval", "predict", "convert", "label", "infer")
 _RUN = "a run's folder, or one of its checkpoints"
 _LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
 
@@ -82,11 +82,17 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     command("train", "train, or continue the run in run_dir", _train_options(), config=config)
 
     overrides = "Config keys can be overridden: --val_data.root DIR, --task.ARGUMENT VALUE, --eval_batch_size N."
-    sub = command("eval", "score a checkpoint", overrides, run=_RUN)
+    grouping = "\nWith --group_by COLUMN, each group of samples is scored too."
+    sub = command("eval", "score a checkpoint", overrides + grouping, run=_RUN)
     sub.add_argument("--json", action="store_true", help="print one flat JSON object in place of a table")
     _add_choice_of_weights(sub)
     sub.add_argument("--config", help="build the Task and data from this config, not from the run's own")
-    sub.add_argument("--out", help="the folder for the per-sample tables (default: RUN/evaluations)")
+    sub.add_argument("--out", help="the folder for the CSV tables (default: RUN/evaluations)")
+
+    sub = command("predict", "write a checkpoint's outputs for every sample of val_data", overrides, run=_RUN)
+    sub.add_argument("--out", required=True, help="a new or empty folder for the safetensors files")
+    _add_choice_of_weights(sub)
+    sub.add_argument("--config", help="build the Task and data from this config, not from the run's own")
 
     command("inspect", "describe and verify a run or checkpoint; fails if it is damaged", path=_RUN)
 

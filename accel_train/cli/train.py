@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from accel_train.cli.building import build_from
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import config_from
+from accel_train.from_config import build_from
 from accel_train.runtime.processes import Processes
 from accel_train.trainer import Trainer
 

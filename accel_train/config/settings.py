@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from accel_train.config.files import override, read_config
 from accel_train.config.optimizers import INHERITED, MAIN, OptimizerSettings, checked_entry, optimizer_spec
 from accel_train.config.specs import check_arguments, convert
 from accel_train.errors import InputError
@@ -154,6 +156,8 @@ class TrainConfig:
     """Also evaluate before the first step."""
     eval_batch_size: int | None = None
     """Samples per forward pass in evaluation. Default: the micro-batch size."""
+    group_by: str | None = None
+    """A column of `evaluate`, or an entry of the batch, such as a category, whose groups are scored too."""
     save_every: int | None = 1000
     """Steps between checkpoints."""
     save_every_epochs: float | None = None
@@ -185,7 +189,7 @@ class TrainConfig:
 
     _stored_only_if_set = (
         *("max_unreadable_samples", "stream_splits", "optimizers", "plateau", "ema"),
-        *("eval_every_epochs", "save_every_epochs", "save_frozen", "patience"),
+        *("eval_every_epochs", "save_every_epochs", "save_frozen", "patience", "group_by"),
     )
 
     def __post_init__(self) -> None:
@@ -224,6 +228,11 @@ class TrainConfig:
                 remedy = ". Set it to null (None in Python) to do without." if optional else ""
                 wanted = "0 or more" if name in may_be_zero else "positive"
                 raise InputError(f"{name} must be {wanted} and finite, not {value}{remedy}")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> TrainConfig:
+        """The config in a YAML file or a run's folder, or the bundled one of that name, with some keys replaced."""
+        return config_from(override(read_config(os.fspath(path)), overrides))
 
     def total_steps(self, samples: int | None) -> int:
         """The length of a run on a dataset of this size. A stream has none."""

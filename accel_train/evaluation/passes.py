@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, count_of, evaluation_groups
@@ -17,7 +18,9 @@ from accel_train.data.order import Draw, evaluation_draw
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import seed_all, undisturbed
 from accel_train.errors import InputError
+from accel_train.runtime.buffers import buffers_put_back, is_dense, writable
 from accel_train.runtime.collectives import Evenness, refusing_collectives
+from accel_train.runtime.console import warn_once, with_progress
 from accel_train.runtime.nested import map_tensors
 from accel_train.runtime.processes import Processes
 
@@ -46,6 +49,7 @@ class Pass:
     options: ReadOptions = field(default_factory=ReadOptions)
     is_trial: bool = False
     stretch_size: int | None = None  # no batch crosses from one stretch of so many samples into the next
+    activity: str | None = None  # what to call the pass, if it is to show its progress
     before_batch: Callable[[], None] = lambda: None  # may raise, to end the pass
 
     def stretches(self, dataset: IndexedDataset) -> list[Sequence[int]]:
@@ -68,13 +72,16 @@ class Pass:
 
     def over(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T]) -> list[Result[T]]:
         """The result for each batch, on the CPU. Every process gets all, in the order of their first samples."""
-        processes, batches = self.processes, self.batches(dataset)
-        rounds = [batches[first : first + processes.count] for first in range(0, len(batches), processes.count)]
-        if self.is_trial:
-            rounds = rounds[:1] + [one for one in rounds[1:] if self._evenness(one) is not Evenness.EVEN][-1:]
+        return sorted(self.each(dataset, function, rounds_at_once=None), key=lambda result: result.samples[0])
+
+    def each(
+        self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], rounds_at_once: int | None = 1
+    ) -> Generator[Result[T], None, None]:
+        """The same results in the order of `batches`, with few held at once. In a round, each process takes a batch."""
+        processes, rounds = self.processes, self._rounds(dataset)
         # A sharded model needs every process in every forward pass.
-        rounds = [one for one in rounds if processes.rank < len(one) or processes.is_sharded]
-        evennesses = map(self._evenness, rounds)
+        mine = [one for one in rounds if processes.rank < len(one) or processes.is_sharded]
+        evennesses = map(self._evenness, mine)
         message = (
             f"evaluation communicates between processes, but {count_of(dataset)} samples in batches of "
             f"{self.batch_size} do not divide evenly among {processes.count}, so it would hang. Define an evaluate() "
@@ -85,15 +92,37 @@ class Pass:
             with refusing_collectives(next(evennesses), message):
                 return function(batch)
 
-        def my_share() -> list[Result[T]]:
-            return self._to_host(list(self._apply(dataset, map(self._my_draw, rounds), self.workers, guarded)))
+        outcomes = self._apply(dataset, map(self._my_draw, mine), self.workers, guarded)
+        if self.activity and processes.is_main:
+            outcomes = with_progress(outcomes, len(mine), f"{self.activity} {count_of(dataset):,} samples")
 
-        # A sharded model's forward pass has collectives, so its failure on one process cannot be shared.
-        shares = processes.gather(my_share()) if processes.is_sharded else processes.together(my_share)
-        results = sorted(chain(*shares), key=lambda result: result.samples[0])
-        if not results and not self.is_trial:
+        def my_share() -> list[Result[T]]:
+            return self._to_host([result for result in islice(outcomes, rounds_at_once) if result is not None])
+
+        seen = 0
+        with contextlib.closing(outcomes):
+            for _ in range(0, len(rounds), rounds_at_once or len(rounds)):
+                # A sharded model's forward pass has collectives, so its failure on one process cannot be shared.
+                shares = processes.gather(my_share()) if processes.is_sharded else processes.together(my_share)
+                for result in chain(*shares):
+                    seen += len(result.samples)
+                    yield result
+        self._note_dropped(count_of(dataset), seen)
+
+    def _rounds(self, dataset: IndexedDataset) -> list[list[Sequence[int]]]:
+        batches, count = self.batches(dataset), self.processes.count
+        rounds = [batches[first : first + count] for first in range(0, len(batches), count)]
+        if self.is_trial:
+            return rounds[:1] + [one for one in rounds[1:] if self._evenness(one) is not Evenness.EVEN][-1:]
+        return rounds
+
+    def _note_dropped(self, count: int, seen: int) -> None:
+        if self.is_trial or seen == count:
+            return
+        if not seen:
             raise InputError("collate dropped every evaluation sample. Check that the files can be read.")
-        return results
+        if self.processes.is_main:
+            warn_once(f"collate dropped {count - seen} of {count} evaluation samples")
 
     def first(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], name: str) -> T | None:
         """The result for the first batch, on the main process. The others help if they hold shards of the weights."""
@@ -102,7 +131,7 @@ class Pass:
 
         def make() -> None:
             # In a worker if there are any: a file that this process opened would be shared by all later ones.
-            results.extend(self._apply(dataset, draws, min(self.workers, 1), function))
+            results.extend(filter(None, self._apply(dataset, draws, min(self.workers, 1), function)))
 
         if self.processes.is_sharded:
             make()
@@ -134,7 +163,8 @@ class Pass:
 
     def _apply(
         self, dataset: IndexedDataset, draws: Iterable[Draw], workers: int, function: Callable[[MicroBatch], T]
-    ) -> Iterator[Result[T]]:
+    ) -> Generator[Result[T] | None, None, None]:
+        """None stands for a batch that was only padding."""
         device = self.processes.device
         with undisturbed(device), Loader(dataset, draws, device, workers, self.channels_last, self.options) as loader:
             for batch in loader:
@@ -146,8 +176,7 @@ class Pass:
                 except Exception as error:
                     error.add_note(f"This happened in the batch of evaluation samples {list(batch.draw.indices)}.")
                     raise
-                if not batch.draw.is_padding:
-                    yield Result(batch.draw.indices, value)
+                yield None if batch.draw.is_padding else Result(batch.draw.indices, value)
 
     def _to_host(self, results: list[Result[T]]) -> list[Result[T]]:
         """With one wait for the device, however many there are."""
@@ -159,10 +188,41 @@ class Pass:
         return copies
 
 
+@contextlib.contextmanager
+def evaluating(module: nn.Module, processes: Processes) -> Iterator[None]:
+    """In eval mode. Modes, buffers and generators are put back afterwards. Every process must call this."""
+    was_training = {child: child.training for child in module.modules()}
+    try:
+        with buffers_put_back(module), undisturbed(processes.device):
+            _take_main_buffers(module, processes)
+            module.eval()
+            yield
+    finally:
+        module.train(was_training[module])
+        for child, training in was_training.items():
+            child.training = training
+
+
+def _take_main_buffers(module: nn.Module, processes: Processes) -> None:
+    """What a checkpoint holds is what gets scored. A cache that has grown differently on each process is left."""
+    if processes.count == 1:
+        return
+    mine = {name: writable(buffer) for name, buffer in module.named_buffers() if is_dense(buffer)}
+    by_rank = processes.gather({name: buffer.shape for name, buffer in mine.items()})
+    shared = [name for name, shape in by_rank[0].items() if all(shapes.get(name) == shape for shapes in by_rank)]
+    processes.copy_from_main([mine[name] for name in shared])
+
+
+def dataset_order(results: Sequence[Result[T]]) -> Tensor | None:
+    """What puts the joined rows of these results in dataset order. None if they are."""
+    samples = torch.tensor([index for result in results for index in result.samples])
+    return None if bool((samples.diff() > 0).all()) else samples.argsort()
+
+
 def in_dataset_order(results: list[Result[T]], rows: Tensor) -> Tensor:
     """Rows that were joined in the order of these results."""
-    samples = torch.tensor([index for result in results for index in result.samples])
-    return rows if bool((samples.diff() > 0).all()) else rows[samples.argsort()]
+    order = dataset_order(results)
+    return rows if order is None else rows[order]
 
 
 def _start_copy(tensor: torch.Tensor) -> torch.Tensor:

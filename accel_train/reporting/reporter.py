@@ -13,11 +13,14 @@ from accelerate import Accelerator
 from tqdm import tqdm
 
 from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.format import folder_name
 from accel_train.checkpoint.manifest import Best
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig, WandbOptions
+from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
+from accel_train.evaluation.tables import GroupTable, csv_name, without_details, write_csv
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
@@ -44,6 +47,9 @@ class SilentReporter:
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         """An evaluation's numbers, previews and tables."""
+
+    def log_users(self, step: int, values: dict[str, float]) -> None:
+        """The caller's own numbers."""
 
     def log_best(self, best: Best) -> None:
         """The best score so far."""
@@ -75,6 +81,7 @@ class Reporter(SilentReporter):
         self.wandb_id = wandb_id
         self._trackers: dict[str, Tracker] = {}
         self._reported: set[str] = set()
+        self._own_keys = {"train/loss"}
         self._displayed: dict[str, DisplayHandle] = {}
 
         first_new_step = 0 if resumed_step is None else resumed_step + 1
@@ -104,12 +111,20 @@ class Reporter(SilentReporter):
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._record(step, evaluation.metrics)
-        say(f"step {step}/{self.total_steps}  {_as_text(evaluation.metrics)}")
+        say(f"step {step}/{self.total_steps}  {_as_text(without_details(evaluation.metrics))}")
+        for prefix, groups in evaluation.groups.items():
+            say(str(groups))
+            self._write_groups(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
         files = {name: self._write_preview(step, name, item) for name, item in evaluation.previews.items()}
         self._tell_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
         for name, path in files.items():
             if path.suffix == ".png" and in_notebook():
                 self._display(name, path)
+
+    def log_users(self, step: int, values: dict[str, float]) -> None:
+        if taken := sorted(values.keys() & self._own_keys):
+            raise InputError(f"log(): the run itself logs {abridged(taken)}. Choose another key.")
+        self._append(step, values)
 
     def log_best(self, best: Best) -> None:
         self._tell_trackers("log best", lambda tracker: tracker.log_best(best))
@@ -123,6 +138,10 @@ class Reporter(SilentReporter):
         self._tell_trackers("finish", lambda tracker: tracker.finish(failed))
 
     def _record(self, step: int, values: dict[str, float]) -> None:
+        self._own_keys.update(values)
+        self._append(step, values)
+
+    def _append(self, step: int, values: dict[str, float]) -> None:
         history.append(self.folder.metrics_file, {"step": step, **values})
         self._tell_trackers("log", lambda tracker: tracker.log(self._axes(step) | values))
 
@@ -156,6 +175,12 @@ class Reporter(SilentReporter):
             self._displayed[name].update(Image(str(path)))
         else:
             self._displayed[name] = display(Image(str(path)), display_id=True)
+
+    def _write_groups(self, path: Path, groups: GroupTable) -> None:
+        try:
+            write_csv(path, groups)
+        except OSError as error:
+            warn(f"could not write {path} ({error.strerror}). Its figures are in the log.")
 
     def _write_preview(self, step: int, name: str, item: Any) -> Path:
         stem = re.sub(r"[^\w.-]+", "-", name.removeprefix("val/"))

@@ -13,6 +13,7 @@ from accel_train.checkpoint.folder import RunFolder, retrying
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import read_config
 from accel_train.errors import InputError, require, suggest
+from accel_train.evaluation.tables import without_details
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.runtime.console import Rows, Tabular, in_notebook
@@ -41,6 +42,10 @@ class Run(Tabular):
         self.run_dir = self._folder.path
         if not self._folder.is_run():
             raise InputError(f"{run_dir} is not a run of accel_train. Give the folder that was its run_dir.")
+
+    def __fspath__(self) -> str:
+        """So that a Run goes wherever a run's folder does."""
+        return str(self.run_dir)
 
     @property
     def config(self) -> JsonObject:
@@ -88,7 +93,9 @@ class Run(Tabular):
         return plot_runs([self], keys)
 
     def _table(self) -> tuple[list[str], Rows]:
-        scores = [[k, f"{v:.5g}"] for k, v in self.metrics.items() if _is_headline(k) and v is not None]
+        scores = [
+            [k, f"{v:.5g}"] for k, v in without_details(self.metrics).items() if _is_headline(k) and v is not None
+        ]
         return ["run", str(self.run_dir)], [["step", self.step], *scores]
 
 
@@ -115,7 +122,8 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     histories = [run.history for run in opened]
     known = list(dict.fromkeys(key for rows in histories for row in rows for key in row))
     keys = [keys] if isinstance(keys, str) else keys
-    keys = keys or [key for key in known if _is_headline(key) and not key.endswith("_baseline")] or ["train/loss"]
+    overall = without_details(dict.fromkeys(known))
+    keys = keys or [key for key in overall if _is_headline(key) and not key.endswith("_baseline")] or ["train/loss"]
     for key in set(keys) - set(known):
         raise InputError(f"no run has logged {key!r}. {suggest(key, known)}")
     names = [run.run_dir.name for run in opened]

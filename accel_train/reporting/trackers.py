@@ -20,6 +20,7 @@ from accel_train.config.describing import JsonObject
 from accel_train.config.settings import WandbOptions
 from accel_train.errors import require
 from accel_train.evaluation.scores import Evaluation
+from accel_train.evaluation.tables import GroupTable, SampleTable
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, as_pixels
@@ -117,9 +118,11 @@ class Wandb(Tracker):
         media: dict[str, object] = {}
         for name, path in files.items():
             media[name] = (self.wandb.Object3D if path.suffix == ".obj" else self.wandb.Image)(str(path))
-        for prefix, table in evaluation.tables.items():
-            rows = list(itertools.islice(table.rows(), MAX_TABLE_ROWS))
-            key = f"{prefix}/per_sample"
+        tables: dict[str, SampleTable | GroupTable] = {}
+        tables |= {f"{prefix}/per_sample": table for prefix, table in evaluation.tables.items() if table.columns}
+        tables |= {f"{prefix}/by_{groups.by}": groups for prefix, groups in evaluation.groups.items()}
+        for key, table in tables.items():
+            rows = list(itertools.islice(table.rows(), MAX_TABLE_ROWS if isinstance(table, SampleTable) else None))
             is_taken = key in media or key in evaluation.metrics
             media[f"trainer/{key}" if is_taken else key] = self.wandb.Table(columns=list(table.header), data=rows)
         if media:

@@ -1,13 +1,18 @@
 """Talking to the user. Everything goes to stderr, so that stdout carries results only."""
 
+import contextlib
 import functools
 import html
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Generator, Sequence
+from typing import TypeVar
 
 from tqdm import tqdm
 
+T = TypeVar("T")
+_LINE_EVERY_S = 15
 Rows = Sequence[Sequence[object]]
 
 
@@ -47,6 +52,21 @@ def is_terminal() -> bool:
 def in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(shell, "kernel", None) is not None
+
+
+def with_progress(batches: Generator[T, None, None], total: int, label: str) -> Generator[T, None, None]:
+    """Show a bar, or where the output goes to a file, a line now and then."""
+    with contextlib.closing(batches):
+        if is_terminal() or in_notebook():
+            yield from tqdm(batches, label, total, leave=False, unit="batch", dynamic_ncols=True)
+            return
+        say(label)
+        said = time.monotonic()
+        for done, batch in enumerate(batches, 1):
+            if time.monotonic() - said >= _LINE_EVERY_S:
+                say(f"{label}: {done / total:.0%}")
+                said = time.monotonic()
+            yield batch
 
 
 def text_table(header: Sequence[str], rows: Rows) -> str:

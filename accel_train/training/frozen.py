@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from accel_train.checkpoint.left_out import differing

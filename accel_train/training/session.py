@@ -143,6 +143,9 @@ class Session:
         self._reporter.log(state.step, training_row(state) | speed)
         state.note_logged()
 
+    def log_users(self, values: dict[str, float]) -> None:
+        self._reporter.log_users(self.state.step, values)
+
     def log_again(self) -> None:
         """After a failure, which may have come before or after the row was written."""
         if history.last_step(self.folder.metrics_file) == self.state.step:

@@ -16,7 +16,7 @@ from accel_train.data.order import evaluation_draw
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError, RunError, abridged
 from accel_train.evaluation.passes import Pass
-from accel_train.evaluation.scores import Evaluation, Evaluator, is_plain_mistake
+from accel_train.evaluation.scores import Evaluation, Evaluator, Scoring, is_plain_mistake
 from accel_train.reporting.previews import check_preview
 from accel_train.runtime.attributes import put_back
 from accel_train.runtime.nested import leaves
@@ -100,8 +100,7 @@ def _pass(state: RunState) -> Pass:
 
 
 def _run(state: RunState, one_pass: Pass) -> Evaluation:
-    loss_batch_size = state.config.eval_batch_size or state.config.batch_size
-    evaluator = Evaluator(state.task, one_pass, state.model.call, loss_batch_size)
+    evaluator = Evaluator(state.task, one_pass, Scoring.of(state.config), state.model.call)
     with state.with_averaged_weights():
         evaluation = evaluator.run(state.job.val_sets, previews=True)
         if state.average is None:

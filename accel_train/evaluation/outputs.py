@@ -1,0 +1,155 @@
+"""Joining the outputs of `predict` over many batches, and writing them to files."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_train.checkpoint.format import write_tensors
+from accel_train.errors import InputError
+from accel_train.evaluation.columns import joined
+from accel_train.evaluation.passes import Result, dataset_order
+from accel_train.runtime.console import warn_once
+from accel_train.runtime.joining import Piece, join
+from accel_train.runtime.nested import map_leaves, tensors
+
+_BARE_NAME = "output"
+
+
+class _PerSample(list[Any]):
+    """One entry for each sample, as against a list that is part of the outputs' structure."""
+
+
+def join_outputs(results: Sequence[Result[Any]]) -> Any:
+    """The outputs of one batch that held all these samples, in dataset order."""
+    return map_leaves(_as_plain_list, _join_all(results), _is_per_sample)
+
+
+def write_outputs(stem: Path, results: Sequence[Result[Any]]) -> None:
+    """Tensors go into `stem`.safetensors. The samples' indices, and all else, go into `stem`.json."""
+    samples = sorted(index for result in results for index in result.samples)
+    entries = list(_flattened(_join_all(results), "", samples))
+    named = dict(entries)
+    if len(named) < len(entries):
+        raise InputError("two of predict()'s outputs would get the same name in a file. Use keys without a dot.")
+    in_tensors = {name: _own_memory(value) for name, value in named.items() if isinstance(value, Tensor)}
+    others = {name: value for name, value in named.items() if name not in in_tensors}
+    stem.with_suffix(".json").write_text(json.dumps({"samples": samples, "outputs": others}, default=_as_json))
+    write_tensors(stem.with_suffix(".safetensors"), in_tensors)
+
+
+def _join_all(results: Sequence[Result[Any]]) -> Any:
+    joiner = _Joiner([len(result.samples) for result in results], dataset_order(results))
+    return joiner.join([result.value for result in results], "")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Joiner:
+    sizes: list[int]
+    order: Tensor | None
+
+    def join(self, values: list[Any], path: str) -> Any:
+        """`values` holds what each batch has at one place in its outputs."""
+        values = [_as_torch(value) for value in values]
+        if self._have_rows(values):
+            column = joined(values, self.order)
+            return column if isinstance(column, Tensor) else _PerSample(column)
+        members = [_members(value) for value in values]
+        if any(each.keys() != members[0].keys() for each in members):
+            raise InputError(f"predict()'s {path or _BARE_NAME} must have the same entries in every batch")
+        if members[0]:
+            inner = (self.join([each[key] for each in members], _below(path, key)) for key in members[0])
+            return map_leaves(lambda _: next(inner), values[0], lambda value: value is not values[0])
+        if any(isinstance(value, Tensor) and value.ndim for value in values):
+            return self._join_further_in(values, path)
+        return join([Piece(size, [value]) for value, size in zip(values, self.sizes, strict=True)])[0]
+
+    def _join_further_in(self, values: list[Any], path: str) -> Tensor | None:
+        """For a tensor whose first axis is not the samples, such as [iterations, samples, ...]."""
+        shapes = [getattr(value, "shape", ()) for value in values]
+        wanted = [(size,) for size in self.sizes]
+        axes = [axis for axis in range(len(shapes[0])) if [shape[axis : axis + 1] for shape in shapes] == wanted]
+        if len(axes) == 1:
+            column = joined([value.movedim(axes[0], 0) for value in values], self.order)
+            if isinstance(column, Tensor):
+                return column.movedim(0, axes[0])
+        problem = f"predict()'s {path or _BARE_NAME} has no axis that is plainly the samples'"
+        remedy = "Put the samples on the first axis, or return a list with one entry for each."
+        if not path:
+            raise InputError(f"{problem}: it is {list(shapes[0])} for {self.sizes[0]} samples. {remedy}")
+        warn_once(f"{problem}, and is left out. {remedy}")
+        return None
+
+    def _have_rows(self, values: list[Any]) -> bool:
+        """A list that is as long as the batch may still be structure, such as the levels of a feature pyramid."""
+        pairs = list(zip(values, self.sizes, strict=True))
+        if all(isinstance(value, Tensor) for value in values):
+            return all(value.ndim and len(value) == size for value, size in pairs)
+        if not all(isinstance(value, list | tuple) and len(value) == size for value, size in pairs):
+            return False
+        if len(set(self.sizes)) > 1 or not tensors(values):
+            return True
+        is_batched = all(t.ndim == 0 or len(t) == self.sizes[0] for t in tensors(values))
+        return not (isinstance(values[0], tuple) or (is_batched and any(t.ndim for t in tensors(values))))
+
+
+def _members(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _flattened(value: Any, path: str, samples: list[int]) -> Iterator[tuple[str, Any]]:
+    """Tensors by their dotted names. Where each sample has its own, the sample's index is part of the name."""
+    if isinstance(value, _PerSample) and tensors(value):
+        members: Mapping[Any, Any] = dict(zip(samples, value, strict=True))
+        path = path or _BARE_NAME
+    else:
+        members = {} if isinstance(value, _PerSample) else _members(value)
+    if not members:
+        yield path or _BARE_NAME, _as_torch(value)
+    for key, member in members.items():
+        yield from _flattened(member, _below(path, key), samples)
+
+
+def _below(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _as_torch(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
+    return list(value.unbind()) if isinstance(value, Tensor) and value.is_nested else value
+
+
+def _is_per_sample(value: object) -> bool:
+    return isinstance(value, _PerSample)
+
+
+def _as_plain_list(value: object) -> object:
+    return list(value) if isinstance(value, _PerSample) else value
+
+
+def _own_memory(tensor: Tensor) -> Tensor:
+    """safetensors refuses views."""
+    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise InputError(
+        f"predict() returned a {type(value).__name__}, which no file can hold. Use tensors or plain values."
+    )
