@@ -109,6 +109,8 @@ class Trainer:
         Within `steps()` they also go to the trackers. After it they go to metrics.jsonl alone.
         """
         numbers = history.as_numbers(values)
+        if not numbers:
+            return
         if self._session is not None:
             self._session.log_users(numbers)
         elif self._state is None or self._state.saved_step is None:
