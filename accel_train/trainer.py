@@ -15,12 +15,19 @@ from typing import Any
 from accelerate import Accelerator
 
 from accel_train.checkpoint.folder import RunFolder
-from accel_train.config.settings import TrainConfig
+from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
 from accel_train.errors import InputError, require
 from accel_train.reporting import history
 from accel_train.reporting.runs import Run
+from accel_train.retracing.branch import branch
+from accel_train.retracing.check import check
+from accel_train.retracing.copies import TaskCopies
+from accel_train.retracing.findings import Findings
+from accel_train.retracing.replay import Replay, replay
+from accel_train.retracing.stepping import Template
 from accel_train.runtime.compiling import compile_backend
+from accel_train.runtime.console import in_notebook
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
 from accel_train.training.job import Job
@@ -85,6 +92,12 @@ class Trainer:
         compile_backend(config.compile, self._processes)
         self.run_dir = self._processes.on_main(lambda: _choose_folder(config.run_dir, task))
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
+        self._further_arguments: dict[str, Any] = {
+            "val_data": val_data,
+            "accelerator": accelerator,
+            "collate_fn": collate_fn,
+        }
+        self._copies = TaskCopies(task)
         self._state: RunState | None = None
         self._session: Session | None = None
         self._open_loop: weakref.ref[_Steps] | None = None
@@ -118,6 +131,31 @@ class Trainer:
         elif self._processes.is_main:
             history.append(RunFolder(self.run_dir).metrics_file, {"step": self._state.step, **numbers})
 
+    def check(self) -> Findings:
+        """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
+        findings = check(self._template())
+        if not in_notebook():
+            self._processes.say(str(findings))
+        return findings
+
+    def replay(self, step: int, *, save_batch: str | os.PathLike[str] | None = None) -> Replay:
+        """Take a step of the run in `run_dir` again, on a copy of the Task, and return an account of it."""
+        return replay(self._template(), step, None if save_batch is None else Path(save_batch).expanduser())
+
+    def branch(self, run_dir: str | os.PathLike[str], step: int, **changes: Any) -> Trainer:
+        """Make `run_dir` a run that stands at this step of ours. Returns its Trainer, which has a copy of the Task.
+
+        `changes` are the config keys that differ from that step on.
+        """
+        config = changed(self.config, {"run_dir": run_dir, "stop_after": None, **changes})
+        task = self._copies.new(needs_starting_weights=False)
+        trainer = Trainer(task, self._train_data, config, **self._further_arguments)
+        branch(self._template(), step, trainer.config)
+        return trainer
+
+    def _template(self) -> Template:
+        return Template(self._job(), self._copies.new)
+
     @contextlib.contextmanager
     def _open_session(self, state: RunState) -> Iterator[Session]:
         try:
@@ -132,6 +170,7 @@ class Trainer:
 
     def _loop(self) -> _Steps:
         job = self._job()
+        self._copies.note_training()
         with claim_run(job):
             state = self._state = restore_or_start(job, self._state)
             if not has_work(state):

@@ -17,7 +17,7 @@ _TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings"
 _OPTIONAL = ("task", "optimizer", "converted", "former_best", "reading")
 _OF_FORMAT_2 = (
     *("helpers", "held_norms", "reads_anew", "data_state"),
-    *("optimizers", "phases", "phase_sums", "ema", "progress", "left_out"),
+    *("optimizers", "phases", "phase_sums", "ema", "progress", "left_out", "origin"),
 )
 
 
@@ -39,6 +39,9 @@ class Best:
     step: int
     value: float
     data: str | None = None
+
+    def compares_with(self, other: Best) -> bool:
+        return (self.metric, self.mode, self.data) == (other.metric, other.mode, other.data)
 
     def beats(self, other: Best) -> bool:
         return self.value > other.value if self.mode == "max" else self.value < other.value
@@ -63,11 +66,21 @@ class Cut:
 
 @dataclass(frozen=True)
 class Progress:
-    """What `patience` and `plateau` remember. `stale` holds the steps of the evaluations since the best one."""
+    """What `patience` and `plateau` remember. `stale` holds the steps of the evaluations since the `record`."""
 
+    record: Best | None = None
     stale: list[int] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
     has_stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run and the step that this run was branched from, and the keys that the branch may change there."""
+
+    run: str
+    step: int
+    changes: list[str]
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,7 @@ class Manifest:
     phase_sums: dict[str, Tally] = field(default_factory=dict)  # of the others
     ema: SavedAverage | None = None
     progress: Progress | None = None
+    origin: Origin | None = None
 
     @property
     def every_optimizer(self) -> dict[str, SavedOptimizer]:
@@ -156,7 +170,7 @@ class Manifest:
     def format_version(self) -> int:
         """The oldest format that can hold this."""
         optimizer = self.optimizer.to_json() if self.optimizer else {}
-        has_new_entries = any(getattr(self, name) for name in _OF_FORMAT_2)
+        has_new_entries = any(getattr(self, name) for name in _OF_FORMAT_2) or "skip_steps" in self.settings
         has_new_state = bool(optimizer.keys() - {"class", "groups", "state"})
         has_new_values = needs_format_2([self.extra, self.module_state, optimizer])
         return 2 if has_new_entries or has_new_state or has_new_values else 1
@@ -171,6 +185,7 @@ class Manifest:
             "sums": asdict(self.sums),
             "optimizers": {name: optimizer.to_json() for name, optimizer in self.optimizers.items()},
             "phase_sums": {phase: asdict(tally) for phase, tally in self.phase_sums.items()},
+            "origin": asdict(self.origin) if self.origin else None,
             "ema": asdict(self.ema) if self.ema else None,
             "progress": asdict(self.progress) if self.progress else None,
         }
@@ -197,5 +212,8 @@ class Manifest:
         if "ema" in given:
             given["ema"] = SavedAverage(**given["ema"])
         if progress := given.get("progress"):
-            given["progress"] = Progress(**progress | {"cuts": [Cut(**cut) for cut in progress["cuts"]]})
+            record, cuts = progress["record"] and Best(**progress["record"]), [Cut(**cut) for cut in progress["cuts"]]
+            given["progress"] = Progress(**progress | {"record": record, "cuts": cuts})
+        if "origin" in given:
+            given["origin"] = Origin(**given["origin"])
         return cls(**given)

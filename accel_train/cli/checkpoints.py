@@ -77,14 +77,25 @@ def _facts(contents: format.Contents) -> list[list[object]]:
         **{key: config.get(key) for key in ("steps", "epochs", "batch_size", "micro_batch_size", "precision", "seed")},
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
         "ended early": "yes" if manifest.progress and manifest.progress.has_stopped else None,
+        "branched from": manifest.origin and f"step {manifest.origin.step} of {manifest.origin.run}",
         "converted from": manifest.converted,
     }
     return [[key, value] for key, value in facts.items() if value is not None]
 
 
+def _refuse_our_own(path: Path) -> None:
+    """Only its weights would come over. Naming the file of weights itself asks for just that."""
+    if path.is_dir() and ((path / format.MANIFEST).exists() or RunFolder(path).is_run()):
+        raise InputError(
+            f"{path} is accel_train's own, and needs no converting. To go on from it in a new run, use "
+            "`accel-train branch RUN NEW --step N`. To take only its weights, set load_weights."
+        )
+
+
 def convert(old: str, out: str, config: str | None, step: int | None, options: JsonObject) -> None:
     if options and config is None:
         raise InputError(f"--{next(iter(options))} is not an option of convert. Config keys need --config.")
+    _refuse_our_own(Path(old).expanduser())
     source = legacy.read(Path(old).expanduser())
     if config is None:
         contents = legacy.weights_only(source, step)

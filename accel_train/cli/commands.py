@@ -7,12 +7,16 @@ from accel_train.cli.evaluate import evaluate, predict
 from accel_train.cli.export import export
 from accel_train.cli.infer import infer
 from accel_train.cli.label import label
+from accel_train.cli.retracing import branch, check, replay
 from accel_train.cli.train import train
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "check": check,
+    "replay": replay,
+    "branch": branch,
     "inspect": inspect,
     "export": export,
     "convert": convert,

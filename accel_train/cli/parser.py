@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from accel_train import __version__
 from accel_train.errors import InputError
 
-_TAKE_OPTIONS = ("train", "eval", "predict", "convert", "label", "infer")
+_TAKE_OPTIONS = ("train", "eval", "predict", "check", "replay", "branch", "convert", "label", "infer")
 _RUN = "a run's folder, or one of its checkpoints"
 _LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
 
@@ -93,6 +93,23 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     sub.add_argument("--out", required=True, help="a new or empty folder for the safetensors files")
     _add_choice_of_weights(sub)
     sub.add_argument("--config", help="build the Task and data from this config, not from the run's own")
+
+    overrides = "Config keys can be overridden as in `train`."
+    command(
+        "check", "try the promises on this Task, data and machine; fails if one is broken", overrides, config=config
+    )
+
+    other_config = "take the Task, data and settings from this config, not from the run's own"
+    sub = command("replay", "take one step of a run again, and explain it", overrides, run="a run's folder")
+    sub.add_argument("--step", type=int, required=True, help="the step, counted from 1 as in the log")
+    sub.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
+    sub.add_argument("--save_batch", metavar="FILE", help="write the step's batch to this .safetensors file")
+    sub.add_argument("--config", help=other_config)
+
+    changes = "Config keys may follow, and hold from that step on: --skip_steps '[101-120]', --lr 1e-5."
+    sub = command("branch", "make a new run at a step of an old one", changes, run="a run's folder", new="a new folder")
+    sub.add_argument("--step", type=int, required=True, help="the last step that the two runs share")
+    sub.add_argument("--config", help=other_config)
 
     command("inspect", "describe and verify a run or checkpoint; fails if it is damaged", path=_RUN)
 

@@ -36,7 +36,7 @@ MATHEMATICS = (
     "precision",
     "tf32",
 )
-_ONLY_IF_SET = ("optimizers", "plateau", "ema")
+_ONLY_IF_SET = ("optimizers", "plateau", "ema", "skip_steps")
 _WITH_PLATEAU = ("eval_every", "eval_every_epochs", "best_metric", "best_mode")  # which then decide the LR
 
 

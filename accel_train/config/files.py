@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
+from accel_train.config.layering import ALTERNATIVES, laid_over
 from accel_train.config.text import decode_text
 from accel_train.errors import InputError, suggest
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_CONFIG_VALUES = 500_000
+MAX_EXTENDED_FILES = 100
 _BLANKS = re.compile(r"[ \t\xa0]+")
 
 
@@ -98,16 +101,50 @@ def bundled() -> dict[str, Path]:
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """The values in a YAML file, or in the bundled config of that name."""
+    """The values in a YAML file, or in the bundled config of that name, laid over those of all that it `extends`."""
     path = Path(source).expanduser()
     if not path.exists() or path.is_dir():
-        known = {name: file for name, file in bundled().items() if "/" not in name}
+        known = _trainable()
         if (name := source.removesuffix(".yaml")) in known:
             path = known[name]
         elif (path / "config.yaml").is_file():
             return read_config(str(path / "config.yaml")) | {"run_dir": str(path)}
         else:
             raise InputError(f"{source} is neither a config file nor a bundled config. {suggest(source, known)}")
+    return _read_extending([path], itertools.count(1))
+
+
+def _trainable() -> dict[str, Path]:
+    return {name: file for name, file in bundled().items() if "/" not in name}
+
+
+def _read_extending(chain: list[Path], files_read: Iterator[int]) -> dict[str, Any]:
+    """The last file of the chain, in which each extends the next."""
+    if next(files_read) > MAX_EXTENDED_FILES:
+        raise InputError(f"{chain[0]} extends more than {MAX_EXTENDED_FILES} configs, counting theirs")
+    own, values = _read_file(chain[-1]), dict[str, Any]()
+    names = own.pop("extends", None) or []
+    for name in names if isinstance(names, list) else [names]:
+        base = _find_base(name, chain[-1])
+        if any(base.samefile(earlier) for earlier in chain):
+            raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, base]))}. Break it.")
+        values = laid_over(values, _read_extending([*chain, base], files_read))
+    return laid_over(values, own)
+
+
+def _find_base(name: object, child: Path) -> Path:
+    """A path is relative to the file that names it. A copy of a bundled config may extend its original."""
+    if not isinstance(name, str):
+        raise InputError(f"{child}: extends takes a path or a bundled name, or a list of them, not {name!r}")
+    path, known = child.parent / Path(name).expanduser(), _trainable()
+    if path.is_file():
+        return path
+    if name.removesuffix(".yaml") in known:
+        return known[name.removesuffix(".yaml")]
+    raise InputError(f"{child} extends {name}, which is neither a file beside it nor bundled. {suggest(name, known)}")
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
@@ -175,7 +212,7 @@ def override(values: dict[str, Any], options: Mapping[str, Any]) -> dict[str, An
             else:
                 node[name] = _expanded(name, current, key)
                 node = node[name]
-    for units in (("steps", "epochs"), ("eval_every", "eval_every_epochs")):  # one replaces the other
+    for units in ALTERNATIVES:
         if options.keys() & units:
             values.update({unit: None for unit in units if unit not in options})
     return values

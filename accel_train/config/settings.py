@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
+from accel_train.config.layering import ALTERNATIVES
 from accel_train.config.optimizers import INHERITED, MAIN, OptimizerSettings, checked_entry, optimizer_spec
 from accel_train.config.specs import check_arguments, convert
-from accel_train.errors import InputError
+from accel_train.errors import InputError, suggest
 from accel_train.schedules import ScheduleLike
+
+MAX_SKIPPED_STEPS = 100_000
 
 
 @dataclass
@@ -90,6 +95,8 @@ class TrainConfig:
     seed: int = 0
     """Decides data order and all noise, and on the command line the initial weights."""
 
+    skip_steps: Any = field(default_factory=list)
+    """Steps, counted from 1 as in the log, whose batches are passed over: numbers, and ranges such as 100-120."""
     max_unreadable_samples: int = 0
     """How many distinct training samples may fail to load, and be replaced by others."""
     stream_splits: Literal["none", "processes", "workers", "both"] | None = None
@@ -133,6 +140,8 @@ class TrainConfig:
     """fp32, bf16 or fp16. Default: the launcher's --mixed_precision, or fp32."""
     tf32: bool = True
     """Allow TensorFloat-32 in float32 matrix products and convolutions on a GPU."""
+    deterministic: bool = False
+    """Use torch's deterministic kernels, which may be slower. An operator that has none raises an error."""
     compile: bool | str | None = None
     """Compile the forward pass and loss: true, or a torch.compile backend. Default: the launcher's choice."""
     cuda_graph: bool = False
@@ -190,9 +199,11 @@ class TrainConfig:
     _stored_only_if_set = (
         *("max_unreadable_samples", "stream_splits", "optimizers", "plateau", "ema"),
         *("eval_every_epochs", "save_every_epochs", "save_frozen", "patience", "group_by"),
+        *("skip_steps", "deterministic"),
     )
 
     def __post_init__(self) -> None:
+        self.skip_steps = _listed_steps(self.skip_steps)
         for name, hint in typing.get_type_hints(TrainConfig).items():
             if name != "optimizer":
                 setattr(self, name, convert(getattr(self, name), hint, name))
@@ -243,6 +254,25 @@ class TrainConfig:
                 "train_data is only iterable, so the length of an epoch is unknown. Give steps, not epochs."
             )
         return max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
+
+
+def _listed_steps(given: object) -> list[int]:
+    steps: set[int] = set()
+    for item in given if isinstance(given, list | tuple | set | range) else [] if given is None else [given]:
+        ends = re.fullmatch(r"([0-9]+) ?- ?([0-9]+)", item) if isinstance(item, str) else None
+        first, last = map(int, ends.groups()) if ends else [convert(item, int, "skip_steps")] * 2
+        if not 1 <= first <= last or len(steps) + last - first >= MAX_SKIPPED_STEPS:
+            raise InputError(f"skip_steps takes up to {MAX_SKIPPED_STEPS:,} steps, counted from 1, and not {item}")
+        steps.update(range(first, last + 1))
+    return sorted(steps)
+
+
+def changed(config: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
+    """A copy with other values for some keys. As on the command line, `steps` replaces `epochs`."""
+    for key in changes.keys() - vars(config).keys():
+        raise InputError(f"unknown key {key}. {suggest(key, vars(config))}")
+    replaced: JsonObject = {key: None for keys in ALTERNATIVES if changes.keys() & keys for key in keys}
+    return replace(config, **replaced | dict(changes))
 
 
 def every_optimizer(config: TrainConfig) -> list[OptimizerSettings]:

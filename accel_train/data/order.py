@@ -133,6 +133,11 @@ def deal(micro_batches: int, rank: int, ranks: int, at_least: int) -> list[Turn]
     return mine + [Turn(0, is_padding=True)] * (at_least - len(mine))
 
 
+def in_batch_order(by_rank: Sequence[Sequence[T]]) -> list[T]:
+    """Undo the dealing, for anything of which each rank has one for each of its turns."""
+    return [turns[turn] for turn in range(max(map(len, by_rank))) for turns in by_rank if turn < len(turns)]
+
+
 class Plan:
     """How each step's batch is cut into micro-batches, and which of them this rank runs.
 

@@ -29,13 +29,17 @@ class _PerSample(list[Any]):
 
 def join_outputs(results: Sequence[Result[Any]]) -> Any:
     """The outputs of one batch that held all these samples, in dataset order."""
-    return map_leaves(_as_plain_list, _join_all(results), _is_per_sample)
+    return map_leaves(_as_plain_list, _join_all(results, dataset_order(results)), _is_per_sample)
 
 
-def write_outputs(stem: Path, results: Sequence[Result[Any]]) -> None:
+def write_outputs(stem: Path, results: Sequence[Result[Any]], in_dataset_order: bool = True) -> None:
     """Tensors go into `stem`.safetensors. The samples' indices, and all else, go into `stem`.json."""
-    samples = sorted(index for result in results for index in result.samples)
-    entries = list(_flattened(_join_all(results), "", samples))
+    samples = [index for result in results for index in result.samples]
+    if in_dataset_order:
+        samples.sort()
+        entries = list(_flattened(_join_all(results, dataset_order(results)), "", samples))
+    else:  # in which a sample may come twice, so each goes by its position
+        entries = list(_flattened(_join_all(results, None), "", list(range(len(samples)))))
     named = dict(entries)
     if len(named) < len(entries):
         raise InputError("two of predict()'s outputs would get the same name in a file. Use keys without a dot.")
@@ -45,8 +49,8 @@ def write_outputs(stem: Path, results: Sequence[Result[Any]]) -> None:
     write_tensors(stem.with_suffix(".safetensors"), in_tensors)
 
 
-def _join_all(results: Sequence[Result[Any]]) -> Any:
-    joiner = _Joiner([len(result.samples) for result in results], dataset_order(results))
+def _join_all(results: Sequence[Result[Any]], order: Tensor | None) -> Any:
+    joiner = _Joiner([len(result.samples) for result in results], order)
     return joiner.join([result.value for result in results], "")
 
 

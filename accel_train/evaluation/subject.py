@@ -23,13 +23,13 @@ from accel_train.data.reader import ReadOptions
 from accel_train.errors import InputError
 from accel_train.evaluation.passes import Pass
 from accel_train.from_config import build_from
-from accel_train.runtime.precision import tensor_float_32
+from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
 from accel_train.runtime.processes import Processes
 from accel_train.runtime.sharding import is_sharded
 from accel_train.task import Task
 
 _STORED_KEYS = (
-    *("val_data", "seed", "precision", "tf32"),
+    *("val_data", "seed", "precision", "tf32", "deterministic"),
     *("eval_batch_size", "micro_batch_size", "batch_size", "group_by"),
 )
 
@@ -94,7 +94,11 @@ class Subject:
         home = next(self.task.parameters(), torch.empty(0)).device
         try:
             self._move(home, device)
-            with self.processes.active(), tensor_float_32(self.config.tf32, device):
+            with (
+                self.processes.active(),
+                tensor_float_32(self.config.tf32, device),
+                deterministic_kernels(self.config.deterministic),
+            ):
                 yield
         finally:
             self._move(device, home)

@@ -16,6 +16,13 @@ from accel_train.runtime.console import say, warn
 from accel_train.runtime.processes import Processes
 
 
+def peak_memory_bytes(device: torch.device) -> int:
+    """Allocated on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Pace:
     """Speed since the last report, without the time spent on evaluation."""
 
@@ -32,12 +39,8 @@ class Pace:
 
     def report(self, step: int) -> dict[str, float]:
         """Every process must call this, once the device has caught up. The worst process's figures are reported."""
-        now, device = time.perf_counter(), self.processes.device
+        now, memory = time.perf_counter(), peak_memory_bytes(self.processes.device)
         elapsed_s, samples = now - self._time, (step - self._step) * self.batch_size
-        if device.type == "cuda":
-            memory = torch.cuda.max_memory_allocated(device)
-        else:
-            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         wait_us, memory = self.processes.largest([int(self.feed.take_wait_s() * 1e6), memory])
         self._step, self._time = step, now
         wait_s = wait_us / 1e6

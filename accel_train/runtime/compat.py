@@ -204,6 +204,16 @@ def forget_optimizer(accelerator: Accelerator, optimizer: Optimizer) -> None:
     accelerator._optimizers.remove(optimizer)
 
 
+@contextlib.contextmanager
+def forgetting_models(accelerator: Accelerator) -> Iterator[None]:
+    """Let go of the models that are prepared in this block. An Accelerator would keep them, and their memory."""
+    earlier = list(accelerator._models)
+    try:
+        yield
+    finally:
+        accelerator._models[:] = earlier
+
+
 class SeparateState:
     """A state for one Accelerator alone.
 

@@ -6,23 +6,39 @@ import html
 import os
 import sys
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 _LINE_EVERY_S = 15
+_said_in_blocks: list[set[str]] = []
 Rows = Sequence[Sequence[object]]
 
 
 def say(message: str) -> None:
     """Print a line without tearing a progress bar. A terminal or pipe that has closed does not end the run."""
+    for said in _said_in_blocks:
+        lines = [line for line in message.split("\n") if line not in said]
+        said.update(lines)
+        if not (message := "\n".join(lines)):
+            return
     try:
         if sys.stderr is not None:
             tqdm.write(message, file=sys.stderr)
     except (OSError, ValueError):  # there is nobody left to tell, and metrics.jsonl has the record
         _discard_output()
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Within the block, say each line only once."""
+    _said_in_blocks.append(set())
+    try:
+        yield
+    finally:
+        _said_in_blocks.pop()
 
 
 def _discard_output() -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.order import Draw
+from accel_train.data.order import Draw, in_batch_order
 from accel_train.data.seeds import derive_seed
 from accel_train.mean import as_mean
 from accel_train.runtime.buffers import buffers_put_back
@@ -70,6 +70,7 @@ class BatchLossPhase(Phase):
             self._evenness = Evenness.EVEN
             return finish(outputs)
 
+        self.draw = micro_batch.draw
         self._seed(micro_batch.draw.forward_seed)
         with contextlib.ExitStack() as around_predict:
             around_predict.enter_context(naming_samples(micro_batch.draw))
@@ -99,7 +100,7 @@ class BatchLossPhase(Phase):
 
     def _loss(self, outputs: Any, kept: list[_Share], draw: Draw) -> Losses:
         live = _share_of(outputs, draw)
-        shares = [share for share in self._in_batch_order([*kept, live]) if len(share.samples)]
+        shares = [share for share in self._of_all_processes([*kept, live]) if len(share.samples)]
         self._samples = np.concatenate([share.samples for share in shares or [live]])
         joined = join([share.piece for share in shares or [live]])
         self._seed(derive_seed(self._run_seed, "batch_loss", draw.step))
@@ -110,12 +111,10 @@ class BatchLossPhase(Phase):
         loss = terms["loss"].value * bool(shares)  # `collate` may have dropped every sample
         return Losses([loss], terms)
 
-    def _in_batch_order(self, mine: list[_Share]) -> list[_Share]:
-        """Micro-batches are dealt to the processes in turn."""
+    def _of_all_processes(self, mine: list[_Share]) -> list[_Share]:
         by_rank = self.processes.gather_tensors(mine)
         by_rank[self.processes.rank] = [self._making_up_for_the_average(share) for share in mine]
-        turns = range(max(map(len, by_rank)))
-        return [shares[turn] for turn in turns for shares in by_rank if turn < len(shares)]
+        return in_batch_order(by_rank)
 
     def _making_up_for_the_average(self, share: _Share) -> _Share:
         """DDP averages, which is right for what the loss uses itself. But an output counts on one process only."""

@@ -42,15 +42,19 @@ class BestScores:
             metric = self.rule.metric
             raise InputError(f"best_metric: evaluation gives no {metric!r}. {suggest(metric, metrics)}")
 
-    def note(self, step: int, metrics: dict[str, float]) -> bool:
-        """Returns whether these scores are the best so far."""
+    def score(self, step: int, metrics: dict[str, float]) -> Best | None:
+        """None if there is no rule, or the score is NaN."""
         self.check_metric(metrics)
         if self.rule is None or math.isnan(metrics[self.rule.metric]):
-            return False
-        candidate = Best(self.rule.metric, self.rule.mode, step, metrics[self.rule.metric], self.rule.data)
-        if self.current is None or candidate.beats(self.current):
-            self.current = candidate
-        return self.current is candidate
+            return None
+        return Best(self.rule.metric, self.rule.mode, step, metrics[self.rule.metric], self.rule.data)
+
+    def note(self, score: Best | None) -> bool:
+        """Returns whether it is the best so far."""
+        is_best = score is not None and (self.current is None or score.beats(self.current))
+        if is_best:
+            self.current = score
+        return is_best
 
     def forget_after(self, step: int) -> None:
         if self.current and self.current.step > step:

@@ -33,7 +33,6 @@ from accel_train.training.ledger import MAX_PENDING_STEPS, Ledger
 from accel_train.training.splitting import choose_micro_batch_size, headline, plan_batches
 from accel_train.training.starting import apply_freezing, load_starting_weights
 from accel_train.training.state import RunState, Setup
-from accel_train.training.weighting import declares_counts
 
 
 def build_state(job: Job, saved: Contents | None) -> RunState:
@@ -61,13 +60,7 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     machinery = assemble(job, setup, buffers, manifest, warnings)
     if saved:
         warnings += restore_machinery(job, saved, machinery, is_unchanged=bool(manifest.settings) and not changed)
-    ledger = Ledger(
-        {phase.name: manifest.sums_of(phase.name) for phase in machinery.phases},
-        job.train_data,
-        declares_counts(task),
-        job.config.max_nonfinite_steps,
-        processes,
-    )
+    ledger = Ledger({phase.name: manifest.sums_of(phase.name) for phase in machinery.phases}, job)
     state = RunState(job, setup, machinery, ledger, manifest)
     if job.config.optimizers:
         notes.insert(0, groups_table(state.optimizers))
@@ -127,6 +120,8 @@ def _resolve(
     options = ReadOptions(way, job.collate, job.config.seed, job.config.max_unreadable_samples)
     size = choose_micro_batch_size(job, manifest.settings, options)
     config = dataclasses.replace(job.config, micro_batch_size=size, precision=job.processes.precision)
+    if manifest.origin and manifest.origin.step == manifest.step and config.allow_changes is not True:
+        config = dataclasses.replace(config, allow_changes=[*(config.allow_changes or ()), *manifest.origin.changes])
 
     plan = plan_batches(job, size)
     source = _build_source(job, Loading(plan, job.processes, options, config.workers, config.channels_last), saved)
@@ -147,6 +142,7 @@ def _resolve(
         options,
         source,
         job.processes.on_main(lambda: choose_left_out(job, manifest, notes)),
+        manifest.origin,
     )
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
+from accel_train.data.seeds import undisturbed
+from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task
 
@@ -28,3 +32,10 @@ class Job:
     def samples(self) -> int | None:
         """In an epoch. A stream does not tell."""
         return None if is_stream(self.train_data) else len(self.train_data)
+
+    @contextlib.contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        """Set TF32 and the choice of kernels. The caller's generators and settings are put back afterwards."""
+        config, device = self.config, self.processes.device
+        with tensor_float_32(config.tf32, device), deterministic_kernels(config.deterministic), undisturbed(device):
+            yield

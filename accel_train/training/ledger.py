@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -12,9 +13,9 @@ from accel_train.checkpoint.manifest import Tally
 from accel_train.data.datasets import name_samples
 from accel_train.errors import InputError, RunError
 from accel_train.mean import Sums
-from accel_train.runtime.processes import Processes
-from accel_train.training.readings import MicroBatchReading, PhaseReading, Term, Verdict, read_back
-from accel_train.training.weighting import unknown_counts
+from accel_train.training.job import Job
+from accel_train.training.readings import MicroBatchReading, PhaseReading, Term, Verdict, read_back, weighed
+from accel_train.training.weighting import declares_counts, unknown_counts
 
 MAX_PENDING_STEPS = 10_000
 _GRAD_NORM = "grad_norm"
@@ -61,11 +62,11 @@ class Report(NamedTuple):
 class Ledger:
     """Sums the loss terms since the last report. Sums are made step by step, so it never matters when they are read."""
 
-    def __init__(
-        self, saved: Mapping[str, Tally], dataset: object, has_counts: bool, max_failures: int, processes: Processes
-    ) -> None:
+    def __init__(self, saved: Mapping[str, Tally], job: Job) -> None:
         """`saved` has an entry for each phase."""
-        self.dataset, self.has_counts, self.max_failures, self.processes = dataset, has_counts, max_failures, processes
+        self.dataset, self.has_counts, self.processes = job.train_data, declares_counts(job.task), job.processes
+        self.max_failures = job.config.max_nonfinite_steps
+        self._job = job
         # Replaced in one assignment, so that an exception at any line counts no step twice.
         self._books = _Books({phase: _Account.of(tally) for phase, tally in saved.items()}, {})
 
@@ -132,10 +133,7 @@ class Ledger:
             for term in terms:
                 self._check_count(step, term)
                 name = _USERS_GRAD_NORM if term.name == _GRAD_NORM else str(term.name)
-                if term.count is None:
-                    account.sums.add(name, term.position, term.total * len(samples), len(samples))
-                else:
-                    account.sums.add(name, term.position, term.total, term.count)
+                account.sums.add(name, term.position, *weighed(term, len(samples)))
         if not verdict.skip:
             account.sums.add(_GRAD_NORM, 0, verdict.grad_norm, 1)
 
@@ -155,12 +153,19 @@ class Ledger:
         what = f"step {step}" if len(self._books.accounts) == 1 else f"the phase {phase} of step {step}"
         message = f"{what} was skipped: {'; '.join(self._causes(_with_samples(ranks))[:4])}"
         if in_a_row < self.max_failures:
-            self.processes.warn(message)
+            self.processes.warn(f"{message}. {self._how_to_replay(step)}")
             return
         account.last_straw = (
             f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
-            "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps."
+            "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps. "
+            + self._how_to_replay(step - in_a_row + 1)
         )
+
+    def _how_to_replay(self, step: int) -> str:
+        command = f"accel-train replay {shlex.quote(str(self._job.config.run_dir))} --step {step}"
+        if self._job.config.train_data is None:  # it was built in Python
+            return f"To see why, call trainer.replay({step}), or with --config FILE run: {command}"
+        return f"To see why, run: {command}"
 
     def _causes(self, micro_batches: list[MicroBatchReading[float]]) -> list[str]:
         causes = []

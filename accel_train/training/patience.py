@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
-from accel_train.checkpoint.manifest import Cut, Progress
+from accel_train.checkpoint.manifest import Best, Cut, Progress
 from accel_train.config.settings import TrainConfig
 
 
@@ -16,7 +17,7 @@ class Patience:
         self._progress = saved or Progress()
         may_reopen = config.allow_changes is True or "patience" in (config.allow_changes or ())
         if may_reopen and not self._has_run_out(self._progress.stale):
-            self._progress = Progress(self._progress.stale, self._progress.cuts)
+            self._progress = dataclasses.replace(self._progress, has_stopped=False)
 
     @property
     def saved(self) -> Progress | None:
@@ -32,11 +33,16 @@ class Patience:
         """For the update that follows `step` finished ones."""
         return math.prod(cut.factor for cut in self._progress.cuts if cut.step <= step)
 
-    def note(self, step: int, is_best: bool, is_last: bool) -> str | None:
-        """Count an evaluation. Returns what the user should be told, if anything."""
+    def note(self, step: int, score: Best | None, best_before: Best | None, is_last: bool) -> str | None:
+        """Count an evaluation. Returns what the user should be told, if anything.
+
+        It keeps its own record, as `best_before` is forgotten if that checkpoint is gone.
+        """
         if not self._patience and not self._plateau:
             return None
-        stale = [] if is_best else [*self._progress.stale, step]
+        record = self._progress.record or best_before
+        is_better = score is not None and (record is None or not score.compares_with(record) or score.beats(record))
+        stale = [] if is_better else [*self._progress.stale, step]
         cuts, news = self._progress.cuts, None
         has_stopped = self._has_run_out(stale) and not is_last
         since_cut = [each for each in stale if not cuts or each > cuts[-1].step]
@@ -45,12 +51,16 @@ class Patience:
         elif self._plateau and len(since_cut) >= self._plateau.patience:
             cuts = [*cuts, Cut(step, self._plateau.factor)]
             news = f"no better score in {len(since_cut)} evaluations: the LR is multiplied by {self._plateau.factor:g}"
-        self._progress = Progress(stale, cuts, has_stopped)
+        self._progress = Progress(score if is_better else record, stale, cuts, has_stopped)
         return news
 
     def forget_after(self, step: int) -> None:
-        stale = [each for each in self._progress.stale if each <= step]
-        self._progress = Progress(stale, [cut for cut in self._progress.cuts if cut.step <= step])
+        record = self._progress.record
+        self._progress = Progress(
+            record if record and record.step <= step else None,
+            [each for each in self._progress.stale if each <= step],
+            [cut for cut in self._progress.cuts if cut.step <= step],
+        )
 
     def _has_run_out(self, stale: list[int]) -> bool:
         return self._patience is not None and len(stale) >= self._patience

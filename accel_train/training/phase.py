@@ -78,6 +78,7 @@ class Phase:
         self._evenness = self.split.evenness  # until a first forward pass has shown that this does no harm
         self._due = self.optimizers  # those that take part in the present step
         self._resting: list[Tensor] = []  # trainable parameters that get no gradient for the moment
+        self.draw: Draw | None = None  # of the micro-batch that is, or last was, in the networks
         self._turns_taken = 0
         self._samples_taken = 0
 
@@ -149,6 +150,7 @@ class Phase:
 
     def _take_turn(self, data: Any, draw: Draw, counts: Counts | None) -> MicroBatchReading:
         """Add one micro-batch's share to the gradient. The process's last turn also averages over the processes."""
+        self.draw = draw
         self._seed(draw.forward_seed)
         with naming_samples(draw):
             terms = self._accumulate(data, draw.size, counts)

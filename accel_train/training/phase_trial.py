@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable, Iterator
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.seeds import undisturbed
@@ -15,14 +16,21 @@ from accel_train.training.state import RunState
 from accel_train.training.wrapping import require_gradient
 
 
-def needs_trial(state: RunState) -> bool:
-    """A mistake in a phase that starts late should show now. And one with a gradient penalty cannot be compiled."""
-    is_any_late = not all(phase.is_due(state.step) for phase in state.phases)
-    return is_any_late or (bool(state.config.optimizers) and is_compiled(state.config.compile, state.processes))
+def tried(state: RunState, batches: Iterator[Iterable[MicroBatch]]) -> Iterator[Iterable[MicroBatch]]:
+    """The same batches, with a trial on the first where one is needed. Every process must call this.
+
+    A mistake in a phase that starts late should show now. And one with a gradient penalty cannot be compiled.
+    """
+    is_any_late = state.due_phases() != state.phases
+    if is_any_late or (state.config.optimizers and is_compiled(state.config.compile, state.processes)):
+        first = list(next(batches))
+        _try_phases(state, first[0])
+        yield first
+        del first
+    yield from batches
 
 
-def try_phases(state: RunState, micro_batch: MicroBatch) -> None:
-    """Every process must call this."""
+def _try_phases(state: RunState, micro_batch: MicroBatch) -> None:
     compiles = is_compiled(state.config.compile, state.processes)
     with put_back(state.task), undisturbed(state.processes.device):
         state.task.train()

@@ -47,6 +47,11 @@ class PhaseReading(NamedTuple, Generic[Number]):
     verdict: Verdict[Number]
 
 
+def weighed(term: Term[float], samples: int) -> tuple[float, float]:
+    """A term's total and count, in a micro-batch of so many samples."""
+    return (term.total * samples, samples) if term.count is None else (term.total, term.count)
+
+
 def take_terms(
     terms: dict[str, Mean], assumed_counts: dict[int, Tensor | float], device: torch.device
 ) -> list[Term[Tensor | float]]:

@@ -47,6 +47,7 @@ def contents_of(state: RunState) -> Contents:
         ema=SavedAverage(average.updates, average.aliases) if average else None,
         progress=state.patience.saved,
         left_out=setup.left_out,
+        origin=setup.origin,
         scaler=None if scaler is None else scaler.state_dict(),
         best=state.best.current,
         former_best=state.best.former,

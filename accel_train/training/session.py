@@ -8,18 +8,16 @@ from collections.abc import Iterable, Iterator
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.loader import Feed
-from accel_train.data.seeds import undisturbed
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
 from accel_train.reporting.pace import Pace, Profiler
 from accel_train.reporting.reporter import Reporter, SilentReporter
 from accel_train.runtime import launcher
 from accel_train.runtime.attributes import generator_states
-from accel_train.runtime.precision import tensor_float_32
 from accel_train.runtime.signals import Signals, leave
 from accel_train.training.first_step import check_first_step
 from accel_train.training.job import Job
-from accel_train.training.phase_trial import needs_trial, try_phases
+from accel_train.training.phase_trial import tried
 from accel_train.training.recovery import rescue
 from accel_train.training.rows import training_row
 from accel_train.training.saving import Saver
@@ -31,14 +29,13 @@ _LEAVING_TIMEOUT_S = 60
 
 @contextlib.contextmanager
 def claim_run(job: Job) -> Iterator[None]:
-    """Hold the folder's lock and set TF32. The caller's generators and settings are put back afterwards."""
+    """Hold the folder's lock, with the config's arithmetic."""
     if any(job.processes.gather(launcher.has_died() or launcher.died_before_import())):
         job.processes.say("the launcher has died, so the run does not start")
         raise leave(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         job.processes.on_main(lambda: stack.enter_context(job.folder.claim()))
-        stack.enter_context(tensor_float_32(job.config.tf32, job.processes.device))
-        stack.enter_context(undisturbed(job.processes.device))
+        stack.enter_context(job.arithmetic())
         yield
 
 
@@ -84,12 +81,11 @@ class Session:
         self.state, self.processes, self.folder = state, state.processes, state.job.folder
         self.saver = Saver(state)
         self._signals = signals
-        self._batches = feed.batches(len(state.setup.plan.turns))
+        self._batches = tried(state, feed.batches(len(state.setup.plan.turns)))
         self._signal = 0  # that any process has had
         self._resumed_step = state.step if state.step > 0 or state.saved_step is not None else None
         self._scores_at_start: Evaluation | None = None
         self._has_evaluated = False
-        self._owes_phase_trial = needs_trial(state)
         self._generators_at_start = generator_states(state.task)
         self._reporter = SilentReporter()
         self._pace = Pace(feed, self.processes, state.config.batch_size, state.step)
@@ -116,12 +112,7 @@ class Session:
     def next_batch(self) -> Iterable[MicroBatch]:
         """This process's micro-batches for the coming step."""
         self.saver.writer.check()
-        batch: Iterable[MicroBatch] = next(self._batches)
-        if self._owes_phase_trial:
-            batch = list(batch)
-            try_phases(self.state, batch[0])
-            self._owes_phase_trial = False
-        return batch
+        return next(self._batches)
 
     def note_step(self) -> None:
         state = self.state

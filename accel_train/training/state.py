@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from accel_train.checkpoint.helpers import find_helpers
-from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.manifest import Manifest, Origin
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.settings import TrainConfig
 from accel_train.data.order import Plan
@@ -76,6 +76,7 @@ class Setup:
     read_options: ReadOptions
     source: Source
     left_out: dict[str, str]  # the hashes of the tensors that checkpoints leave out, unless they change
+    origin: Origin | None
 
     @property
     def last_step(self) -> int:
@@ -117,7 +118,7 @@ class RunState:
         self.status = Status.READY
         self.stop: Stop | None = None
         self._has_passed_trial = False
-        self._samples = job.samples
+        self._samples, self._skipped_steps = job.samples, frozenset(setup.config.skip_steps)
         self._judge, self._after_update = machinery.judge, machinery.after_update
         self._may_draw_in_update = bool(self._after_update) or any(each.reads_on_host for each in self.optimizers)
         self._form = Form(job.task)
@@ -134,6 +135,12 @@ class RunState:
         self.status = status
 
     # Steps
+
+    def due_phases(self) -> list[Phase]:
+        """Those that the coming step runs."""
+        if self.step + 1 in self._skipped_steps:
+            return []
+        return [phase for phase in self.phases if phase.is_due(self.step)]
 
     def begin_step(self) -> None:
         if not self._form.is_unchanged():
@@ -258,8 +265,9 @@ class RunState:
 
     def note_scores(self, metrics: dict[str, float]) -> None:
         """Note the evaluation of `step`. A checkpoint that was written before it has to be brought up to date."""
-        is_best = self.best.note(self.step, metrics)
-        if news := self.patience.note(self.step, is_best, is_last=self.step >= self.setup.total_steps):
+        best_before, score = self.best.current, self.best.score(self.step, metrics)
+        is_best = self.best.note(score)
+        if news := self.patience.note(self.step, score, best_before, is_last=self.step >= self.setup.total_steps):
             self.processes.say(news)
         self.is_saved = False
         has_stopped = self.patience.has_stopped  # which makes this the last step, with its row in the log

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from accel_train.data.collating import MicroBatch
+from accel_train.training.phase import Phase
 from accel_train.training.readings import PhaseReading
 from accel_train.training.state import RunState
 from accel_train.training.weighting import declares_counts
 
 
-def take_step(state: RunState, batch: Iterable[MicroBatch]) -> None:
-    """Turn this process's micro-batches into new weights. Every process must call this."""
-    phases = [phase for phase in state.phases if phase.is_due(state.step)]
+def take_step(
+    state: RunState, batch: Iterable[MicroBatch], look: Callable[[Phase], None] | None = None
+) -> list[PhaseReading]:
+    """Turn this process's micro-batches into new weights. `look` sees the gradients. Every process must call this."""
+    phases = state.due_phases()
     if len(phases) != 1 or declares_counts(state.task):  # or else each is loaded only when its turn comes
         batch = list(batch)
     state.begin_step()
@@ -22,6 +25,8 @@ def take_step(state: RunState, batch: Iterable[MicroBatch]) -> None:
             phase.zero_grad()
             state.begin_passes()
             losses = phase.backward(batch if phase is phases[-1] else map(MicroBatch.copy, batch))
+        if look is not None:
+            look(phase)
         grad_norm = phase.clip()
         state.begin_update()
         verdict = phase.judge(grad_norm)
@@ -29,3 +34,4 @@ def take_step(state: RunState, batch: Iterable[MicroBatch]) -> None:
         readings.append(PhaseReading(phase.name, losses, verdict))
     state.follow_updates(readings)
     state.end_step(readings)
+    return readings

@@ -40,16 +40,22 @@ def validate(state: RunState, poll: Callable[[], int]) -> Evaluation:
     return _run(state, dataclasses.replace(_pass(state), before_batch=stop_on_signal))
 
 
+def validate_one_batch(state: RunState) -> Evaluation:
+    """Of each set, with its previews, and leaving no trace. Every process must call this."""
+    with put_back(state.task):
+        evaluation = _run(state, dataclasses.replace(_pass(state), is_trial=True))
+    state.processes.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
+    return evaluation
+
+
 def try_validation(state: RunState) -> None:
     """Evaluate one batch of each set and leave no trace, so that a mistake shows now and not after the last step.
 
     A failure that few samples or barely trained weights might explain is only warned of.
     """
-    processes, one_pass = state.processes, dataclasses.replace(_pass(state), is_trial=True)
+    processes, one_pass = state.processes, _pass(state)
     try:
-        with put_back(state.task):
-            evaluation = _run(state, one_pass)
-        processes.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
+        evaluation = validate_one_batch(state)
     except Exception as error:
         if processes.is_sharded or any(processes.gather(is_plain_mistake(error))):
             error.add_note("This was a trial of the evaluation, on one batch after the first step.")

@@ -1,0 +1,81 @@
+"""`check`, `replay` and `branch`: the commands that take steps again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import json as json_module
+import math
+import shlex
+import sys
+from pathlib import Path
+
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.cli.train import build_trainer
+from accel_train.config.describing import JsonObject, describe
+from accel_train.config.files import override, read_config
+from accel_train.config.settings import TrainConfig, config_from
+from accel_train.errors import InputError, RunError
+from accel_train.from_config import build_from
+from accel_train.retracing import branch as branching
+from accel_train.retracing import check as checking
+from accel_train.retracing import replay as replaying
+from accel_train.retracing.stepping import Template
+from accel_train.runtime.nested import map_leaves
+from accel_train.runtime.processes import Processes
+
+
+def check(config: str, options: JsonObject) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        template = _template(config_from(override(read_config(config), options)))
+        findings = checking.check(template)
+    if template.job.processes.is_main:
+        print(findings, flush=True)
+    template.job.processes.leave()
+    if not findings:
+        raise RunError(f"these checks failed: {', '.join(findings.failed)}")
+
+
+def replay(run: str, step: int, json: bool, save_batch: str | None, config: str | None, options: JsonObject) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        template = _template(config_from(override(_values_of(run, config), options)))
+        account = replaying.replay(template, step, None if save_batch is None else Path(save_batch).expanduser())
+    if template.job.processes.is_main:
+        print(json_module.dumps(map_leaves(_finite_or_none, dataclasses.asdict(account))) if json else account)
+    template.job.processes.leave()
+
+
+def branch(run: str, new: str, step: int, config: str | None, options: JsonObject) -> None:
+    if "run_dir" in options:
+        raise InputError("the branch's run_dir is NEW. Leave --run_dir out.")
+    with contextlib.redirect_stdout(sys.stderr):
+        template = _template(config_from(_values_of(run, config)))
+        old = template.job.config
+        changed = config_from(override(copy.deepcopy(describe(old)), options | {"run_dir": new}))
+        branching.branch(template, step, changed)
+    if template.job.processes.is_main:
+        print(f"{changed.run_dir} stands at step {step}. To go on: accel-train train {shlex.quote(new)}")
+    template.job.processes.leave()
+
+
+def _values_of(run: str, config: str | None) -> JsonObject:
+    folder = RunFolder(run)
+    if config is None and not folder.config_file.is_file():
+        raise InputError(f"{run} has no config.yaml. Give the folder of a run, or --config FILE.")
+    values = read_config(config or str(folder.config_file))
+    if values.get("train_data") is None:
+        raise InputError(
+            f"{run} was trained from Python. Give --config FILE, or call the Trainer's method of this name."
+        )
+    return values | {"run_dir": run}
+
+
+def _template(settings: TrainConfig) -> Template:
+    """Each Task is built anew, as `train` would build it."""
+    job = build_trainer(settings, Processes(precision=settings.precision))._job()
+    return Template(job, lambda _: build_from(settings, "task").value)
+
+
+def _finite_or_none(value: object) -> object:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

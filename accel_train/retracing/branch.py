@@ -1,0 +1,114 @@
+"""`branch`: a new run that stands at a step of an old one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.manifest import Origin
+from accel_train.config.describing import JsonObject, describe
+from accel_train.config.files import dump_config
+from accel_train.config.settings import TrainConfig
+from accel_train.errors import InputError
+from accel_train.reporting import history
+from accel_train.retracing.past import NO_LIMIT, ROUNDING, Comparison, Retracer, checkpoint_before
+from accel_train.retracing.stepping import Template, stepping
+from accel_train.training.best import BestScores
+from accel_train.training.job import Job
+from accel_train.training.saving import Saver
+from accel_train.training.state import RunState
+from accel_train.training.validation import best_rule
+
+_OTHER_RUN = 1e-2  # a relative difference in the first reported loss that rounding does not explain
+
+
+def branch(template: Template, step: int, config: TrainConfig) -> None:
+    """Make `config.run_dir` a run at this step of the template's, to go on with `config`. All processes call this."""
+    old, processes, new = template.job.folder, template.job.processes, RunFolder(str(config.run_dir))
+    staging = RunFolder(new.path.with_name(f".branching-{new.path.name}"))
+    saved = checkpoint_before(template.job, step, at_most=step)
+    processes.on_main(lambda: _check_is_free(new))
+    if config.total_steps(template.job.samples) < step:
+        raise InputError(f"the branch would end before step {step}. Its steps count from the start of the old run.")
+    job = template.fresh(saved is None, allow_changes=True, max_nonfinite_steps=NO_LIMIT)
+    try:
+        processes.on_main(lambda: _copy_checkpoints(old, staging, saved))
+        with stepping(dataclasses.replace(job, folder=staging), saved, step) as (state, batches):
+            _arrive(Retracer(state, batches, old, keeps_scores=bool(job.config.best_metric)), saved, step)
+            before = state.setup.stored_config() | {"max_nonfinite_steps": template.job.config.max_nonfinite_steps}
+        changes = _changes(template.job, config)
+        origin = Origin(str(old.path), step, sorted(changes.keys() - {"run_dir"}))
+        processes.on_main(lambda: _publish(old, staging, new, before, changes, origin))
+    finally:
+        if processes.is_main:
+            shutil.rmtree(staging.path, ignore_errors=True)
+
+
+def _check_is_free(new: RunFolder) -> None:
+    if new.path.is_file() or (new.path.is_dir() and any(new.path.iterdir())):
+        raise InputError(f"{new.path} exists and is not empty. Choose a new folder for the branch.")
+
+
+def _copy_checkpoints(old: RunFolder, staging: RunFolder, saved: format.Contents | None) -> None:
+    """The one to start from, and the best before it if the old run still has that."""
+    shutil.rmtree(staging.path, ignore_errors=True)
+    staging.checkpoint_dir.mkdir(parents=True)
+    if saved is None:
+        return
+    steps = {saved.manifest.step, *([saved.manifest.best.step] if saved.manifest.best else [])}
+    for step, path in old.checkpoints().items():
+        if step in steps:
+            shutil.copytree(path, staging.checkpoint(step))
+
+
+def _arrive(retracer: Retracer, saved: format.Contents | None, step: int) -> None:
+    state, newest = retracer.state, saved.manifest if saved else None
+    kept = state.processes.on_main(lambda: list(state.job.folder.checkpoints()))
+    state.start_from(newest, BestScores(best_rule(state), newest, kept))
+    saver = Saver(state)
+    retracer.catch_up()  # with an evaluation that the checkpoint owes
+    for _ in retracer.steps_up_to(step):
+        if retracer.comparisons[:1] and retracer.comparisons[0].difference > _OTHER_RUN:
+            raise InputError(
+                f"these are not the old run's steps: {retracer.comparisons[0]}. Its code, data or settings have "
+                "changed, or the Task was built from another seed. Branch from a step that has a checkpoint."
+            )
+        if state.best.current and state.best.current.step == state.step:
+            saver.save_now()
+    saver.save_now()
+    _say_how_it_went(state, retracer.comparisons, is_from_start=saved is None)
+
+
+def _say_how_it_went(state: RunState, comparisons: list[Comparison], is_from_start: bool) -> None:
+    if comparisons:
+        lead = "warning: " if comparisons[-1].difference > ROUNDING else ""
+        state.processes.say(f"{lead}{comparisons[-1]}")
+    elif is_from_start and state.config.task is None:
+        state.processes.warn("no report shows whether this Task was built with the old run's starting weights")
+
+
+def _changes(old: Job, config: TrainConfig) -> JsonObject:
+    names = [field.name for field in dataclasses.fields(config) if field.name not in ("stop_after", "allow_changes")]
+    before, after = ({name: describe(getattr(each, name)) for name in names} for each in (old.config, config))
+    return {name: value for name, value in after.items() if value != before[name]}
+
+
+def _publish(
+    old: RunFolder, staging: RunFolder, new: RunFolder, before: JsonObject, changes: JsonObject, origin: Origin
+) -> None:
+    """The folder gets its name only when all of it is there."""
+    newest = format.read_manifest(staging.checkpoint(origin.step))
+    staging.prune(keep=1, spare=[newest.best.step] if newest.best else [])
+    for path in staging.checkpoints().values():
+        manifest = format.read_manifest(path)
+        entries: JsonObject = {"config": before | {"run_dir": str(new.path)}, "origin": origin, "wandb_id": None}
+        format.replace_manifest(path, dataclasses.replace(manifest, **entries))
+    if old.metrics_file.exists():
+        shutil.copyfile(old.metrics_file, staging.metrics_file)
+        history.cut_after(staging.metrics_file, origin.step)
+    staging.write_text(staging.config_file, dump_config(before | changes | {"run_dir": str(new.path)}))
+    staging.note_saved(origin.step)
+    os.replace(staging.path, new.path)
