@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from accel_train.data.shards.dataset import Shards
     from accel_train.data.weighted import Weighted
     from accel_train.errors import InputError, RunError
-    from accel_train.evaluation.occupancy import evaluate_occupancy, occupancy_scores
+    from accel_train.evaluation.extraction import extract_mesh
+    from accel_train.evaluation.occupancy import evaluate_occupancy
+    from accel_train.evaluation.overlap import occupancy_scores
+    from accel_train.evaluation.surfaces import surface_scores
     from accel_train.mean import Mean
+    from accel_train.mesh import Mesh
     from accel_train.optim.ema import ema_update
     from accel_train.optim.freezing import freeze
     from accel_train.optim.groups import parameter_groups
-    from accel_train.reporting.previews import Mesh
     from accel_train.reporting.runs import Run, plot_runs
     from accel_train.schedules import Constant, Cosine, Linear, MultiStep, OneCycle, Schedule, apply_schedules
     from accel_train.task import Supervised, Task
@@ -51,6 +54,7 @@ __all__ = [
     "apply_schedules",
     "ema_update",
     "evaluate_occupancy",
+    "extract_mesh",
     "freeze",
     "load",
     "load_checkpoint",
@@ -59,6 +63,7 @@ __all__ = [
     "parameter_groups",
     "plot_runs",
     "save_checkpoint",
+    "surface_scores",
 ]
 
 # Names are imported on first use, so that `accel-train --help` does not wait for torch.
@@ -72,12 +77,15 @@ _HOMES = {
     "data.shards.dataset": ["Shards"],
     "data.weighted": ["Weighted"],
     "errors": ["InputError", "RunError"],
-    "evaluation.occupancy": ["evaluate_occupancy", "occupancy_scores"],
+    "evaluation.extraction": ["extract_mesh"],
+    "evaluation.occupancy": ["evaluate_occupancy"],
+    "evaluation.overlap": ["occupancy_scores"],
+    "evaluation.surfaces": ["surface_scores"],
     "mean": ["Mean"],
+    "mesh": ["Mesh"],
     "optim.ema": ["ema_update"],
     "optim.freezing": ["freeze"],
     "optim.groups": ["parameter_groups"],
-    "reporting.previews": ["Mesh"],
     "reporting.runs": ["Run", "plot_runs"],
     "schedules": ["Constant", "Cosine", "Linear", "MultiStep", "OneCycle", "Schedule", "apply_schedules"],
     "task": ["Supervised", "Task"],

@@ -14,6 +14,7 @@ task:
     kl_weight: 0.003
     halve_probability: 0.25
     mesh_resolution: 65
+    surface_metrics: true
 train_data:
   class_path: accel_train.recipes.triplane.Shapes
   init_args: {training: true, turn: true, stretch: 0.25, queries: 512, near_queries: 512, label_points: 25_000}

@@ -1,92 +1,35 @@
-"""Scoring shapes by occupancy: IoU and accuracy per shape, then the mean over shapes."""
+"""Scoring an occupancy model on a dataset: each shape once, then the means over shapes and over groups of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import check_dataset, name_samples
-from accel_train.errors import InputError
-from accel_train.evaluation.passes import Pass, in_dataset_order
+from accel_train.errors import InputError, suggest
+from accel_train.evaluation.decoding import Decode
+from accel_train.evaluation.extraction import check_resolution, extract_mesh
+from accel_train.evaluation.overlap import Thresholds, scores_of, tally_in_chunks
+from accel_train.evaluation.passes import Pass, Result
+from accel_train.evaluation.surfaces import check_distance, cloud_of_mesh, cloud_of_points, compare
+from accel_train.mesh import Cloud, Mesh
 from accel_train.runtime.processes import Processes
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-Decode = Callable[[Any, Tensor], Tensor]
 
+class _Measured(NamedTuple):
+    """A batch's shapes. The lists are empty unless they were asked for."""
 
-def queries_at_once(device: torch.device) -> int:
-    """A CPU decodes fastest what fits its cache, and a GPU a lot at once."""
-    return 2**14 if device.type == "cpu" else 2**19
-
-
-def _tally(logits: Tensor, labels: Tensor) -> Tensor:
-    """Per shape: intersection, union, queries and NaN logits, as int64 [B, 4]."""
-    logits, labels = (x[..., 0] if x.ndim == 3 and x.shape[-1] == 1 else x for x in (logits, labels))
-    if logits.shape != labels.shape or logits.ndim < 2 or not logits.shape[1]:
-        raise InputError(
-            f"logits and labels must both be [shapes, queries], not {list(logits.shape)} and {list(labels.shape)}"
-        )
-    logits, labels = logits.flatten(1), labels.flatten(1)
-    predicted = logits >= 0
-    true = labels if labels.dtype == torch.bool else labels > 0.5
-    both, either = (predicted & true).sum(1), (predicted | true).sum(1)
-    return torch.stack([both, either, torch.full_like(both, logits.shape[1]), logits.amax(1).isnan().long()], dim=1)
-
-
-def _tally_in_chunks(decode: Decode, latents: Any, points: Tensor, labels: Tensor, chunk_size: int | None) -> Tensor:
-    if not isinstance(points, Tensor):
-        raise InputError("the shapes of a batch have different numbers of queries. Use a batch size of 1.")
-    if points.ndim != 3 or points.shape[:2] != labels.shape[:2]:
-        raise InputError(
-            f"points must be [shapes, queries, 3] with one label each, not {list(points.shape)} "
-            f"with labels {list(labels.shape)}"
-        )
-    if chunk_size is None:
-        chunk_size = max(1, queries_at_once(points.device) // len(points))
-    elif chunk_size < 1:
-        raise InputError(f"chunk_size must be positive, not {chunk_size}")
-    tally = points.new_zeros((len(points), 4), dtype=torch.int64)
-    for queries, truth in zip(points.split(chunk_size, 1), labels.split(chunk_size, 1), strict=True):
-        tally += _tally(decode(latents, queries), truth)
-    return tally
-
-
-def _scores(tally: Tensor, name: Callable[[list[int]], str] = lambda rows: f"{rows} of the batch") -> dict[str, Tensor]:
-    both, either, queries, broken = tally.unbind(1)
-    if broken.any():
-        raise InputError(f"NaN logits for shapes {name(broken.nonzero()[:, 0].tolist())}. Check the decoder's weights.")
-    return {"iou": torch.where(either == 0, 1.0, both / either), "accuracy": (queries - either + both) / queries}
-
-
-def occupancy_scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Per-shape `iou` and `accuracy` [B] from logits and 0/1 labels [B, Q].
-
-    Occupied means logit ≥ 0, an empty union scores 1, and a NaN logit is an error.
-
-    Args:
-        logits: one for each of the Q queries of B shapes.
-        labels: true, or above 0.5, where a query is inside.
-
-    Example:
-        >>> import torch, accel_train as at
-        >>> at.occupancy_scores(torch.tensor([[2.0, 1.0, -1.0, -3.0]]), torch.tensor([[1, 0, 0, 0]]))
-        {'iou': tensor([0.5000]), 'accuracy': tensor([0.7500])}
-    """
-    return _scores(_tally(logits, labels))
-
-
-def score_shapes(decode: Decode, shapes: Iterable[tuple[Any, Tensor, Tensor]]) -> dict[str, Tensor]:
-    """`occupancy_scores` of shapes, each its latents, points [Q, 3] and labels [Q], with one host read for all."""
-    tallies = [
-        _tally_in_chunks(decode, latents, points[None], labels[None], None) for latents, points, labels in shapes
-    ]
-    return _scores(torch.cat(tallies))
+    tally: Tensor
+    surfaces: list[dict[str, float]]
+    groups: Tensor | Sequence[str | int]
 
 
 def evaluate_occupancy(
@@ -95,10 +38,17 @@ def evaluate_occupancy(
     dataset: Any,
     *,
     accelerator: Accelerator | None = None,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     chunk_size: int | None = None,
     workers: int = 0,
     seed: int = 0,
+    threshold: float = 0.5,
+    threshold_sweep: Sequence[float] = (),
+    group_by: str | None = None,
+    surface_metrics: bool = False,
+    mesh_resolution: int = 257,
+    bound: float = 1.1,
+    distance: float = 0.01,
 ) -> dict[str, Any]:
     """Score every shape of a dataset once. Every process must call this, with unwrapped models in eval mode.
 
@@ -107,13 +57,25 @@ def evaluate_occupancy(
         decode: (latents, points [B, q, 3]) → logits [B, q].
         dataset: samples are dicts that hold `points` [Q, 3] and `labels` [Q].
         accelerator: gives the device, autocast and processes. Default: one that is built for the call.
-        batch_size: shapes per call of `reconstruct`.
+        batch_size: shapes per call of `reconstruct`. Default: 8. With `surface_metrics` it is 1.
         chunk_size: queries per shape in one call of `decode`. Default: what suits the device.
         workers: loader processes.
         seed: each sample is seeded from this and its index, and each batch from its first sample.
+        threshold: the probability from which a point counts as occupied. At 0.5, that is logit ≥ 0.
+        threshold_sweep: more thresholds at which to measure the IoU, from the same logits.
+        group_by: a key under which each sample holds a string or an integer, such as its category.
+        surface_metrics: also compare each shape's mesh with its sample's `truth`, in the units of `points`. That is a
+            `Mesh`, or points [N, 3] on the surface, whose normals are `truth_normals` or else estimated.
+        mesh_resolution: points along each axis of the grid for those meshes.
+        bound: that grid spans ±bound.
+        distance: of the F-score.
 
     Returns:
-        The floats `iou` and `accuracy`, and the tensors `per_shape_iou` and `per_shape_accuracy` in dataset order.
+        For each score, its mean over shapes as a float, and `per_shape_<score>`, a tensor in dataset order. The scores
+        are `iou` and `accuracy`; `iou_at_<threshold>` for a sweep; and with `surface_metrics`, those of
+        `surface_scores` and `empty`, which is 1 for a shape without a mesh. A sweep adds `best_threshold` and
+        `best_iou`. `group_by` adds `per_group`, with each group's `count` and mean scores, and `group_mean_<score>`,
+        in which all groups weigh the same.
 
     Example:
         >>> import torch, accel_train as at
@@ -121,21 +83,112 @@ def evaluate_occupancy(
         >>> at.evaluate_occupancy(lambda batch: 1.0, lambda radius, points: radius - points.norm(dim=2), balls)["iou"]
         1.0
     """
-    if batch_size < 1:
-        raise InputError(f"batch_size must be positive, not {batch_size}")
+    batch_size = _batch_size(batch_size, surface_metrics)
+    thresholds = Thresholds(threshold, threshold_sweep)
+    check_resolution("mesh_resolution", mesh_resolution)
+    check_distance(distance)
 
-    def tally_batch(batch: MicroBatch) -> Tensor:
+    def score_surface(latents: Any, shapes: Mapping[str, Any]) -> dict[str, float]:
+        truth = _true_surface(shapes)
+        mesh = extract_mesh(
+            decode,
+            latents,
+            resolution=mesh_resolution,
+            bound=bound,
+            threshold=threshold,
+            chunk_size=chunk_size,
+            device=shapes["points"].device,
+        )
+        return compare(mesh, truth, distance)
+
+    def measure(batch: MicroBatch) -> _Measured:
         shapes = batch.data
         if not isinstance(shapes, Mapping) or not {"points", "labels"} <= shapes.keys():
             raise InputError('each sample must be a dict with the keys "points" and "labels"')
-        return _tally_in_chunks(decode, reconstruct(shapes), shapes["points"], shapes["labels"], chunk_size)
+        latents = reconstruct(shapes)
+        return _Measured(
+            tally_in_chunks(decode, latents, shapes["points"], shapes["labels"], thresholds, chunk_size),
+            [score_surface(latents, shapes)] if surface_metrics else [],
+            [] if group_by is None else _groups(shapes, group_by),
+        )
 
     processes = Processes(accelerator)
     check_dataset(dataset, "the dataset", processes)
     with processes.active():
-        results = Pass(processes, batch_size, workers, seed=seed).over(dataset, tally_batch)
-    shapes = sorted(index for result in results for index in result.samples)
-    tally = in_dataset_order(results, torch.cat([result.value for result in results])).double()
-    scores = _scores(tally, lambda rows: name_samples(dataset, (shapes[row] for row in rows)))
-    means = {key: values.mean().item() for key, values in scores.items()}
-    return means | {f"per_shape_{key}": values.float() for key, values in scores.items()}
+        results = Pass(processes, batch_size, workers, seed=seed).over(dataset, measure)
+    return _summary(results, thresholds, dataset)
+
+
+def _batch_size(given: int | None, surface_metrics: bool) -> int:
+    if given is None:
+        return 1 if surface_metrics else 8
+    if given < 1:
+        raise InputError(f"batch_size must be positive, not {given}")
+    if surface_metrics and given > 1:
+        raise InputError(f"surface_metrics meshes one shape at a time, so batch_size cannot be {given}. Leave it out.")
+    return given
+
+
+def _true_surface(shapes: Mapping[str, Any]) -> Cloud:
+    """That of a batch's only shape."""
+    if "truth" not in shapes:
+        raise InputError('surface_metrics needs the key "truth" in each sample: an at.Mesh, or points on the surface')
+    truth = shapes["truth"]
+    if isinstance(truth, Mesh):  # collated field by field
+        if not isinstance(truth.vertices, Tensor) or not isinstance(truth.faces, Tensor):
+            raise InputError('the Mesh in a sample\'s "truth" holds lists. Give it arrays or tensors.')
+        return cloud_of_mesh(Mesh(truth.vertices[0], truth.faces[0]))
+    if isinstance(truth[0], Mesh):
+        return cloud_of_mesh(truth[0])
+    return cloud_of_points(truth[0], shapes["truth_normals"][0] if "truth_normals" in shapes else ())
+
+
+def _groups(shapes: Mapping[str, Any], key: str) -> Tensor | Sequence[str | int]:
+    if key not in shapes:
+        raise InputError(f"group_by is {key!r}, but the samples have no such key. {suggest(str(key), shapes)}")
+    groups = shapes[key]
+    if isinstance(groups, Tensor):
+        is_usable = groups.ndim == 1 and not groups.is_floating_point()
+    else:
+        is_usable = isinstance(groups, list | tuple) and all(isinstance(group, str | int) for group in groups)
+    if not is_usable or len(groups) != len(shapes["points"]):
+        raise InputError(f"group_by is {key!r}, so each sample must hold one string or integer under that key")
+    return groups
+
+
+def _summary(results: list[Result[_Measured]], thresholds: Thresholds, dataset: Any) -> dict[str, Any]:
+    shapes = [index for result in results for index in result.samples]
+    batches = [result.value for result in results]
+    tally = torch.cat([batch.tally for batch in batches]).double()
+    scores = scores_of(tally, thresholds, lambda rows: name_samples(dataset, sorted(shapes[row] for row in rows)))
+    if surfaces := [row for batch in batches for row in batch.surfaces]:
+        scores |= {key: tally.new_tensor([row[key] for row in surfaces]) for key in surfaces[0]}
+    order = torch.tensor(shapes).argsort()
+    scores = {key: values[order] for key, values in scores.items()}
+
+    means = _means(scores)
+    summary: dict[str, Any] = means | thresholds.best(means)
+    if groups := [group for batch in batches for group in _as_list(batch.groups)]:
+        summary |= _by_group(scores, [groups[row] for row in order.tolist()])
+    return summary | {f"per_shape_{key}": values.float() for key, values in scores.items()}
+
+
+def _as_list(groups: Tensor | Sequence[str | int]) -> list[str | int]:
+    return groups.tolist() if isinstance(groups, Tensor) else list(groups)
+
+
+def _means(scores: Mapping[str, Tensor]) -> dict[str, float]:
+    return {key: values.mean().item() for key, values in scores.items()}
+
+
+def _by_group(scores: Mapping[str, Tensor], groups: list[str | int]) -> dict[str, Any]:
+    """The groups come in the order in which the dataset first has them."""
+    members: dict[str | int, list[int]] = {}
+    for row, group in enumerate(groups):
+        members.setdefault(group, []).append(row)
+    table = {
+        group: {"count": len(rows)} | _means({key: values[rows] for key, values in scores.items()})
+        for group, rows in members.items()
+    }
+    means = {f"group_mean_{key}": statistics.fmean(row[key] for row in table.values()) for key in scores}
+    return means | {"per_group": table}

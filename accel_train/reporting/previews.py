@@ -3,49 +3,24 @@
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from accel_train.errors import InputError
-
-
-class Mesh(NamedTuple):
-    """A triangle mesh, in arrays or tensors. `Task.preview` may return one.
-
-    Args:
-        vertices: [V, 3] positions.
-        faces: [F, 3] indices of vertices, from 0.
-
-    Example:
-        >>> import torch, accel_train as at
-        >>> triangle = at.Mesh(torch.eye(3), torch.tensor([[0, 1, 2]]))
-        >>> len(triangle.faces)
-        1
-    """
-
-    vertices: Any
-    faces: Any
-
-
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() else value).numpy()
-    return np.asarray(value)
+from accel_train.mesh import Mesh, as_array
 
 
 def as_pixels(picture: Any) -> np.ndarray:
     """uint8 [H, W, 1 | 3 | 4] from [H, W], [H, W, C] or [C, H, W]; integers span 0 to 255, and floats 0 to 1."""
-    pixels = _array(picture)
+    pixels = as_array(picture)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
         raise InputError(
-            f"a preview must be a Mesh or one picture with 1, 3 or 4 channels, not {_array(picture).shape}"
+            f"a preview must be a Mesh or one picture with 1, 3 or 4 channels, not {as_array(picture).shape}"
         )
     if pixels.dtype.kind in "fb":
         pixels = np.nan_to_num(pixels.astype(np.float32)).clip(0, 1) * 255 + 0.5
@@ -56,7 +31,7 @@ def check_preview(item: Any) -> None:
     """Refuse what could not be written."""
     if not isinstance(item, Mesh):
         as_pixels(item)
-    elif _array(item.vertices).size % 3 or _array(item.faces).size % 3:
+    elif as_array(item.vertices).size % 3 or as_array(item.faces).size % 3:
         raise InputError("a Mesh needs vertices [V, 3] and faces [F, 3]")
 
 
@@ -76,7 +51,7 @@ def write_png(path: Path, picture: Any) -> None:
 
 def write_obj(path: Path, mesh: Mesh) -> None:
     """Write a mesh, with all the digits that its vertices have."""
-    vertices = _array(mesh.vertices).reshape(-1, 3)
+    vertices = as_array(mesh.vertices).reshape(-1, 3)
     with path.open("w") as file:
         np.savetxt(file, vertices, "v" + (" %.17g" if vertices.dtype == np.float64 else " %.9g") * 3)
-        np.savetxt(file, _array(mesh.faces).reshape(-1, 3) + 1, "f %d %d %d")
+        np.savetxt(file, as_array(mesh.faces).reshape(-1, 3) + 1, "f %d %d %d")

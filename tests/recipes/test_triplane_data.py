@@ -98,6 +98,24 @@ def test_surfaces_are_estimated_only_if_there_are_none_at_all(tmp_path, capsys):
     assert np.abs(distances).mean() < 0.025 and "estimated" in capsys.readouterr().err
 
 
+def test_stored_normals_stay_with_their_points(tmp_path):
+    write(tmp_path / "meshes/box.obj", obj_text(CORNERS, QUADS))
+    sample = Shapes(tmp_path / "meshes", label_points=1000, truth_points=500, **SMALL)[0]
+    side = sample["truth"].abs().argmax(1, keepdim=True)
+    assert torch.allclose(sample["truth_normals"], sample["truth"] * torch.zeros(500, 3).scatter(1, side, 1.0))
+
+    root = write_layout(tmp_path / "onet", "onet", SHAPES)
+    file, surface = root / "chair/é/pointcloud.npz", SHAPES["é"]["surface"]
+    save(file, points=surface / 2, normals=-surface)
+    data = Shapes(root, category_names=True, **SMALL)
+    batch = data.collate([data[0], data[1]])
+    assert len(batch["truth_normals"][0]) == 0 and torch.equal(batch["truth_normals"][1], -batch["truth"][1])
+    assert batch["category"] == ["chair", "chair"]
+    save(file, points=surface / 2, normals=surface[:5])
+    with pytest.raises(InputError, match=r"pointcloud\.npz has 5 normals for 4000 points"):
+        data[1]
+
+
 def test_memory_does_not_grow_with_the_shapes_read(tmp_path):
     data = Shapes(write_layout(tmp_path, "labelled", {str(i): box_shape(i, 10_000) for i in range(20)}), **SMALL)
     tracemalloc.start()

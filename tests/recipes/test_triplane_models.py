@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 import trimesh
@@ -11,10 +10,8 @@ from accel_train.recipes.triplane.denoiser import Denoiser, look_up
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import RolloutConv, plane_coordinates, read, resize, stack, unstack
 from accel_train.recipes.triplane.render import render
-from accel_train.recipes.triplane.surfaces import extract_mesh, surface_scores
+from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.runtime.host_reads import HostReads
-
-CPU = torch.device("cpu")
 
 
 def size(module):
@@ -130,31 +127,24 @@ def test_voxels_read_the_patch_that_they_project_into(sign):
     assert visible.all()
 
 
-def blurred_sphere(radius):
-    return lambda points: radius - (points - torch.tensor([0.2, 0, -0.1])).norm(dim=1)
+def test_surface_scores_of_concentric_spheres_are_for_a_length_of_one():
+    directions = torch.nn.functional.normalize(
+        torch.randn(1, 8000, 3, generator=torch.Generator().manual_seed(0)), dim=2
+    )
+    batch = {"surface": None, "truth": 0.1 * directions}
 
+    def scores(radius, **more):
+        sphere = trimesh.creation.icosphere(4)
+        rows = surface_rows([Mesh(radius * sphere.vertices, sphere.faces)], batch | more)
+        return {key: value.item() for key, value in rows.items()}
 
-def test_marching_cubes_gives_a_closed_outward_surface_in_place():
-    mesh = trimesh.Trimesh(*extract_mesh(blurred_sphere(0.8), 33, CPU))
-    assert mesh.is_watertight and mesh.volume == pytest.approx(4 / 3 * math.pi * 0.8**3, rel=0.01)
-    assert np.allclose(mesh.center_mass, [0.2, 0, -0.1], atol=1e-3)
-    assert trimesh.Trimesh(*extract_mesh(blurred_sphere(5), 9, CPU)).volume == pytest.approx(2.2**3, rel=0.01)
-    with pytest.raises(InputError, match="NaN"):
-        extract_mesh(blurred_sphere(math.nan), 5, CPU)
-
-
-def test_chamfer_and_f_score_of_concentric_spheres():
-    rng = np.random.default_rng(0)
-    truth = rng.normal(size=(8000, 3))
-    truth *= 0.1 / np.linalg.norm(truth, axis=1, keepdims=True)
-
-    def scores(radius):
-        sphere = trimesh.creation.icosphere(4, radius)
-        return surface_scores(Mesh(sphere.vertices, sphere.faces), truth, rng)
-
-    assert scores(0.115)[1] == 1 and scores(0.125)[1] == 0
-    assert scores(0.2)[0] == pytest.approx(1000 * 2 * 0.05**2, rel=0.01)
-    assert surface_scores(extract_mesh(blurred_sphere(-1), 5, CPU), truth, rng) == pytest.approx((5, 0))
+    assert scores(0.115)["f_score"] == 1 and scores(0.125)["f_score"] == 0
+    apart = {"chamfer": 1000 * 2 * 0.05**2, "chamfer_l1": 0.05, "chamfer_l2": 2 * 0.05**2, "f_score": 0}
+    assert scores(0.2) == pytest.approx(apart | {"normal_consistency": 1, "empty": 0}, rel=0.01)
+    upwards = torch.tensor([0.0, 0, 1]).expand(1, 8000, 3)
+    assert scores(0.2, truth_normals=upwards)["normal_consistency"] == pytest.approx(0.5, abs=0.02)
+    worst = {"chamfer": 5, "chamfer_l1": 0.1 * math.sqrt(3), "chamfer_l2": 0.06, "f_score": 0}
+    assert scores(0) == pytest.approx(worst | {"normal_consistency": 0, "empty": 1}, rel=0.01)
 
 
 def test_a_mesh_and_its_points_give_the_same_picture():

@@ -13,6 +13,7 @@ import pytest
 import torch
 import trimesh
 from PIL import Image
+from ranks import Job
 from recipes.triplane_files import (
     CORNERS,
     QUADS,
@@ -36,6 +37,7 @@ VAE = (
     "--task.resolution 16 --task.channels 6 --task.width 16 --task.mesh_resolution 17 --train_data.surface_points 2000"
 )
 DIFFUSION = "--task.widths [16,16] --task.sampling_steps 4 --train_data.surface_points 2000"
+SURFACE_KEYS = ["chamfer", "chamfer_l1", "chamfer_l2", "f_score", "normal_consistency", "empty"]
 
 
 def run(command):
@@ -97,8 +99,48 @@ def test_scores_depend_on_neither_batch_size_nor_layout_nor_order(runs, tmp_path
         found = csv.DictReader(table.read_text().splitlines())
         tables.append({(row["sample"], key): float(row[key]) for row in found for key in list(row)[2:]})
     assert tables[1] == pytest.approx(tables[0], rel=1e-3) and tables[2] == pytest.approx(tables[0], rel=1e-3)
-    assert {key for _, key in tables[0]} == {"iou", "accuracy", "loss", "iou_baseline", "iou_vae", "chamfer", "f_score"}
+    assert {key for _, key in tables[0]} == {"iou", "accuracy", "loss", "iou_baseline", "iou_vae", *SURFACE_KEYS}
     assert tables[0]["chair/b", "iou_baseline"] == pytest.approx(SHAPES["b"]["labels"].mean())
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["vae", "completion"])
+def test_a_sweep_finds_the_threshold_that_scores_best(runs, capsys, which):
+    options = f"{runs[which]} --task.surface_metrics true"
+    swept = evaluate(capsys, f"{options} --task.threshold_sweep [0.1,0.4,0.9]")
+    single = {value: evaluate(capsys, f"{options} --task.threshold {value}") for value in (0.1, 0.4, 0.9)}
+    ious = {value: scores["val/iou"] for value, scores in single.items()}
+    assert {value: swept[f"val/iou_at_{value}"] for value in ious} == ious and len(set(ious.values())) == 3
+    assert (swept["val/best_threshold"], swept["val/best_iou"]) == (max(ious, key=ious.get), max(ious.values()))
+    assert len({scores["val/chamfer_l1"] for scores in single.values()}) == 3  # the meshes follow it too
+
+
+def test_the_vae_scores_as_evaluate_occupancy_does_on_its_decoder(runs, capsys):
+    vae = at.load(runs[0])
+    data = GeneratedShapes(3, seed=1, queries=4000, truth_points=2000, surface_points=2000, category_names=True)
+    options = {"surface_metrics": True, "mesh_resolution": 17, "distance": 0.02, "group_by": "category"}
+    theirs = at.evaluate_occupancy(lambda batch: vae.encode(batch["surface"])[0], vae.decode, data, **options)
+    ours = evaluate(capsys, f"{runs[0]} --task.surface_metrics true --val_data.category_names true")
+    for key, factor in {"iou": 1, "chamfer_l1": 2, "chamfer_l2": 4, "f_score": 1, "normal_consistency": 1}.items():
+        assert factor * ours[f"val/{key}"] == pytest.approx(theirs[key], rel=1e-3)
+    assert list(theirs["per_group"]) == ["chair", "animal", "pot"]
+
+
+def print_scores(folders, out):
+    for folder in folders:
+        options = "--task.surface_metrics true --task.threshold_sweep [0.3,0.6] --val_data.count 5 --eval_batch_size 2"
+        run(f"eval {folder} {options} --json --out {out}/{folder.name}")
+
+
+def test_scores_are_the_same_on_one_and_three_processes(runs):
+    printed = []
+    for count in (1, 3):
+        job = Job(print_scores, runs, count, count=count)
+        job.results()
+        printed.append([json.loads(line) for line in job.output.splitlines() if line.startswith("{")])
+    assert printed[0] == printed[1] and len(printed[0]) == 2
+    assert all(scores["val/normal_consistency"] > 0.5 and "val/best_threshold" in scores for scores in printed[0])
+    one, three = ([path.read_text() for path in sorted(Path(out).rglob("*.csv"))] for out in "13")
+    assert one == three and len(one) == 2
 
 
 def test_the_documented_adapter_scores_a_model_with_the_original_protocol(runs, tmp_path):

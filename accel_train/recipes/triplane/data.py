@@ -90,22 +90,29 @@ class Shapes(ShapeSamples):
     def _shape(self, index: int) -> Shape:
         entry = self._entries[index]
         path = entry.path
+        normals_keys = () if self.training else ("normals", "surface_normals")  # only scores need them
         if _is_onet(path):  # its shapes span ±0.5, and it has no near queries
             points, labels = _queries(read_npz(path, "points", "occupancies"), "points", "occupancies", path)
             points, arrays = 2 * points, {}
         else:
-            optional = ("near_points", "near_label", "surface_points")
+            optional = ("near_points", "near_label", "surface_points", *normals_keys)
             arrays = read_npz(path, "vol_points", "vol_label", optional=optional)
             points, labels = _queries(arrays, "vol_points", "vol_label", path)
         near = _queries(arrays, "near_points", "near_label", path) if "near_points" in arrays else (points, labels)
+        file, normals = path, None
         if "surface_points" in arrays:
-            surface = _points(arrays["surface_points"], path, "surface_points")
+            surface, normals = _points(arrays["surface_points"], path, "surface_points"), arrays.get("surface_normals")
         elif self._has_surfaces:
             file = _surface_file(path)
-            surface = _points(read_npz(file, "points")["points"], file, "points") * _scale(path)
+            arrays = read_npz(file, "points", optional=normals_keys)
+            surface, normals = _points(arrays["points"], file, "points") * _scale(path), arrays.get("normals")
         else:
             surface = _between_labels(*near, path)
-        return Shape(points, labels, *near, surface, entry.category)
+        if normals is None:
+            return Shape(points, labels, *near, surface, entry.category)
+        if normals.shape != surface.shape:
+            raise InputError(f"{file} has {len(normals)} normals for {len(surface)} points. Make the file again.")
+        return Shape(points, labels, *near, surface, entry.category, normals.astype(np.float32, copy=False))
 
     def _stored_scan(self, index: int, rng: np.random.Generator) -> np.ndarray | None:
         entry = self._entries[index]

@@ -12,6 +12,9 @@ from torch import Tensor
 import accel_train as at
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, abridged, suggest
+from accel_train.evaluation.extraction import check_resolution
+from accel_train.evaluation.overlap import Thresholds
+from accel_train.mesh import Mesh
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
@@ -21,7 +24,7 @@ from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
 from accel_train.recipes.triplane.samples import category_id, shape_seed
-from accel_train.recipes.triplane.surfaces import check_resolution, surface_scores
+from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.recipes.triplane.vae import (
     PREVIEW_SHAPES,
     Batch,
@@ -30,9 +33,9 @@ from accel_train.recipes.triplane.vae import (
     draw,
     fingerprint,
     load_vae,
+    mean_scores,
     truth_pictures,
 )
-from accel_train.reporting.previews import Mesh
 
 MAX_SAMPLES = 64
 _LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level
@@ -65,8 +68,10 @@ class TriplaneDiffusion(at.Task):
         sampling_steps: of Heun's method.
         guidance: 1 for none; more leans further towards the conditions.
         sampling_seed: picks another sample of every shape in evaluation.
-        surface_metrics: also evaluate Chamfer distance and F-score.
+        surface_metrics: also evaluate Chamfer distances, F-score and normal consistency.
         mesh_resolution: grid points along each axis for marching cubes. Default: the VAE's.
+        threshold: the probability from which a point counts as occupied, in scores and meshes. Default: the VAE's.
+        threshold_sweep: more thresholds at which to evaluate the IoU, to find the best.
 
     Example:
         >>> import torch
@@ -97,6 +102,8 @@ class TriplaneDiffusion(at.Task):
         sampling_seed: int = 0,
         surface_metrics: bool = False,
         mesh_resolution: int | None = None,
+        threshold: float | None = None,
+        threshold_sweep: Sequence[float] = (),
     ) -> None:
         super().__init__()
         sizes = {"each of widths": min(widths, default=0), "partial_points": partial_points, "image_size": image_size}
@@ -119,6 +126,7 @@ class TriplaneDiffusion(at.Task):
             self.vae = load_vae(Path(vae).expanduser())
             self.init_args["vae"] = {"init_args": self.vae.init_args, "fingerprint": fingerprint(self.vae)}
         self._batch_checked = False
+        self.thresholds = Thresholds(self.vae.thresholds.threshold if threshold is None else threshold, threshold_sweep)
 
         size = self.vae.diffusion_resolution
         if size % 2 ** (len(widths) - 1):
@@ -247,21 +255,23 @@ class TriplaneDiffusion(at.Task):
         self._check_batch(batch)
         seeds = _shape_seeds(batch)
         triplanes = self.sample(batch, self._noise(seeds, "sample"))
-        rows = self.vae.scores(triplanes, batch)
+        rows = self.vae.scores(triplanes, batch, self.thresholds)
         rows["iou_vae"] = self.vae.scores(self.vae.encode(batch["surface"])[0], batch)["iou"]
         rows["loss"] = self._held_out_loss(batch, seeds)
         if self.surface_metrics:
-            scores = []
-            for triplane, truth in zip(triplanes, batch.get("truth", batch["surface"]), strict=True):
-                mesh = self.vae.mesh(triplane, self.mesh_resolution)
-                scores.append(surface_scores(mesh, truth.cpu().numpy(), np.random.default_rng(0)))
-            rows["chamfer"], rows["f_score"] = torch.tensor(scores, device=triplanes.device).unbind(1)
+            rows |= surface_rows(map(self._mesh, triplanes), batch)
         return rows
+
+    def summarize(self, rows: Batch) -> dict[str, float]:
+        return mean_scores(rows, self.thresholds)
+
+    def _mesh(self, triplane: Tensor, resolution: int | None = None) -> Mesh:
+        return self.vae.mesh(triplane, resolution or self.mesh_resolution, self.thresholds.threshold)
 
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}
         triplanes = self.sample(batch, self._noise(_shape_seeds(batch), "sample"))
-        meshes = [self.vae.mesh(triplane, self.mesh_resolution) for triplane in triplanes]
+        meshes = [self._mesh(triplane) for triplane in triplanes]
         scans = [render(points.cpu().numpy(), SCAN) for points in batch["par_points"]]
         rows = [scans, [render(mesh, PREDICTION) for mesh in meshes], truth_pictures(batch)]
         return {"completions": sheet(rows), "completion": meshes[0]}
@@ -309,7 +319,7 @@ class TriplaneDiffusion(at.Task):
             }
             batch = {key: value.to(device) for key, value in batch.items()}
             triplanes = (self.sample(batch, one[None], steps=steps, guidance=guidance)[0] for one in noise)
-            meshes = [self.vae.mesh(triplane, resolution or self.mesh_resolution) for triplane in triplanes]
+            meshes = [self._mesh(triplane, resolution) for triplane in triplanes]
             write_outputs(outputs, scan, SCAN, meshes, frame)
         return [path for _, outputs in jobs for path in outputs]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError
-from accel_train.reporting.previews import Mesh
+from accel_train.mesh import Mesh, sample_cloud
 
 BOUND = 1.1  # queries fill the cube ±BOUND
 NEAR_SPREADS = (0.015, 0.06)  # standard deviations of the near queries' distance from the surface
@@ -23,17 +23,9 @@ def frame_of(points: np.ndarray, name: Path | str) -> tuple[np.ndarray, float]:
     return (low + high) / 2, scale
 
 
-def area_vectors(mesh: Mesh) -> np.ndarray:
-    """Each face's normal times its area, [F, 3]."""
-    a, b, c = mesh.vertices[mesh.faces.T]
-    return np.cross(b - a, c - a) / 2
-
-
 def sample_surface(mesh: Mesh, count: int, rng: np.random.Generator) -> np.ndarray:
     """Points [count, 3] in float32, uniform over the surface."""
-    areas = np.cumsum(np.linalg.norm(area_vectors(mesh), axis=1))
-    faces = mesh.faces[np.searchsorted(areas, rng.random(count) * areas[-1])]
-    return np.einsum("nc,ncx->nx", rng.dirichlet(np.ones(3), count), mesh.vertices[faces]).astype(np.float32)
+    return sample_cloud(mesh, count, rng).points.astype(np.float32)
 
 
 def near_queries(surface: np.ndarray, rng: np.random.Generator) -> np.ndarray:

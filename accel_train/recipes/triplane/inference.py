@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError
+from accel_train.mesh import Mesh
 from accel_train.recipes.io.folders import files_under, output_stems, spare_inputs
 from accel_train.recipes.io.meshes import is_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.render import PREDICTION, render
-from accel_train.reporting.previews import Mesh, write_obj, write_png
+from accel_train.reporting.previews import write_obj, write_png
 from accel_train.runtime.console import warn
 
 

@@ -14,18 +14,18 @@ import numpy as np
 from tqdm import tqdm
 
 from accel_train.errors import InputError
+from accel_train.mesh import Mesh, sample_cloud
 from accel_train.recipes.io.files import cache_folder, reading, writing
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
 from accel_train.recipes.triplane.repair import repair, winding_numbers
-from accel_train.reporting.previews import Mesh
 from accel_train.runtime.console import warn
 
 MIN_FILL = 0.001
 MIN_CONFIDENCE = 0.9
 MAX_POINTS = 10_000_000
-_CACHE_VERSION = 1  # raise it when the labels of a given mesh change
+_CACHE_VERSION = 2  # raise it when the file of a given mesh changes
 
 
 class Prepared(NamedTuple):
@@ -94,12 +94,12 @@ def _label(source: Path, target: Path, points: int, seed: int) -> Report:
         reason = f"{source} is too thin: it fills {inside.mean():.3%} of its cube, and the least is {MIN_FILL:.1%}"
         return report._replace(status="too_thin", reason=reason)
 
-    surface = sample_surface(mesh, points, rng)
+    surface, normals = (array.astype(np.float32) for array in sample_cloud(mesh, points, rng))
     near = near_queries(sample_surface(mesh, points, rng), rng)
     near_label = np.abs(winding_numbers(mesh, near)) > 0.5
     with writing(target) as file:
         queries = {"vol_points": volume, "vol_label": inside, "near_points": near, "near_label": near_label}
-        np.savez(file, **queries, surface_points=surface, loc=loc, scale=scale)
+        np.savez(file, **queries, surface_points=surface, surface_normals=normals, loc=loc, scale=scale)
     if confidence < MIN_CONFIDENCE:
         reason = f"{source} is doubtful: it is so open that only {confidence:.1%} of its inside is sure"
         return report._replace(status="doubtful", reason=reason)

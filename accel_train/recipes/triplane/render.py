@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train.errors import require
-from accel_train.recipes.triplane.geometry import area_vectors
-from accel_train.reporting.previews import Mesh
+from accel_train.mesh import Mesh, area_vectors
 
 pcu = require("point_cloud_utils", "triplane")
 spatial = require("scipy.spatial", "triplane")

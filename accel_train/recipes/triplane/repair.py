@@ -3,8 +3,7 @@
 import numpy as np
 
 from accel_train.errors import require
-from accel_train.recipes.triplane.geometry import area_vectors
-from accel_train.reporting.previews import Mesh
+from accel_train.mesh import Mesh, area_vectors
 
 pcu = require("point_cloud_utils", "triplane")
 sparse = require("scipy.sparse", "triplane")

@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     near_labels: np.ndarray
     surface: np.ndarray
     category: str
+    normals: np.ndarray = np.empty((0, 3), np.float32)  # at the surface points, where they are known
 
 
 def shape_seed(labels: np.ndarray) -> int:
@@ -58,6 +59,7 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
         turn: in training, swap and mirror the axes.
         latents_from: a VAE's run. Samples then carry their latents, which are encoded once and cached.
         latent_copies: with cached latents, how many augmented copies each shape has.
+        category_names: give each sample its `category` as a string, by which scores can be grouped.
     """
 
     _: KW_ONLY
@@ -72,6 +74,7 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
     turn: bool = False
     latents_from: Path | None = None
     latent_copies: int = 8
+    category_names: bool = False
     query_count: int = field(init=False, repr=False)
     _vae: TriplaneVAE | None = field(init=False, repr=False, default=None)
     _vae_fingerprint: str = field(init=False, repr=False, default="")
@@ -103,7 +106,7 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
     def _views(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return {}
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         shape = self._shape(index)
         rng = self._generator(shape)
         count = self.query_count if self.training else min(self.query_count, len(shape.points))
@@ -120,7 +123,9 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
             "surface": pick(shape.surface, self.surface_points, fixed),
         }
         if not self.training:
-            clouds["truth"] = pick(shape.surface, min(self.truth_points, len(shape.surface)), rng)
+            truth = choose(len(shape.surface), min(self.truth_points, len(shape.surface)), rng)
+            clouds["truth"] = shape.surface[truth]
+            clouds["truth_normals"] = shape.normals[truth] if len(shape.normals) else shape.normals
         if self.partial_points and self.wrong_scans:
             other = (index + 1) % len(self)
             clouds["par_points"] = self._scan(other, self._shape(other))
@@ -138,7 +143,8 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
             sample["vae_id"] = np.array(int(self._vae_fingerprint, 16), np.int64)
         sample |= {"labels": shape.labels[volume], "near_labels": shape.near_labels[near]}
         sample["category_id"] = np.array(category_id(shape.category), np.int64)
-        return {key: torch.as_tensor(value) for key, value in sample.items()}
+        names = {"category": shape.category} if self.category_names else {}
+        return {key: torch.as_tensor(value) for key, value in sample.items()} | names
 
     def _generator(self, shape: Shape, purpose: int = 0) -> np.random.Generator:
         seed = int(torch.randint(2**62, ())) if self.training else shape_seed(shape.labels)
@@ -171,7 +177,7 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
         return read_npy(path).astype(np.float32)
 
     @staticmethod
-    def collate(samples: list[dict[str, Tensor]]) -> dict[str, Tensor | list[Tensor]]:
+    def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         """Stacked tensors. Where shapes differ in their number of points, a list: padding would change the scores."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-        return {key: default_collate(c) if len({x.shape for x in c}) == 1 else c for key, c in columns.items()}
+        return {key: default_collate(c) if len(set(map(np.shape, c))) == 1 else c for key, c in columns.items()}

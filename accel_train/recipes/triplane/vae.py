@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 import accel_train as at
 from accel_train.errors import InputError
-from accel_train.evaluation.occupancy import score_shapes
+from accel_train.evaluation.extraction import check_resolution
+from accel_train.evaluation.overlap import Thresholds, score_shapes
+from accel_train.mesh import Mesh
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
-from accel_train.recipes.triplane.geometry import frame_of, pick, sample_surface
+from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.label import prepare_mesh
 from accel_train.recipes.triplane.networks import Decoder, PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import UNet, resize, stack
 from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
-from accel_train.recipes.triplane.surfaces import check_resolution, extract_mesh
-from accel_train.reporting.previews import Mesh
+from accel_train.recipes.triplane.surfaces import surface_rows
 
 Batch = Mapping[str, Any]
 PREVIEW_SHAPES = 6
@@ -62,6 +63,9 @@ class TriplaneVAE(at.Task):
         kl_weight: of the KL term, which is a mean over the latent's values.
         halve_probability: how often a training latent is resized to R/2 and back, where diffusion works.
         mesh_resolution: grid points along each axis for marching cubes.
+        threshold: the probability from which a point counts as occupied, in scores and meshes.
+        threshold_sweep: more thresholds at which to evaluate the IoU, to find the best.
+        surface_metrics: also evaluate Chamfer distances, F-score and normal consistency.
 
     Example:
         >>> import torch
@@ -89,6 +93,9 @@ class TriplaneVAE(at.Task):
         kl_weight: float = 0.025,
         halve_probability: float = 0.5,
         mesh_resolution: int = 257,
+        threshold: float = 0.5,
+        threshold_sweep: Sequence[float] = (),
+        surface_metrics: bool = False,
     ) -> None:
         super().__init__()
         sizes = {"channels": channels, "resolution": resolution, "width": width, "blocks": blocks}
@@ -101,7 +108,8 @@ class TriplaneVAE(at.Task):
             raise InputError(f"resolution must be a multiple of {multiple} at this unet_depth, not {resolution}")
         self.channels, self.resolution, self.surface_points = channels, resolution, surface_points
         self.near_weight, self.kl_weight, self.halve_probability = near_weight, kl_weight, halve_probability
-        self.mesh_resolution = mesh_resolution
+        self.mesh_resolution, self.surface_metrics = mesh_resolution, surface_metrics
+        self.thresholds = Thresholds(threshold, threshold_sweep)
         self.diffusion_resolution = resolution // 2 if halve_probability else resolution
 
         self.encoder = nn.Sequential(
@@ -136,16 +144,17 @@ class TriplaneVAE(at.Task):
         return self.decoder.features(resize(triplanes, self.resolution))
 
     @torch.no_grad()
-    def mesh(self, triplane: Tensor, resolution: int | None = None) -> Mesh:
+    def mesh(self, triplane: Tensor, resolution: int | None = None, threshold: float | None = None) -> Mesh:
         """The surface of one triplane [C, 3R, R], in the frame where shapes span [-1, 1]."""
         features = self._features(triplane[None])
         resolution = resolution or self.mesh_resolution
-        return extract_mesh(lambda points: self.decoder.logits(features, points[None]), resolution, features.device)
+        threshold = self.thresholds.threshold if threshold is None else threshold
+        return at.extract_mesh(self.decoder.logits, features, resolution=resolution, bound=BOUND, threshold=threshold)
 
-    def scores(self, triplanes: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def scores(self, triplanes: Tensor, batch: Batch, thresholds: Thresholds | None = None) -> dict[str, Tensor]:
         """Each shape's `iou` and `accuracy` on the batch's queries, and `iou_baseline`, that of a full cube."""
         shapes = zip(self._features(triplanes).split(3), batch["points"], batch["labels"], strict=True)
-        scores = score_shapes(self.decoder.logits, shapes)
+        scores = score_shapes(self.decoder.logits, shapes, thresholds or self.thresholds)
         return scores | {"iou_baseline": torch.stack([labels.float().mean() for labels in batch["labels"]])}
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
@@ -181,7 +190,13 @@ class TriplaneVAE(at.Task):
         points, labels = (torch.stack([rows[few % len(rows)] for rows in batch[key]]) for key in ("points", "labels"))
         logits = self.decode(mean, torch.cat([points, batch["near_points"]], 1)).float()
         loss = self._loss_rows({"logits": logits, "mean": mean, "logvar": logvar}, labels, batch)["loss"]
-        return self.scores(mean, batch) | {"loss": loss}
+        rows = self.scores(mean, batch) | {"loss": loss}
+        if self.surface_metrics:
+            rows |= surface_rows(map(self.mesh, mean), batch)
+        return rows
+
+    def summarize(self, rows: Batch) -> dict[str, float]:
+        return mean_scores(rows, self.thresholds)
 
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         meshes = [self.mesh(mean) for mean in self.encode(batch["surface"][:PREVIEW_SHAPES])[0]]
@@ -212,6 +227,12 @@ class TriplaneVAE(at.Task):
             mean, _ = self.encode(torch.from_numpy(surface[None]).float().to(self.posterior.weight.device))
             write_outputs(outputs, truth, TRUTH, [self.mesh(mean[0], resolution)], (loc, scale))
         return [path for _, outputs in jobs for path in outputs]
+
+
+def mean_scores(rows: Batch, thresholds: Thresholds) -> dict[str, float]:
+    """The mean of each column of numbers, and the best threshold of a sweep."""
+    means = {key: values.double().mean().item() for key, values in rows.items() if isinstance(values, Tensor)}
+    return means | thresholds.best(means)
 
 
 def truth_pictures(batch: Batch) -> list[Tensor]:
