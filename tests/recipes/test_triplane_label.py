@@ -19,8 +19,8 @@ from recipes.triplane_files import (
 
 from accel_train import InputError
 from accel_train.cli import main
+from accel_train.mesh import area_vectors
 from accel_train.recipes.io.meshes import read_geometry
-from accel_train.recipes.triplane.geometry import area_vectors
 from accel_train.recipes.triplane.label import label_folder
 
 HALF, CENTRE = np.array([2, 1, 0.5]), np.array([10, -20, 30])
