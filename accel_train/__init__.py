@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from accel_train.evaluation.extraction import extract_mesh
     from accel_train.evaluation.occupancy import evaluate_occupancy
     from accel_train.evaluation.overlap import occupancy_scores
+    from accel_train.evaluation.standalone import evaluate, predict
     from accel_train.evaluation.surfaces import surface_scores
     from accel_train.mean import Mean
     from accel_train.mesh import Mesh
@@ -53,6 +54,7 @@ __all__ = [
     "Weighted",
     "apply_schedules",
     "ema_update",
+    "evaluate",
     "evaluate_occupancy",
     "extract_mesh",
     "freeze",
@@ -62,6 +64,7 @@ __all__ = [
     "occupancy_scores",
     "parameter_groups",
     "plot_runs",
+    "predict",
     "save_checkpoint",
     "surface_scores",
 ]
@@ -80,6 +83,7 @@ _HOMES = {
     "evaluation.extraction": ["extract_mesh"],
     "evaluation.occupancy": ["evaluate_occupancy"],
     "evaluation.overlap": ["occupancy_scores"],
+    "evaluation.standalone": ["evaluate", "predict"],
     "evaluation.surfaces": ["surface_scores"],
     "mean": ["Mean"],
     "mesh": ["Mesh"],

@@ -254,6 +254,24 @@ def test_log_refuses_what_would_spoil_the_record(given, message):
             running.log(given)
 
 
+def test_a_batch_of_pictures_becomes_a_grid():
+    from PIL import Image
+
+    pictures = torch.randint(255, (5, 3, 6, 7), dtype=torch.uint8)
+    task = Regression()
+    task.preview = lambda batch: {
+        "batch": pictures,
+        "last": pictures.movedim(1, 3),
+        "list": [*pictures],
+        "grey": pictures[:, 0],
+    }
+    fit(task, None, Points(3), steps=1)
+    grids = {path.stem[14:]: np.array(Image.open(path)) for path in Path("run/previews").iterdir()}
+    assert grids["batch"].shape == (13, 23, 3) and (grids["batch"][7:, 8:15] == pictures[4].movedim(0, 2).numpy()).all()
+    assert (grids["batch"] == grids["last"]).all() and (grids["batch"] == grids["list"]).all()
+    assert (grids["grey"] == grids["batch"][..., 0]).all()
+
+
 def test_a_config_from_a_file():
     Path("mine.yaml").write_text("epochs: 2\nlr: {class_path: Cosine, init_args: {start: 1e-2}}\n")
     config = at.TrainConfig.from_file(Path("mine.yaml"), steps=5, seed=3)

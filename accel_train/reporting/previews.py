@@ -1,5 +1,6 @@
 """Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ, with no imaging library."""
 
+import math
 import struct
 import zlib
 from pathlib import Path
@@ -10,17 +11,43 @@ import numpy as np
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, as_array
 
+MAX_GRID_PICTURES = 64
+_CHANNELS = (1, 3, 4)
 
-def as_pixels(picture: Any) -> np.ndarray:
-    """uint8 [H, W, 1 | 3 | 4] from [H, W], [H, W, C] or [C, H, W]; integers span 0 to 255, and floats 0 to 1."""
+
+def as_pixels(preview: Any) -> np.ndarray:
+    """uint8 [H, W, 1 | 3 | 4] from one picture, or from a batch or list of them, which becomes a grid."""
+    if isinstance(preview, list | tuple) and preview and all(getattr(each, "ndim", 0) >= 2 for each in preview):
+        return _grid(preview)
+    pixels = as_array(preview)
+    is_grey_batch = pixels.ndim == 3 and pixels.shape[0] not in _CHANNELS and pixels.shape[-1] not in _CHANNELS
+    return _grid(pixels) if (pixels.ndim == 4 or is_grey_batch) and pixels.size else _one_picture(pixels)
+
+
+def _grid(batch: Any) -> np.ndarray:
+    """About as many rows as columns, with a white line between the pictures."""
+    pictures = list(map(_one_picture, batch[:MAX_GRID_PICTURES]))
+    height, width, channels = np.max([picture.shape for picture in pictures], axis=0)
+    columns = math.ceil(math.sqrt(len(pictures)))
+    rows = math.ceil(len(pictures) / columns)
+    grid = np.full((rows * (height + 1) - 1, columns * (width + 1) - 1, channels), 255, np.uint8)
+    for number, picture in enumerate(pictures):
+        top, left = number // columns * (height + 1), number % columns * (width + 1)
+        cell = grid[top : top + picture.shape[0], left : left + picture.shape[1]]
+        cell[..., : max(picture.shape[2], 3)] = picture
+    return grid
+
+
+def _one_picture(picture: Any) -> np.ndarray:
+    """From [H, W], [H, W, C] or [C, H, W]. Integers span 0 to 255, and floats 0 to 1."""
     pixels = as_array(picture)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    if pixels.ndim == 3 and pixels.shape[-1] not in (1, 3, 4):
+    if pixels.ndim == 3 and pixels.shape[-1] not in _CHANNELS:
         pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
+    if pixels.ndim != 3 or pixels.shape[-1] not in _CHANNELS or not pixels.size:
         raise InputError(
-            f"a preview must be a Mesh or one picture with 1, 3 or 4 channels, not {as_array(picture).shape}"
+            f"a preview must be a Mesh, or pictures with 1, 3 or 4 channels, not {as_array(picture).shape}"
         )
     if pixels.dtype.kind in "fb":
         pixels = np.nan_to_num(pixels.astype(np.float32)).clip(0, 1) * 255 + 0.5

@@ -164,7 +164,8 @@ class TriplaneVAE(at.Task):
             halved = torch.rand(len(latent), 1, 1, 1, device=latent.device) < self.halve_probability
             latent = torch.where(halved, resize(resize(latent, self.resolution // 2), self.resolution), latent)
         if not isinstance(batch["points"], Tensor):
-            raise InputError("train_data must have `training: true`, so that every sample has as many queries")
+            remedy = "train_data must have `training: true`" if self.training else "use an eval_batch_size of 1"
+            raise InputError(f"the shapes of a batch have different numbers of queries: {remedy}")
         logits = self.decode(latent, torch.cat([batch["points"], batch["near_points"]], 1))
         return {"logits": logits, "mean": mean, "logvar": logvar}
 
