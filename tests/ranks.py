@@ -65,8 +65,8 @@ class Job:
             assert time.monotonic() < deadline and any(p.is_alive() for p in self.processes), self.output
             time.sleep(0.005)
 
-    def exit_codes(self):
-        deadline = time.monotonic() + 180
+    def exit_codes(self, timeout_s=180):
+        deadline = time.monotonic() + timeout_s
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
         hung = [process for process in self.processes if process.is_alive()]
@@ -75,8 +75,8 @@ class Job:
         assert not hung, f"the job hung:\n{self.output}"
         return [process.exitcode for process in self.processes]
 
-    def results(self):
-        assert not any(self.exit_codes()), self.output
+    def results(self, timeout_s=180):
+        assert not any(self.exit_codes(timeout_s)), self.output
         return [torch.load(stem.with_suffix(".pt"), weights_only=False) for stem in self.stems]
 
 

@@ -63,10 +63,10 @@ def test_outputs_are_joined_in_dataset_order_in_memory_and_in_files(count):
     parts, notes = list(map(load_file, files)), [json.loads(f.with_suffix(".json").read_text()) for f in files]
     torch.testing.assert_close(torch.cat([part["y"] for part in parts]), expected["y"])
     assert_identical(torch.cat([part["pyramid.2"] for part in parts]), expected["pyramid"][2])
-    assert_identical(parts[1]["boxes.7.corners"], expected["boxes"][7]["corners"])
+    assert_identical(parts[1]["boxes.9.corners"], expected["boxes"][9]["corners"])
     assert [index for note in notes for index in note["samples"]] == list(range(10))
     assert [name for note in notes for name in note["outputs"]["names"]] == expected["names"]
-    assert notes[1]["outputs"]["boxes.7.label"] == "#7"
+    assert notes[1]["outputs"]["boxes.9.label"] == "#9"
 
 
 def test_tuples_keep_their_type_and_rows_of_other_shapes_become_a_list():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,15 @@ from accel_train.runtime.sharding import local
 from accel_train.training.state import RunState
 
 BATCH, PREDICT, LOSS = "batch", "predict", "loss"
+FORWARD, BACKWARD = "forward", "backward"
+
+
+class Harm(enum.IntEnum):
+    """An infinity may be no more than a mask."""
+
+    NONE = 0
+    INFINITY = 1
+    NAN = 2
 
 
 @dataclass(frozen=True)
@@ -32,21 +42,47 @@ class Sighting:
 
     place: str
     direction: str | None
+    harm: Harm
+    harm_before: Harm  # of what the place was given
     micro_batch: tuple[int, ...]
     samples: tuple[int, ...]
 
 
 def in_batch(micro_batch: MicroBatch) -> Sighting | None:
-    return _sighting(BATCH, None, micro_batch.data, micro_batch.draw)
+    return _sighting(BATCH, None, _tensors(micro_batch.data), Harm.NONE, micro_batch.draw)
+
+
+def cause_among(sightings: list[Sighting], failed: Set[int]) -> Sighting | None:
+    """`failed` holds the samples of the micro-batches whose loss was non-finite. Without any, a gradient was."""
+    if failed:
+        forward = [each for each in sightings if each.direction == FORWARD and failed >= set(each.micro_batch)]
+        cause = _cause_in_one_pass([each for each in forward if each.micro_batch == forward[0].micro_batch])
+    else:
+        cause = next((each for each in sightings if each.direction == BACKWARD), None)
+    if cause is None or cause.place not in (PREDICT, LOSS):
+        return cause
+    # The Task's own code has most likely passed on what the batch held.
+    return next((each for each in sightings if (each.place, each.micro_batch) == (BATCH, cause.micro_batch)), cause)
+
+
+def _cause_in_one_pass(sightings: list[Sighting]) -> Sighting | None:
+    """The first NaN, unless it was made from an infinity. Then, and without a NaN, the latest infinity."""
+    infinity = None
+    for sighting in sightings:
+        if sighting.harm is Harm.NAN:
+            return infinity if infinity and sighting.harm_before is Harm.INFINITY else sighting
+        infinity = sighting
+    return infinity
 
 
 class Lookout:
-    """Notes each value that becomes non-finite in a module that was given finite ones, in the order of time."""
+    """Notes each place that makes its values worse than it got them, in the order of time."""
 
     def __init__(self, state: RunState) -> None:
         self.sightings: list[Sighting] = []
         self._state = state
         self._inside: list[str] = []  # the calls that are running, outermost first
+        self._pass_start = 0  # how many sightings there were when `predict` was last called
         self._claimed: set[Node] = set()  # the nodes of the graph whose place is known
 
     @contextlib.contextmanager
@@ -74,42 +110,47 @@ class Lookout:
                 vars(owner)[method] = own
 
     def _call(self, place: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._inside and self._inside[-1] != place:
-            self._claim(self._inside[-1], (args, kwargs))
-        # The loss is given the batch, in which a NaN may stand for a missing label.
-        given = _tensors(args[:1] if place == LOSS else () if place == PREDICT else (args, kwargs))
-        was_sound = not any(tensor.isnan().any() for tensor in given)
-        if not was_sound and self._inside:
-            self._note(self._inside[-1], "forward", given)
-        had_infinities = any(tensor.isinf().any() for tensor in given)
+        if self._inside:
+            given = _tensors((args, kwargs))
+            self._claim(self._inside[-1], given)
+            self._note_if_new(self._inside[-1], given, Harm.NONE, since=self._pass_start)
+        elif place == PREDICT:  # the batch is looked at apart, as a NaN in it may stand for a missing label
+            given, self._pass_start = [], len(self.sightings)
+            self._claimed.clear()
+        else:
+            given = _tensors(args[:1])
+        harm_before, since = _harm(given), len(self.sightings)
         self._inside.append(place)
         try:
             result = function(*args, **kwargs)
         finally:
             self._inside.pop()
-        if was_sound and not had_infinities:
-            self._note(place, "forward", result)
-        elif was_sound:
-            self._note(self._inside[-1] if self._inside else PREDICT, "forward", result)
-        self._claim(place, result)
+        self._note_if_new(place, _tensors(result), harm_before, since)
+        self._claim(place, _tensors(result))
         return result
 
-    def _claim(self, place: str, value: object) -> None:
+    def _note_if_new(self, place: str, tensors: list[Tensor], harm_before: Harm, since: int) -> None:
+        """Unless it came in like that, or a sighting from position `since` on explains it."""
+        sighting = _sighting(place, FORWARD, tensors, harm_before, self._draw())
+        if sighting and sighting.harm > max([harm_before, *(each.harm for each in self.sightings[since:])]):
+            self.sightings.append(sighting)
+
+    def _claim(self, place: str, tensors: list[Tensor]) -> None:
         """The nodes that lead to these tensors, and that no module inside has made, are this place's."""
         draw = self._draw()
-        pending = [tensor.grad_fn for tensor in _tensors(value)]
+
+        def look(gradients: object, _: object) -> None:
+            if sighting := _sighting(place, BACKWARD, _tensors(gradients), Harm.NONE, draw):
+                self.sightings.append(sighting)
+
+        pending = [tensor.grad_fn for tensor in tensors]
         while pending:
             node = pending.pop()
-            if node is None or node in self._claimed:
+            if node is None or node in self._claimed or hasattr(node, "variable"):  # a parameter's outlives the step
                 continue
             self._claimed.add(node)
-            node.register_hook(lambda grads, _: self._note(place, "backward", grads, draw))
+            node.register_hook(look)
             pending += [following for following, _ in node.next_functions]
-
-    def _note(self, place: str, direction: str, value: object, draw: Draw | None = None) -> None:
-        draw = draw or self._draw()
-        if draw is not None and (sighting := _sighting(place, direction, value, draw)):
-            self.sightings.append(sighting)
 
     def _draw(self) -> Draw | None:
         name = getattr(self._state.task, "phase", None)
@@ -122,13 +163,22 @@ def _tensors(value: object) -> list[Tensor]:
     return [tensor for tensor in every if tensor.is_floating_point() and tensor.layout == torch.strided]
 
 
-def _sighting(place: str, direction: str | None, value: object, draw: Draw) -> Sighting | None:
-    with torch.no_grad():
-        flags = [flag for tensor in _tensors(value) if (flag := ~local(tensor).isfinite()).any()]
-    if not flags or draw.is_padding:
+def _harm(tensors: list[Tensor]) -> Harm:
+    values = [local(tensor.detach()) for tensor in tensors]
+    if any(tensor.isnan().any() for tensor in values):
+        return Harm.NAN
+    return Harm.INFINITY if any(tensor.isinf().any() for tensor in values) else Harm.NONE
+
+
+def _sighting(
+    place: str, direction: str | None, tensors: list[Tensor], harm_before: Harm, draw: Draw | None
+) -> Sighting | None:
+    if draw is None or draw.is_padding or (harm := _harm(tensors)) is Harm.NONE:
         return None
     indices, rows = tuple(draw.indices), set()
-    for flag in flags:
-        if flag.shape[:1] == (len(indices),):
-            rows.update(flag.reshape(len(indices), -1).any(1).nonzero()[:, 0].tolist())
-    return Sighting(place, direction, indices, tuple(indices[row] for row in sorted(rows)) or indices)
+    for tensor in tensors:
+        flags = local(tensor.detach()).isnan() if harm is Harm.NAN else local(tensor.detach()).isinf()
+        if flags.shape[:1] == (len(indices),):
+            rows.update(flags.reshape(len(indices), -1).any(1).nonzero()[:, 0].tolist())
+    samples = tuple(indices[row] for row in sorted(rows)) or indices
+    return Sighting(place, direction, harm, harm_before, indices, samples)

@@ -18,7 +18,7 @@ from accel_train.errors import InputError, abridged
 from accel_train.evaluation.outputs import write_outputs
 from accel_train.evaluation.passes import Result
 from accel_train.mean import Sums
-from accel_train.retracing.nonfinite import Lookout, Sighting, in_batch
+from accel_train.retracing.nonfinite import Lookout, Sighting, cause_among, in_batch
 from accel_train.retracing.past import NO_LIMIT, ROUNDING, Retracer, checkpoint_before
 from accel_train.retracing.stepping import Template, stepping
 from accel_train.runtime.compiling import is_compiled, uncompiled
@@ -180,16 +180,9 @@ class _Observer:
         )
 
     def _first_sighting(self, by_phase: dict[str, list[MicroBatchReading[float]]]) -> Sighting | None:
-        """A NaN that a mask takes out, or an infinity in one, is no cause. So start from the losses that failed."""
         readings = [reading for each in by_phase.values() for reading in each if len(reading.samples)]
         failed = {i for each in readings if not math.isfinite(_means([each])["loss"]) for i in each.samples.tolist()}
-        if not failed:
-            backward = [each for each in self._sightings if each.direction == "backward"]
-            # A NaN in the batch that is masked out of the loss still comes back in the gradient.
-            blamed = {each.micro_batch for each in backward[:1]}
-            in_data = [each for each in self._sightings if each.direction is None and each.micro_batch in blamed]
-            return next(iter(in_data + backward), None)
-        return next((each for each in self._sightings if failed.issuperset(each.micro_batch)), None)
+        return cause_among(self._sightings, failed)
 
     def _names(self, indices: list[int]) -> list[Name]:
         return [sample_name(self._state.job.train_data, index) or index for index in indices]

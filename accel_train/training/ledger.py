@@ -157,9 +157,10 @@ class Ledger:
             return
         account.last_straw = (
             f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
-            "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps. "
-            + self._how_to_replay(step - in_a_row + 1)
+            "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps."
         )
+        if step > 1:  # or else no run has been written
+            account.last_straw += f" {self._how_to_replay(step - in_a_row + 1)}"
 
     def _how_to_replay(self, step: int) -> str:
         command = f"accel-train replay {shlex.quote(str(self._job.config.run_dir))} --step {step}"
