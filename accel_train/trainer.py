@@ -14,7 +14,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.opening import folder_to_read, folder_to_write
 from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
 from accel_train.errors import InputError, require
@@ -29,6 +29,7 @@ from accel_train.retracing.stepping import Template
 from accel_train.runtime.compiling import compile_backend
 from accel_train.runtime.console import in_notebook
 from accel_train.runtime.processes import Processes
+from accel_train.runtime.stores import is_url
 from accel_train.task import Task
 from accel_train.training.job import Job
 from accel_train.training.recovery import restore_or_start
@@ -91,6 +92,7 @@ class Trainer:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
         compile_backend(config.compile, self._processes)
         self.run_dir = self._processes.on_main(lambda: _choose_folder(config.run_dir, task))
+        self._folder = folder_to_write(self.run_dir)
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
         self._further_arguments: dict[str, Any] = {
             "val_data": val_data,
@@ -106,7 +108,7 @@ class Trainer:
         """Train to the end, or to `stop_after`."""
         for _ in self.steps():
             pass
-        return Run(self.run_dir)
+        return Run._in(self._folder if self._processes.is_main else folder_to_read(self.run_dir))
 
     def steps(self) -> Iterator[int]:
         """Train, yielding the number of finished steps after each. Leaving the loop early saves the run."""
@@ -129,7 +131,9 @@ class Trainer:
         elif self._state is None or self._state.saved_step is None:
             raise InputError("log() needs a step to add its numbers to. Call it within steps(), or after fit().")
         elif self._processes.is_main:
-            history.append(RunFolder(self.run_dir).metrics_file, {"step": self._state.step, **numbers})
+            with self._folder.claim():
+                history.append(self._folder.metrics_file, {"step": self._state.step, **numbers})
+                self._folder.flush()
 
     def check(self) -> Findings:
         """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
@@ -165,7 +169,8 @@ class Trainer:
             self._session = None
 
     def _job(self) -> Job:
-        config, folder = dataclasses.replace(self.config, run_dir=self.run_dir), RunFolder(self.run_dir)
+        folder = self._folder if self._folder.location == self.run_dir else folder_to_write(self.run_dir)
+        config = dataclasses.replace(self.config, run_dir=folder.shown)  # which leaves a URL's secrets out
         return Job(self.task, self._train_data, self._val_sets, config, self._processes, folder, self._collate)
 
     def _loop(self) -> _Steps:
@@ -226,10 +231,13 @@ def _check_config(config: TrainConfig, val_sets: dict[str, IndexedDataset]) -> N
         require("tensorboard", "tensorboard")
 
 
-def _choose_folder(run_dir: Path | str | None, task: Task) -> Path:
+def _choose_folder(run_dir: Path | str | None, task: Task) -> Path | str:
     """The config's folder, or a fresh one under runs/. Each trial of a W&B sweep gets one of its own."""
-    stem = Path(run_dir or Path("runs", type(task).__name__.lower())).absolute()
     sweep, trial = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    if is_url(run_dir):
+        url = run_dir.rstrip("/")
+        return f"{url}-{sweep}/{trial}" if sweep and trial and not url.endswith(f"/{trial}") else url
+    stem = Path(run_dir or Path("runs", type(task).__name__.lower())).absolute()
     if sweep and trial:
         return stem if stem.name == trial else stem.with_name(f"{stem.name}-{sweep}") / trial
     if run_dir:

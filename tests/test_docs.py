@@ -32,7 +32,7 @@ def run_examples(page):
 def test_a_pages_python_runs_as_one_script(page):
     job = Job(run_examples, page)
     assert job.exit_codes() == [0], job.output
-    assert "warning:" not in job.output
+    assert job.output.count("warning:") == (page.name == "debugging.md")  # which is about a skipped step
 
 
 def test_the_config_walkthrough(monkeypatch):
@@ -43,6 +43,18 @@ def test_the_config_walkthrough(monkeypatch):
     for line in blocks(page, "sh")[0].splitlines():
         assert main(shlex.split(line, comments=True)[1:]) == 0, line
     assert Path("depth.safetensors").exists()
+
+
+def test_the_walk_from_a_nan_to_a_branch(capsys):
+    """Each command prints what the page shows below it."""
+    page = ROOT / "docs/debugging.md"
+    Path("scans.py").write_text(blocks(page, "python")[0])
+    Path("scans.yaml").write_text(blocks(page, "yaml")[0])
+    for command, *shown in (part.splitlines() for part in "".join(blocks(page, "console")).split("$ ")[1:]):
+        assert main(shlex.split(command)[1:]) == 0, command
+        printed = " ".join("".join(capsys.readouterr()).split())
+        assert shown and [line for line in shown if " ".join(line.split()) not in printed] == []
+    assert Path("bad.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("docs/recipes/*.md"))], ids=lambda page: page.name)

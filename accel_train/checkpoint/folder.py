@@ -9,7 +9,7 @@ import gc
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +21,6 @@ from accel_train.checkpoint.format import (
     Vanished,
     folder_name,
     fsync,
-    is_checkpoint,
     step_of,
     verify,
 )
@@ -30,7 +29,7 @@ from accel_train.runtime.console import warn, warn_once
 
 T = TypeVar("T")
 
-_LOCK = ".accel_train.lock"
+LOCK = ".accel_train.lock"
 _HAS_SAVED = ".accel_train.saved"
 _MAX_ATTEMPTS = 100
 _CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
@@ -38,14 +37,45 @@ _held: set[int] = set()
 
 
 class RunFolder:
-    """The paths of a run, and what may be done to them. Building one touches nothing."""
+    """The paths of a run, and what may be done to them. Building one touches nothing.
+
+    `location` opens the run again, and `shown` names it to the user. Both are its path, unless it stands for a URL.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.location: Path | str = self.path
+        self.shown = str(self.path)
         self.checkpoint_dir = self.path / "checkpoints"
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.saved_marker = self.path / _HAS_SAVED  # outside checkpoints/, which may be on another disk
+
+    def __str__(self) -> str:
+        return self.shown
+
+    # What a folder that stands for a URL does besides
+
+    def refresh(self) -> None:
+        """Bring the config and the log up to date, for reading."""
+
+    def fetched(self, checkpoint: Path) -> Path:
+        """One of `checkpoints`, with its files in place."""
+        return checkpoint
+
+    def note_written(self) -> None:
+        """The run has begun to write."""
+
+    def check(self) -> None:
+        """Raise if the run may no longer be written to."""
+
+    def flush(self) -> None:
+        """Wait until all that was written is where the run lives."""
+
+    # The folder itself
+
+    def exists(self) -> bool:
+        return self.path.exists()
 
     def checkpoint(self, step: int) -> Path:
         """Where the checkpoint of this step is, or would be."""
@@ -64,7 +94,7 @@ class RunFolder:
         return sorted(self.checkpoint_dir.glob("damaged-*"))
 
     def is_run(self) -> bool:
-        return (self.path / _LOCK).exists() or any((p / MANIFEST).exists() for p in self.checkpoints().values())
+        return (self.path / LOCK).exists() or any((p / MANIFEST).exists() for p in self.checkpoints().values())
 
     @contextlib.contextmanager
     def claim(self, checkpoints_only: bool = False) -> Iterator[None]:
@@ -82,7 +112,7 @@ class RunFolder:
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise InputError(f"cannot write to {self.path} ({error.strerror}). Choose another run_dir.") from error
         _close_locks_in_forks()
@@ -122,7 +152,7 @@ class RunFolder:
                 os.rename(path, home)
 
     def _remove_traces(self, created: list[Path]) -> None:
-        (self.path / _LOCK).unlink(missing_ok=True)
+        (self.path / LOCK).unlink(missing_ok=True)
         for folder in (self.checkpoint_dir, *created):
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
@@ -132,7 +162,7 @@ class RunFolder:
         listed = self.checkpoints()
         for path in reversed(listed.values()):
             try:
-                return verify(path)
+                return verify(self.fetched(path))
             except Damaged as error:
                 warn(str(error))
         if not listed and self.checkpoints():
@@ -158,7 +188,7 @@ class RunFolder:
             for path in self.checkpoint_dir.glob(f"{kind}step-*"):
                 _delete(path)
 
-    def prune(self, keep: int | None, keep_every: int | None = None, spare: Container[int] = ()) -> None:
+    def prune(self, keep: int | None, keep_every: int | None = None, spare: Collection[int] = ()) -> None:
         """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
         if keep is None:
             return
@@ -180,6 +210,10 @@ class RunFolder:
             _delete(replaced)
         if not self.saved_marker.exists():
             self.saved_marker.touch()
+
+    def adopt(self, finished: Path) -> None:
+        """Become the run that was put together in a folder beside this one, which must be empty."""
+        os.replace(finished, self.path)
 
     def write_text(self, path: Path, text: str) -> None:
         """Replace a small file in one step."""
@@ -220,27 +254,3 @@ def retrying(read: Callable[[], T]) -> T:
         with contextlib.suppress(Vanished):  # the last attempt lets it through
             return read()
     return read()
-
-
-def open_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Contents:
-    """A verified checkpoint: the one at `path`, or the newest whole or best one of the run there. Changes nothing."""
-    return retrying(lambda: _open(path, best))
-
-
-def _open(path: str | os.PathLike[str], best: bool) -> Contents:
-    folder = RunFolder(path)
-    if is_checkpoint(folder.path) and folder.path.is_dir():
-        return verify(folder.path)
-    if not folder.path.exists():
-        raise InputError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
-    newest = folder.newest_whole()
-    if newest is None:
-        raise InputError(f"{path} holds no checkpoint. Give the folder of a run that has saved, or of a checkpoint.")
-    if not best:
-        return newest
-    chosen, checkpoints = newest.manifest.best, folder.checkpoints()
-    if chosen is not None and chosen.step in checkpoints:
-        return newest if chosen.step == newest.manifest.step else verify(checkpoints[chosen.step])
-    if chosen is not None and max(checkpoints, default=0) > newest.manifest.step:
-        raise Vanished(f"the best checkpoint of {path} was replaced while it was being read. Try again.")
-    raise InputError(f"{path} has no best checkpoint. A run keeps one if best_metric is set.")

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import decode
-from accel_train.checkpoint.folder import RunFolder, open_checkpoint
+from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
+from accel_train.checkpoint.opening import folder_to_read, folder_to_write, open_checkpoint
 from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.writer import Writer
@@ -40,7 +41,7 @@ def save_checkpoint(
     Every process must call this. Non-finite weights are refused.
 
     Args:
-        run_dir: the run's folder, which may hold your own files too.
+        run_dir: the run's folder, which may hold your own files too. With a URL, the upload is waited for.
         module: any module, wrapped or not. Put several networks in one `nn.ModuleDict`.
         optimizer: one over the module's parameters, or a dict or list of them. State is stored by parameter name.
         step: the number of finished steps. It must be later than any in the folder.
@@ -55,7 +56,7 @@ def save_checkpoint(
     """
     if step < 0 or (keep is not None and keep < 1):
         raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    folder = RunFolder(run_dir)
+    folder = folder_to_write(run_dir)
     distributed = dist.is_available() and dist.is_initialized()
     writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
     contents = writer.snapshot(collect(module, _by_name(optimizer), step, extra))
@@ -106,8 +107,8 @@ def load_checkpoint(
         >>> at.load_checkpoint("runs/mine", net).extra
         {'epoch': 3}
     """
-    folder = RunFolder(path)
-    if missing_ok and not format.is_checkpoint(folder.path) and not folder.checkpoints() and not folder.set_aside():
+    folder, is_one = folder_to_read(path), format.is_checkpoint(Path(path).expanduser())
+    if missing_ok and not is_one and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, None, None)
     contents = open_checkpoint(path)
     manifest, saved = contents.manifest, contents.manifest.every_optimizer

@@ -20,11 +20,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import RunFolder, open_checkpoint
+from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.left_out import LeftOut
+from accel_train.checkpoint.opening import open_checkpoint
 from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.compat import WRAPPER_SEGMENTS
+from accel_train.runtime.stores import is_url
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -41,10 +43,10 @@ def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, 
     A tensor that a checkpoint of ours has left out is a `LeftOut`.
     """
     path = Path(source).expanduser()
+    if is_url(os.fspath(source)) or (path.is_dir() and (format.is_checkpoint(path) or RunFolder(path).is_run())):
+        contents = open_checkpoint(source)
+        return module_state(contents) | {name: LeftOut(known) for name, known in contents.manifest.left_out.items()}
     if path.is_dir():
-        if format.is_checkpoint(path) or RunFolder(path).is_run():
-            contents = open_checkpoint(path)
-            return module_state(contents) | {name: LeftOut(known) for name, known in contents.manifest.left_out.items()}
         candidates = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
         candidates = candidates or sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))
         if len(candidates) != 1:

@@ -9,8 +9,8 @@ import os
 import torch
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import open_checkpoint
 from accel_train.checkpoint.left_out import differing
+from accel_train.checkpoint.opening import open_checkpoint
 from accel_train.checkpoint.state import restore_module
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import JsonObject, is_opaque

@@ -95,7 +95,11 @@ class Writer:
             work()
 
     def check(self) -> None:
-        """Raise the background write's error, if it has failed."""
+        """Raise the background write's error if it has failed, or the folder's."""
+        self._raise_own_error()
+        self.folder.check()
+
+    def _raise_own_error(self) -> None:
         if self._error is not None:
             error, self._error = self._error, None
             raise error
@@ -107,7 +111,7 @@ class Writer:
 
     def wait(self) -> None:
         self.join()
-        self.check()
+        self._raise_own_error()
 
 
 def _refuse_nonfinite(snapshot: Contents) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.checkpoint import format, legacy
-from accel_train.checkpoint.folder import RunFolder, open_checkpoint, retrying
+from accel_train.checkpoint.folder import RunFolder, retrying
+from accel_train.checkpoint.opening import as_checkpoint, folder_to_read, folder_to_write, open_checkpoint
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import config_from, every_optimizer
@@ -27,15 +28,15 @@ class _Survey(NamedTuple):
     newest: format.Contents | None
 
 
-def _survey(folder: RunFolder) -> _Survey:
-    is_checkpoint = format.is_checkpoint(folder.path) and folder.path.is_dir()
-    checkpoints = [folder.path] if is_checkpoint else list(folder.checkpoints().values())
+def _survey(path: str, folder: RunFolder) -> _Survey:
+    one = as_checkpoint(path)
+    checkpoints = [one] if one else list(folder.checkpoints().values())
     if not checkpoints and not folder.set_aside():
-        checkpoints = [open_checkpoint(folder.path).path]  # which most likely says what is wrong
+        checkpoints = [open_checkpoint(path).path]  # which most likely says what is wrong
     rows, problems, newest = [], [], None
     for checkpoint in checkpoints:
         try:
-            newest = format.verify(checkpoint)
+            newest = format.verify(one or folder.fetched(checkpoint))
         except format.Vanished:
             if checkpoint == checkpoints[-1]:
                 raise
@@ -49,17 +50,18 @@ def _survey(folder: RunFolder) -> _Survey:
 
 
 def inspect(path: str) -> None:
-    folder = RunFolder(path)
-    rows, problems, newest = retrying(lambda: _survey(folder))
+    folder = folder_to_read(path)
+    folder.refresh()
+    rows, problems, newest = retrying(lambda: _survey(path, folder))
     rows += [[aside.name, "set aside", ""] for aside in folder.set_aside()]
     if newest is not None:
-        print(text_table(["path", str(folder.path)], _facts(newest)), end="\n\n")
+        print(text_table(["path", str(folder)], _facts(newest)), end="\n\n")
     print(text_table(["checkpoint", "state", "size"], rows))
     if folder.metrics_file.exists():
         scores = [[key, value] for key, value in Run(path).metrics.items() if key != "step"]
         print("\n" + text_table(["latest", "value"], scores))
     if problems or newest is None:
-        raise format.Damaged("; ".join(problems) or f"{path} has no whole checkpoint")
+        raise format.Damaged("; ".join(problems) or f"{folder} has no whole checkpoint")
 
 
 def _facts(contents: format.Contents) -> list[list[object]]:
@@ -83,11 +85,12 @@ def _facts(contents: format.Contents) -> list[list[object]]:
     return [[key, value] for key, value in facts.items() if value is not None]
 
 
-def _refuse_our_own(path: Path) -> None:
+def _refuse_our_own(old: str) -> None:
     """Only its weights would come over. Naming the file of weights itself asks for just that."""
-    if path.is_dir() and ((path / format.MANIFEST).exists() or RunFolder(path).is_run()):
+    folder = folder_to_read(old)
+    if (folder.path / format.MANIFEST).exists() or (not folder.path.is_file() and folder.is_run()):
         raise InputError(
-            f"{path} is accel_train's own, and needs no converting. To go on from it in a new run, use "
+            f"{folder} is accel_train's own, and needs no converting. To go on from it in a new run, use "
             "`accel-train branch RUN NEW --step N`. To take only its weights, set load_weights."
         )
 
@@ -95,7 +98,7 @@ def _refuse_our_own(path: Path) -> None:
 def convert(old: str, out: str, config: str | None, step: int | None, options: JsonObject) -> None:
     if options and config is None:
         raise InputError(f"--{next(iter(options))} is not an option of convert. Config keys need --config.")
-    _refuse_our_own(Path(old).expanduser())
+    _refuse_our_own(old)
     source = legacy.read(Path(old).expanduser())
     if config is None:
         contents = legacy.weights_only(source, step)
@@ -114,10 +117,10 @@ def convert(old: str, out: str, config: str | None, step: int | None, options: J
 
         claim = Claim(every_optimizer(settings)[0], frozenset(named_parameters(task)))
         contents = legacy.for_task(source, task, build_optimizer(task, settings, claim), step, steps_per_epoch)
-    folder = RunFolder(out)
+    folder = folder_to_write(out)
     with folder.claim():
         if folder.checkpoints():
-            raise InputError(f"{out} already holds a run. Choose a new folder.")
+            raise InputError(f"{folder} already holds a run. Choose a new folder.")
         legacy.write(folder, contents)
     state = "weights and optimizer state" if contents.manifest.optimizer else "weights"
-    print(f"wrote {state} at step {contents.manifest.step} to {folder.path}")
+    print(f"wrote {state} at step {contents.manifest.step} to {folder}")

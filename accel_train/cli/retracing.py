@@ -11,7 +11,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.opening import folder_to_read
 from accel_train.cli.train import build_trainer
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.files import override, read_config
@@ -24,6 +24,7 @@ from accel_train.retracing import replay as replaying
 from accel_train.retracing.stepping import Template
 from accel_train.runtime.nested import map_leaves
 from accel_train.runtime.processes import Processes
+from accel_train.runtime.stores import shown
 
 
 def check(config: str, options: JsonObject) -> None:
@@ -55,18 +56,19 @@ def branch(run: str, new: str, step: int, config: str | None, options: JsonObjec
         changed = config_from(override(copy.deepcopy(describe(old)), options | {"run_dir": new}))
         branching.branch(template, step, changed)
     if template.job.processes.is_main:
-        print(f"{changed.run_dir} stands at step {step}. To go on: accel-train train {shlex.quote(new)}")
+        print(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")
     template.job.processes.leave()
 
 
 def _values_of(run: str, config: str | None) -> JsonObject:
-    folder = RunFolder(run)
+    folder = folder_to_read(run)
+    folder.refresh()
     if config is None and not folder.config_file.is_file():
-        raise InputError(f"{run} has no config.yaml. Give the folder of a run, or --config FILE.")
+        raise InputError(f"{folder} has no config.yaml. Give the folder of a run, or --config FILE.")
     values = read_config(config or str(folder.config_file))
     if values.get("train_data") is None:
         raise InputError(
-            f"{run} was trained from Python. Give --config FILE, or call the Trainer's method of this name."
+            f"{folder} was trained from Python. Give --config FILE, or call the Trainer's method of this name."
         )
     return values | {"run_dir": run}
 

@@ -13,6 +13,7 @@ import yaml
 from accel_train.config.layering import ALTERNATIVES, laid_over
 from accel_train.config.text import decode_text
 from accel_train.errors import InputError, suggest
+from accel_train.runtime.stores import Store, is_url
 
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_CONFIG_VALUES = 500_000
@@ -102,6 +103,11 @@ def bundled() -> dict[str, Path]:
 
 def read_config(source: str) -> dict[str, Any]:
     """The values in a YAML file, or in the bundled config of that name, laid over those of all that it `extends`."""
+    if is_url(source):
+        store = Store(source)
+        if (data := store.retrying("read", lambda: store.read("config.yaml"))) is None:
+            raise InputError(f"{store.shown} has no config.yaml. Give a config file, or the URL of a run.")
+        return _values_in(data, f"{store.shown}/config.yaml") | {"run_dir": source}
     path = Path(source).expanduser()
     if not path.exists() or path.is_dir():
         known = _trainable()
@@ -146,7 +152,10 @@ def _find_base(name: object, child: Path) -> Path:
 
 def _read_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        data = file.read(MAX_CONFIG_BYTES + 1)
+        return _values_in(file.read(MAX_CONFIG_BYTES + 1), path)
+
+
+def _values_in(data: bytes, path: object) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 4 MiB, which no config is. Name a YAML file.")
     text = decode_text(data)

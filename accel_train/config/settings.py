@@ -83,7 +83,7 @@ class TrainConfig:
     val_data: dict[str, Any] | None = None
     """In a config file, the evaluation dataset, or several by name."""
     run_dir: Path | str | None = None
-    """The run's folder. A run that is there already is continued. Default: a fresh folder under runs/."""
+    """The run's folder, or an fsspec URL. A run that is there is continued. Default: a fresh folder under runs/."""
     steps: int | None = None
     """The length of the run, in optimizer updates."""
     epochs: float | None = None

@@ -23,6 +23,7 @@ from torch.utils.data import Dataset
 from accel_train.config.describing import JsonObject, Rebuildable, describe, is_opaque, is_spec
 from accel_train.config.schedulers import refuse_torch_scheduler
 from accel_train.errors import InputError, suggest
+from accel_train.runtime.stores import is_url
 from accel_train.schedules import Schedule
 
 # Where a class_path without a dot is looked up.
@@ -199,7 +200,7 @@ def convert(value: Any, hint: Any, key: str, trusted: bool = True) -> Any:
     if Schedule in options:
         refuse_torch_scheduler(value, key)
     if Path in options and isinstance(value, str | os.PathLike):
-        options = (Path,)
+        options = (str,) if str in options and is_url(value) else (Path,)
     if type(value) in options and type(value) in (bool, int, float, types.NoneType):
         return value
     for option in sorted(options, key=lambda option: option is str):  # nearly anything passes for text

@@ -96,6 +96,7 @@ class Reporter(SilentReporter):
             self._open("TensorBoard", lambda: TensorBoard(folder.path, first_new_step))
         if accelerator.trackers:
             self._trackers["the Accelerator's tracker"] = UsersOwn(accelerator)
+        folder.note_written()
         self._bar = _progress_bar(resumed_step or 0, self.total_steps)
 
     def advance(self) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, retrying
+from accel_train.checkpoint.opening import folder_to_read
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import read_config
 from accel_train.errors import InputError, require, suggest
@@ -26,7 +27,7 @@ class Run(Tabular):
     """A run's folder, as `fit()` returns it and as `Run(path)` opens it later. It reads the folder on each use.
 
     Args:
-        run_dir: the folder that the run was trained in.
+        run_dir: the folder that the run was trained in, or its URL.
 
     Example:
         >>> import torch, accel_train as at
@@ -38,10 +39,17 @@ class Run(Tabular):
     """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder(run_dir)
-        self.run_dir = self._folder.path
+        self._folder = folder_to_read(run_dir)
         if not self._folder.is_run():
-            raise InputError(f"{run_dir} is not a run of accel_train. Give the folder that was its run_dir.")
+            raise InputError(f"{self._folder} is not a run of accel_train. Give the folder that was its run_dir.")
+        self.run_dir = self._folder.location
+
+    @classmethod
+    def _in(cls, folder: RunFolder) -> Run:
+        """With no look at the folder, which the machine of a process other than the main one may not have."""
+        run = cls.__new__(cls)
+        run._folder, run.run_dir = folder, folder.location
+        return run
 
     def __fspath__(self) -> str:
         """So that a Run goes wherever a run's folder does."""
@@ -50,11 +58,13 @@ class Run(Tabular):
     @property
     def config(self) -> JsonObject:
         """The resolved settings."""
+        self._folder.refresh()
         return read_config(str(self._folder.config_file)) if self._folder.config_file.exists() else {}
 
     @property
     def history(self) -> list[Row]:
         """One dict for each logged step, ready for `pandas.DataFrame`."""
+        self._folder.refresh()
         steps: dict[int, Row] = {}
         for row in history.read(self._folder.metrics_file):
             steps.setdefault(row["step"], {}).update(row)
@@ -63,6 +73,7 @@ class Run(Tabular):
     @property
     def metrics(self) -> Row:
         """The latest value of every key."""
+        self._folder.refresh()
         return history.latest(self._folder.metrics_file)
 
     @property
@@ -72,7 +83,7 @@ class Run(Tabular):
 
     @property
     def last_checkpoint(self) -> Path | None:
-        return next(reversed(self._folder.checkpoints().values()), None)
+        return next(map(self._folder.fetched, reversed(self._folder.checkpoints().values())), None)
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -83,10 +94,10 @@ class Run(Tabular):
         checkpoints = self._folder.checkpoints()
         if not checkpoints:
             return None
-        last = checkpoints[max(checkpoints)]
+        last = self._folder.fetched(checkpoints[max(checkpoints)])
         with format.noticing_deletion(last):
             best = format.read_manifest(last).best
-        return checkpoints.get(best.step) if best else None
+        return self._folder.fetched(checkpoints[best.step]) if best and best.step in checkpoints else None
 
     def plot(self, keys: str | Sequence[str] | None = None) -> Figure:
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""
@@ -96,7 +107,7 @@ class Run(Tabular):
         scores = [
             [k, f"{v:.5g}"] for k, v in without_details(self.metrics).items() if _is_headline(k) and v is not None
         ]
-        return ["run", str(self.run_dir)], [["step", self.step], *scores]
+        return ["run", str(self._folder)], [["step", self.step], *scores]
 
 
 def _is_headline(key: str) -> bool:
@@ -126,8 +137,8 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     keys = keys or [key for key in overall if _is_headline(key) and not key.endswith("_baseline")] or ["train/loss"]
     for key in set(keys) - set(known):
         raise InputError(f"no run has logged {key!r}. {suggest(key, known)}")
-    names = [run.run_dir.name for run in opened]
-    names = names if len(set(names)) == len(names) else [str(run.run_dir) for run in opened]
+    names = [run._folder.path.name for run in opened]
+    names = names if len(set(names)) == len(names) else [str(run._folder) for run in opened]
     columns = min(len(keys), 3)
     lines = math.ceil(len(keys) / columns)
     figure = pyplot.figure(figsize=(4 * columns, 3 * lines), layout="constrained")

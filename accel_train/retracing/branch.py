@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shutil
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Origin
+from accel_train.checkpoint.opening import folder_to_read, folder_to_write
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig
@@ -27,7 +27,8 @@ _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that round
 
 def branch(template: Template, step: int, config: TrainConfig) -> None:
     """Make `config.run_dir` a run at this step of the template's, to go on with `config`. All processes call this."""
-    old, processes, new = template.job.folder, template.job.processes, RunFolder(str(config.run_dir))
+    template = template.reading()
+    old, processes, new = template.job.folder, template.job.processes, folder_to_write(str(config.run_dir))
     staging = RunFolder(new.path.with_name(f".branching-{new.path.name}"))
     saved = checkpoint_before(template.job, step, at_most=step)
     processes.on_main(lambda: _check_is_free(new))
@@ -40,7 +41,7 @@ def branch(template: Template, step: int, config: TrainConfig) -> None:
             _arrive(Retracer(state, batches, old, keeps_scores=bool(job.config.best_metric)), saved, step)
             before = state.setup.stored_config() | {"max_nonfinite_steps": template.job.config.max_nonfinite_steps}
         changes = _changes(template.job, config)
-        origin = Origin(str(old.path), step, sorted(changes.keys() - {"run_dir"}))
+        origin = Origin(str(old), step, sorted(changes.keys() - {"run_dir"}))
         processes.on_main(lambda: _publish(old, staging, new, before, changes, origin))
     finally:
         if processes.is_main:
@@ -48,8 +49,10 @@ def branch(template: Template, step: int, config: TrainConfig) -> None:
 
 
 def _check_is_free(new: RunFolder) -> None:
-    if new.path.is_file() or (new.path.is_dir() and any(new.path.iterdir())):
-        raise InputError(f"{new.path} exists and is not empty. Choose a new folder for the branch.")
+    existing = folder_to_read(new.location)
+    is_empty_folder = existing.location == existing.path and existing.path.is_dir() and not any(existing.path.iterdir())
+    if existing.exists() and not is_empty_folder:
+        raise InputError(f"{new} exists and is not empty. Choose a new folder for the branch.")
 
 
 def _copy_checkpoints(old: RunFolder, staging: RunFolder, saved: format.Contents | None) -> None:
@@ -61,7 +64,7 @@ def _copy_checkpoints(old: RunFolder, staging: RunFolder, saved: format.Contents
     steps = {saved.manifest.step, *([saved.manifest.best.step] if saved.manifest.best else [])}
     for step, path in old.checkpoints().items():
         if step in steps:
-            shutil.copytree(path, staging.checkpoint(step))
+            shutil.copytree(old.fetched(path), staging.checkpoint(step))
 
 
 def _arrive(retracer: Retracer, saved: format.Contents | None, step: int) -> None:
@@ -104,11 +107,11 @@ def _publish(
     staging.prune(keep=1, spare=[newest.best.step] if newest.best else [])
     for path in staging.checkpoints().values():
         manifest = format.read_manifest(path)
-        entries: JsonObject = {"config": before | {"run_dir": str(new.path)}, "origin": origin, "wandb_id": None}
+        entries: JsonObject = {"config": before | {"run_dir": str(new)}, "origin": origin, "wandb_id": None}
         format.replace_manifest(path, dataclasses.replace(manifest, **entries))
     if old.metrics_file.exists():
         shutil.copyfile(old.metrics_file, staging.metrics_file)
         history.cut_after(staging.metrics_file, origin.step)
-    staging.write_text(staging.config_file, dump_config(before | changes | {"run_dir": str(new.path)}))
+    staging.write_text(staging.config_file, dump_config(before | changes | {"run_dir": str(new)}))
     staging.note_saved(origin.step)
-    os.replace(staging.path, new.path)
+    new.adopt(staging.path)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shutil
-import socket
 import tempfile
 from collections.abc import Iterator
 
-from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.sharing import read_everywhere
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError, abridged
 from accel_train.retracing.findings import Finding, Findings, Outcome, described
@@ -35,9 +34,7 @@ def check(template: Template) -> Findings:
 
 @contextlib.contextmanager
 def _scratch_folder(job: Job) -> Iterator[RunFolder]:
-    """In the current folder where several machines have to see it, and else in the system's."""
-    is_one_machine = len(set(job.processes.gather(socket.gethostname()))) == 1
-    path = job.processes.on_main(lambda: tempfile.mkdtemp(prefix=".check-", dir=None if is_one_machine else "."))
+    path = job.processes.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-check-"))
     try:
         yield RunFolder(path)
     finally:
@@ -135,7 +132,7 @@ def _resume(template: Template, first: Trace) -> Finding:
     if path is None:
         return Finding("resume", NOTE, "not tried, as the save failed")
     try:
-        resumed = trace(template.fresh(), format.read(path))
+        resumed = trace(template.fresh(), read_everywhere(path, job.processes))
     except InputError as error:
         return Finding("resume", FAILED, described(error))
     unsaved = abridged(first.changed_attributes)

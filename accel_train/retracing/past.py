@@ -9,6 +9,7 @@ from typing import NamedTuple
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.sharing import read_everywhere
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError
 from accel_train.reporting import history
@@ -45,25 +46,25 @@ class Comparison(NamedTuple):
 def checkpoint_before(job: Job, step: int, at_most: int) -> format.Contents | None:
     """On the way to `step`: the newest whole checkpoint up to `at_most`, if any. Every process must call this."""
     path = job.processes.on_main(lambda: _find(job, step, at_most))
-    return format.read(path) if path else None
+    return read_everywhere(path, job.processes) if path else None
 
 
 def _find(job: Job, step: int, at_most: int) -> Path | None:
     folder = job.folder
     if not folder.is_run():
-        raise InputError(f"{folder.path} is not a run of accel_train. Give the folder that was its run_dir.")
+        raise InputError(f"{folder} is not a run of accel_train. Give the folder that was its run_dir.")
     checkpoints = folder.checkpoints()
     reached = max([history.last_step(folder.metrics_file) or 0, *checkpoints])
     last = min(reached + job.config.log_every, job.config.total_steps(job.samples))  # a kill may have hidden some
     if not 1 <= step <= last:
-        raise InputError(f"{folder.path} has reached step {reached}. Give a step from 1 to that, not {step}.")
+        raise InputError(f"{folder} has reached step {reached}. Give a step from 1 to that, not {step}.")
     for earlier in sorted((each for each in checkpoints if each <= at_most), reverse=True):
         try:
-            return format.verify(checkpoints[earlier]).path
+            return format.verify(folder.fetched(checkpoints[earlier])).path
         except (format.Damaged, format.Vanished) as error:
             warn(f"{error}, so an earlier step is the start")
     if checkpoints:
-        _refuse_other_beginning(folder, format.read_manifest(checkpoints[max(checkpoints)]), step)
+        _refuse_other_beginning(folder, format.read_manifest(folder.fetched(checkpoints[max(checkpoints)])), step)
     return None
 
 
@@ -71,7 +72,7 @@ def _refuse_other_beginning(folder: RunFolder, newest: Manifest, step: int) -> N
     """A run that began with another's state and settings cannot be taken again from step 0."""
     if (origin := newest.origin) and (origin.changes or step <= origin.step):
         raise InputError(
-            f"{folder.path} keeps no checkpoint before step {step}, and was branched from step {origin.step} of "
+            f"{folder} keeps no checkpoint before step {step}, and was branched from step {origin.step} of "
             f"{origin.run}. Use that run, or branch it again with keep: null."
         )
 

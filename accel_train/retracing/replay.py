@@ -94,6 +94,7 @@ class Replay:
 
 def replay(template: Template, step: int, save_batch: Path | None) -> Replay:
     """Every process must call this, and gets the same account."""
+    template = template.reading()
     run = template.job.folder.path.resolve()
     if save_batch is not None and (save_batch.suffix != ".safetensors" or save_batch.resolve().is_relative_to(run)):
         raise InputError(f"the batch goes to a .safetensors file outside the run, not to {save_batch}")

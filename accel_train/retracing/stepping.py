@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_train.checkpoint.format import Contents
+from accel_train.checkpoint.opening import folder_to_read
 from accel_train.data.collating import MicroBatch
 from accel_train.runtime.compat import forgetting_models
 from accel_train.task import Task
@@ -26,6 +27,12 @@ class Template:
 
     job: Job
     new_task: Callable[[bool], Task]
+
+    def reading(self) -> Template:
+        """The same, with a folder from which the stored run can be read."""
+        folder = folder_to_read(self.job.folder.location)
+        self.job.processes.on_main(folder.refresh)
+        return Template(dataclasses.replace(self.job, folder=folder), self.new_task)
 
     def fresh(self, needs_starting_weights: bool = True, **changes: Any) -> Job:
         config = dataclasses.replace(self.job.config, **changes)

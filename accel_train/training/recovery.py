@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.sharing import read_everywhere
 from accel_train.config.describing import describe
 from accel_train.config.files import read_config
 from accel_train.config.settings import TrainConfig
@@ -31,7 +31,7 @@ def restore_or_start(job: Job, earlier: RunState | None) -> RunState:
     `earlier` is what the Trainer's previous `fit()` left. Every process must call this.
     """
     path = job.processes.on_main(lambda: _newest_checkpoint(job))
-    saved = format.read(path) if path else None
+    saved = read_everywhere(path, job.processes) if path else None
     newest = saved.manifest if saved else None
     if earlier is not None and _can_go_on(earlier, job, newest):
         state = earlier
@@ -71,7 +71,7 @@ def _best_scores(state: RunState, newest: Manifest | None) -> BestScores:
     rule, earlier = best_rule(state), newest.best if newest else None
     if newest and earlier and earlier.data is None and _names_other_val_data(state.config, newest):
         newest = dataclasses.replace(newest, best=dataclasses.replace(earlier, data="unknown"))
-    scores = BestScores(rule, newest, state.job.folder.checkpoints())
+    scores = BestScores(rule, newest, state.processes.on_main(lambda: list(state.job.folder.checkpoints())))
     if newest and newest.best in scores.former and earlier:
         state.processes.warn(
             f"best_metric, best_mode or val_data has changed, so {earlier.metric} {earlier.value:.4g} of step "
@@ -104,6 +104,8 @@ def rescue(state: RunState, saver: Saver, error: Exception, log: Callable[[], No
             state.spoil()  # the device still skips every update
         elif state.status is Status.EVALUATING:  # a failure of which all processes share, unless they shard
             saver.write_held(together=not processes.is_sharded)
+            if not processes.is_sharded:
+                saver.flush()
             _say_saved(state)
         elif processes.count == 1 and state.undo_step():
             _save(state, saver, log)
@@ -128,4 +130,4 @@ def _save(state: RunState, saver: Saver, log: Callable[[], None]) -> None:
 
 
 def _say_saved(state: RunState) -> None:
-    state.processes.say(f"saved step {state.step} in {state.job.folder.path} before stopping")
+    state.processes.say(f"saved step {state.step} in {state.job.folder} before stopping")

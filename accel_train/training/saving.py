@@ -76,9 +76,14 @@ class Saver:
         self._save(prune=True, in_background=True)
 
     def save_now(self, *, prune: bool = True) -> None:
-        """Return once the checkpoint is on the disk."""
+        """Return once the checkpoint is on the disk, and in the store if the run has one."""
         self._save(prune, in_background=False)
         self._wait_together()
+        self.flush()
+
+    def flush(self) -> None:
+        with self.processes.watchdog.patient():
+            self.processes.on_main(self.folder.flush)
 
     def hold(self) -> None:
         """Before an evaluation: take a copy, which can be written whatever then becomes of the Task."""

@@ -49,7 +49,7 @@ def has_work(state: RunState) -> bool:
     remedy = ""
     if state.patience.has_stopped:
         why, remedy = "has ended early", ". To go on, raise patience and set allow_changes."
-    state.processes.say(f"{state.job.folder.path} {why}, at step {state.step}: nothing to do{remedy}")
+    state.processes.say(f"{state.job.folder} {why}, at step {state.step}: nothing to do{remedy}")
     state.hand_back_task()
     return False
 
@@ -95,9 +95,9 @@ class Session:
         state = self.state
         state.take_up_task()
         if self._resumed_step is not None:
-            self.processes.say(f"resuming {self.folder.path} from step {state.step}")
+            self.processes.say(f"resuming {self.folder} from step {state.step}")
         elif self.folder.metrics_file.exists():
-            self.processes.say(f"{self.folder.path} was stopped before its first checkpoint, so it starts from step 0")
+            self.processes.say(f"{self.folder} was stopped before its first checkpoint, so it starts from step 0")
         if state.config.eval_at_start and self._resumed_step is None:
             with self._pace.paused():
                 self._scores_at_start = validate(state, poll=lambda: 0)
@@ -139,7 +139,7 @@ class Session:
 
     def log_again(self) -> None:
         """After a failure, which may have come before or after the row was written."""
-        if history.last_step(self.folder.metrics_file) == self.state.step:
+        if self.processes.on_main(lambda: history.last_step(self.folder.metrics_file)) == self.state.step:
             self.state.note_logged()
         else:
             self.log()
@@ -157,6 +157,7 @@ class Session:
                     evaluation = validate(state, self._signals.poll)
             except Interrupted:
                 saver.write_held()
+                saver.flush()
                 self._agree(is_leaving=False)
                 self._say_stopped()
                 raise leave(self._signal) from None
@@ -205,7 +206,7 @@ class Session:
         return self.state.due.save or any(self.processes.largest([int(self.saver.is_overdue)]))
 
     def _say_stopped(self) -> None:
-        self.processes.say(f"saved and stopped after step {self.state.step}; {self.folder.path} can be continued")
+        self.processes.say(f"saved and stopped after step {self.state.step}; {self.folder} can be continued")
 
     def _stop_at_last_step(self) -> None:
         state = self.state

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from accel_train.errors import InputError
+from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import warn_once
 
 DEFAULT_GB = 20.0
@@ -30,7 +31,7 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None, limit_gb: float | None) -> None:
         if limit_gb is not None and not limit_gb > 0:
             raise InputError(f"cache_gb must be positive, not {limit_gb}")
-        self.folder = Path(folder).expanduser().absolute() if folder else _default_folder()
+        self.folder = Path(folder).expanduser().absolute() if folder else cache_folder("shards")
         self.indexes, self._pieces, self._locks = (self.folder / name for name in ("indexes", "pieces", "locks"))
         try:
             for path in (self.indexes, self._pieces, self._locks):
@@ -146,8 +147,3 @@ def _write(path: Path, data: bytes) -> None:
         os.replace(staging, path)
     finally:
         staging.unlink(missing_ok=True)
-
-
-def _default_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel_train"
-    return Path(os.environ.get("ACCEL_TRAIN_CACHE") or home).expanduser() / "shards"

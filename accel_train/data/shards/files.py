@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from accel_train.data.datasets import BadFile
 from accel_train.errors import InputError, RunError, require
 from accel_train.runtime.console import warn
+from accel_train.runtime.stores import is_final, shown
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -95,13 +96,6 @@ class File:
         if len(data) != stop - start:
             raise self.changed()
         return data
-
-
-def shown(url: str) -> str:
-    """Without a password or a signature."""
-    if "://" not in url:
-        return url
-    return re.sub(r"://[^/@]*:[^/@]*@", "://", url.partition("?")[0] if url.startswith("http") else url)
 
 
 def find_files(urls: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[File]:
@@ -206,7 +200,7 @@ def _with_retries(attempt: Callable[[], T], url: str) -> T:
             raise
         except Exception as error:  # each store raises the errors of its own client
             cause = f"{type(error).__name__}: {str(error).replace(url, shown(url))}"
-            if _is_final(error):
+            if is_final(error):
                 raise BadFile(f"cannot read {shown(url)} ({cause}). Check its name, and your credentials.") from error
             if delay_s is None:
                 raise RunError(
@@ -215,11 +209,3 @@ def _with_retries(attempt: Callable[[], T], url: str) -> T:
             warn(f"reading {shown(url)} failed, and is tried again ({cause})")
             time.sleep(delay_s)
     raise AssertionError("the last attempt returns or raises")
-
-
-def _is_final(error: BaseException) -> bool:
-    """Whether trying again cannot help. fsspec calls a file missing when asking for it over HTTP failed in any way."""
-    if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith("aiohttp"):
-        return getattr(error.__cause__, "status", None) in (401, 403, 404)
-    is_refused = getattr(error, "status", None) in (401, 403, 404) or "Credentials" in type(error).__name__
-    return is_refused or isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)

@@ -1,7 +1,6 @@
 """Opening files to read and to write."""
 
 import contextlib
-import os
 import uuid
 import zipfile
 import zlib
@@ -54,9 +53,3 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
-
-
-def cache_folder(name: str) -> Path:
-    """Where results that can be computed again are kept."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel_train"
-    return Path(os.environ.get("ACCEL_TRAIN_CACHE") or shared).expanduser() / name

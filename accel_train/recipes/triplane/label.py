@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, sample_cloud
-from accel_train.recipes.io.files import cache_folder, reading, writing
+from accel_train.recipes.io.files import reading, writing
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
 from accel_train.recipes.triplane.repair import repair, winding_numbers
+from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import warn
 
 MIN_FILL = 0.001

@@ -13,10 +13,11 @@ from torch.utils.data import Dataset, default_collate
 
 from accel_train.errors import InputError
 from accel_train.recipes.io.arrays import read_npy
-from accel_train.recipes.io.files import cache_folder, writing
+from accel_train.recipes.io.files import writing
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
 from accel_train.recipes.triplane.vae import TriplaneVAE, fingerprint, load_vae
+from accel_train.runtime.cache import cache_folder
 
 _SCANNED_POINTS = 32_768  # a simulated scan is cut from at most this many surface points
 

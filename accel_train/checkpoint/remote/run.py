@@ -1,0 +1,81 @@
+"""A run in a store. It is laid out as on a disk, and a checkpoint counts once its manifest is there."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.format import MANIFEST, REPLACED, Damaged, step_of
+from accel_train.runtime.cache import cache_folder
+from accel_train.runtime.stores import Store
+
+OWNER = ".accel_train.owner"
+"""Holds the token of the one job that may write."""
+
+FORMER_OWNER = ".accel_train.former-owner"
+"""In a local folder whose job has yet to take the run over: whose it was when it was fetched."""
+
+RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id")
+"""What a run needs besides its checkpoints."""
+
+
+class RemoteRun:
+    def __init__(self, url: str) -> None:
+        self.store = Store(url)
+
+    def local_path(self, use: str) -> Path:
+        """A folder in the cache, with the run's own name."""
+        shown = self.store.shown
+        name = shown.rpartition("/")[2].lstrip(".") or "run"
+        return cache_folder("runs") / hashlib.sha256(shown.encode()).hexdigest()[:16] / use / name
+
+    def folders(self) -> list[str]:
+        """Those of checkpoints, with a manifest or without."""
+        names = self.store.names("checkpoints")
+        return [f"checkpoints/{name}" for name in names if step_of_folder(name) is not None]
+
+    def checkpoints(self) -> dict[int, str]:
+        """The folder of each one that has its manifest, oldest first. A stand-in counts until the real one is there."""
+        found = {step_of_folder(folder): folder for folder in self.folders() if MANIFEST in self.store.names(folder)}
+        return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+    def fetch(self, folder: str, target: Path) -> None:
+        """Download a checkpoint unless `target` holds that very one. The files are verified by whoever opens them."""
+        manifest = self.store.read(f"{folder}/{MANIFEST}")
+        if manifest is None:
+            raise format.Vanished(f"{self.store.shown}/{folder} was deleted while it was being read")
+        if _holds(target, manifest):
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=target.parent) as scratch:
+            staging = Path(scratch, target.name)
+            staging.mkdir()
+            (staging / MANIFEST).write_bytes(manifest)
+            for name in _files_of(staging):
+                is_there = self.store.download(f"{folder}/{name}", staging / name)
+                if not is_there and self.store.read(f"{folder}/{MANIFEST}") != manifest:
+                    raise format.Vanished(f"{self.store.shown}/{folder} was deleted while it was being read")
+            shutil.rmtree(target, ignore_errors=True)
+            staging.rename(target)
+
+
+def step_of_folder(folder: str) -> int | None:
+    return step_of(Path(folder.rpartition("/")[2].removeprefix(REPLACED)))
+
+
+def _files_of(checkpoint: Path) -> dict[str, int]:
+    """With their sizes. A damaged manifest names none, and is found out when the checkpoint is opened."""
+    try:
+        return {name: record.bytes for name, record in format.read_manifest(checkpoint).files.items()}
+    except Damaged:
+        return {}
+
+
+def _holds(checkpoint: Path, manifest: bytes) -> bool:
+    if not (checkpoint / MANIFEST).is_file() or (checkpoint / MANIFEST).read_bytes() != manifest:
+        return False
+    files = {checkpoint / name: size for name, size in _files_of(checkpoint).items()}
+    return all(path.is_file() and path.stat().st_size == size for path, size in files.items())

@@ -1,0 +1,69 @@
+"""Reading one checkpoint on every process, also where the machines have no file system in common."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.format import MANIFEST, Contents
+from accel_train.runtime.processes import Processes
+
+_CHUNK_BYTES = 64 * 2**20
+
+
+def read_everywhere(path: Path, processes: Processes) -> Contents:
+    """A checkpoint that the main process has verified. Every process must call this."""
+    if processes.count == 1:
+        return format.read(path)
+    expected = processes.on_main(lambda: _outline(path))
+    has_it = _outline(path) == expected
+    if all(processes.gather(has_it)):
+        return format.read(path)
+    copy = Path(tempfile.gettempdir(), processes.on_main(lambda: f"accel-train-{uuid.uuid4().hex}"))
+    is_receiver = not has_it and _is_first_to_make(copy)  # one for each machine
+    try:
+        for name, size in processes.on_main(lambda: _sizes(path)).items():
+            _send(path / name, copy / name if is_receiver else None, size, processes)
+        processes.gather(None)
+        contents = format.read(path if has_it else copy)
+        processes.gather(None)
+    finally:
+        if is_receiver:
+            shutil.rmtree(copy)  # whose tensors stay mapped
+    contents.path = path
+    return contents
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in sorted(path.iterdir()) if not file.name.startswith(".")}
+
+
+def _outline(path: Path) -> tuple[bytes, dict[str, int]] | None:
+    return ((path / MANIFEST).read_bytes(), _sizes(path)) if (path / MANIFEST).is_file() else None
+
+
+def _is_first_to_make(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o700)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _send(source: Path, target: Path | None, size: int, processes: Processes) -> None:
+    for start in range(0, size, _CHUNK_BYTES):
+        chunk = torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8, device="cpu")
+        if processes.is_main:
+            with source.open("rb") as file:
+                file.seek(start)
+                file.readinto(chunk.numpy().data)
+        dist.broadcast(chunk, 0, group=processes.host_group)
+        if target is not None:
+            with target.open("ab") as file:
+                file.write(chunk.numpy().data)

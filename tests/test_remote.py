@@ -1,0 +1,274 @@
+"""Runs in a store: a real S3 server on loopback, and a folder that is slow or fails."""
+
+import itertools
+import os
+import shutil
+import signal
+import threading
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+from plain import assert_same_state, mlp, seeded
+from ranks import Job, on_ranks
+from safetensors.torch import load_file
+from stores import s3_server
+from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, saved, trainer
+
+import accel_train as at
+from accel_train.checkpoint.remote import courier
+from accel_train.cli import main
+from accel_train.runtime import stores
+
+URL = "s3://bucket/my/run"
+SETTINGS = {"steps": 12, "save_every": 2, "keep": 1, "log_every": 3, "eval_every": 4, "best_metric": "val/loss"}
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    with s3_server(monkeypatch) as store:
+        yield store
+
+
+@pytest.fixture(autouse=True)
+def _a_machine_of_its_own(monkeypatch):
+    monkeypatch.setenv("ACCEL_TRAIN_CACHE", str(Path("first-machine").absolute()))
+
+
+def move_to_a_new_machine():
+    os.environ["ACCEL_TRAIN_CACHE"] = str(Path(f"machine-{uuid.uuid4().hex}").absolute())
+
+
+def start(run_dir, **settings):
+    return trainer(Averaged(), Points(noisy=True), Points(4), run_dir=run_dir, **EVERYTHING | SETTINGS | settings)
+
+
+def assert_same_as_unbroken(url, **settings):
+    """The store's files, copied with no help from the package, are that run."""
+    start("unbroken", **settings).fit()
+    files, path = fsspec.url_to_fs(url)
+    files.invalidate_cache()
+    shutil.rmtree("copy", ignore_errors=True)
+    files.get(path, "copy", recursive=True)
+    assert_same_run("copy", "unbroken")
+    assert at.Run("copy").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
+
+
+def train_until_killed(uploads):
+    """Each step waits for the uploads, so that the kills fall on every kind of file in turn."""
+    upload, count = stores.Store.upload, itertools.count(1)
+
+    def upload_or_die(self, name, source, may_go_on=lambda: None):
+        is_last = next(count) == uploads
+        upload(self, name, source, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if is_last else may_go_on)
+
+    stores.Store.upload = upload_or_die
+    running = start(URL)
+    for _ in running.steps():
+        running._session.saver.writer.wait()
+        running._session.saver.flush()
+
+
+def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3):
+    reached = [0]
+    for uploads in (2, 6, 7, 9, 8, 10, 12, 14):
+        move_to_a_new_machine()
+        assert Job(train_until_killed, uploads).exit_codes() == [-signal.SIGKILL]
+        s3.invalidate_cache()
+        whole = s3.glob(f"{URL}/checkpoints/step-*/manifest.json")
+        reached.append(int(whole[-1].split("/")[-2][5:]) if whole else 0)
+        assert not whole or main(["inspect", URL]) == 0
+    assert reached == sorted(reached) and len(set(reached)) > 3
+    move_to_a_new_machine()
+    assert start(URL).fit().run_dir == URL
+    assert_same_as_unbroken(URL)
+    assert sorted(os.listdir("copy/checkpoints")) == sorted(os.listdir("unbroken/checkpoints"))
+    assert not Path("s3:").exists()
+
+
+def test_every_command_reads_a_url(s3, capsys):
+    Path("config.yaml").write_text(
+        "task: {class_path: toys.Regression, init_args: {width: 400_000}}\ntrain_data: toys.Points\nlr: 1e-6\n"
+        "val_data: {class_path: toys.Points, init_args: {length: 2}}\nsteps: 3\nbatch_size: 2\nlog_every: 1\n"
+    )  # its files are large enough to go up in parts
+    assert main(["train", "config.yaml", "--run_dir", "local"]) == 0
+    assert main(["train", "config.yaml", "--run_dir", URL, "--stop_after", "2"]) == 0
+    move_to_a_new_machine()
+    for words in (
+        ["train", URL],
+        ["eval", URL],
+        ["inspect", f"{URL}/checkpoints/step-00000002"],
+        ["export", URL, "weights.safetensors"],
+        ["predict", URL, "--out", "outputs"],
+        ["replay", URL, "--step", "3"],
+        ["branch", URL, f"{URL}-2", "--step", "1"],
+    ):
+        assert main(words) == 0, words
+    assert "matches the log exactly" in capsys.readouterr().out
+    move_to_a_new_machine()
+    assert main(["train", f"{URL}-2"]) == 0
+    for weights in (load_file("weights.safetensors"), saved(f"{URL}-2"), dict(at.load(URL).state_dict())):
+        assert_identical(weights, saved("local"))
+    assert [row["train/loss"] for row in at.Run(URL).history] == [row["train/loss"] for row in at.Run("local").history]
+    assert len(at.load_weights(Regression(400_000), URL).loaded) == 4
+    assert main(["convert", URL, "other"]) == main(["branch", URL, f"{URL}-2", "--step", "1"]) == 2
+
+
+def test_a_job_that_was_replaced_stops_and_harms_nothing(s3):
+    old = start(URL)
+    steps = old.steps()
+    while next(steps) < 5:
+        pass
+    old._session.saver.flush()
+    move_to_a_new_machine()
+    with pytest.raises(at.InputError, match="other settings"):  # a start that is refused replaces no one
+        start(URL, seed=1).fit()
+    assert next(steps) == 6
+    old._session.saver.flush()
+    start(URL).fit()
+    s3.invalidate_cache()
+    before = s3.find(URL, detail=True)
+    with pytest.raises(at.RunError, match="another job has taken"):
+        list(steps)
+    s3.invalidate_cache()
+    assert s3.find(URL, detail=True) == before
+    assert_same_as_unbroken(URL)
+
+
+def test_what_is_missing_is_named_before_the_first_step(s3, monkeypatch):
+    s3.pipe_file("bucket/theirs/notes.txt", b"")
+    task = Regression()
+    task.predict = None
+    for url, message in (
+        ("s3://no-such-bucket/run", "cannot write to s3://no-such-bucket/run"),
+        ("s3://bucket/theirs", "is not a run of accel_train"),
+        ("gs://bucket/run", "gcsfs"),
+        ("nonsense://bucket/run", "Protocol not known"),
+    ):
+        with pytest.raises(at.InputError, match=message):
+            fit(task, run_dir=url)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "none")
+    s3.clear_instance_cache()
+    with pytest.raises(at.InputError, match="Unable to locate credentials"):
+        fit(task, run_dir=URL)
+
+
+class Unreliable(LocalFileSystem):
+    """A real folder, at unreliable://user:password@host/path. Each write first calls `before_write`."""
+
+    protocol = "unreliable"
+    before_write = staticmethod(lambda path: None)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.split("/", 3)[3] if "://" in path else path
+
+    def mv(self, source, target, **options):
+        self.before_write(target)
+        os.replace(source, target)
+
+
+@pytest.fixture
+def url(monkeypatch):
+    fsspec.register_implementation("unreliable", Unreliable, clobber=True)
+    monkeypatch.setattr(courier, "MAX_DELAY_S", 0.05)
+    return f"unreliable://me:hunter2@host{Path('store').absolute()}"
+
+
+def test_a_store_that_hangs_does_not_stall_the_steps_and_the_last_save_waits_for_it(url, monkeypatch):
+    is_open = threading.Event()
+    monkeypatch.setattr(Unreliable, "before_write", staticmethod(lambda path: "probe" in path or is_open.wait(60)))
+    for step in start(url, keep_every=5).steps():
+        assert not list(Path("store").glob("checkpoints/*"))
+        if step == 12:
+            threading.Timer(0.2, is_open.set).start()
+    assert_same_as_unbroken(url, keep_every=5)
+    assert sorted(os.listdir("store/checkpoints")) == sorted(os.listdir("unbroken/checkpoints"))
+
+
+def test_a_store_that_fails_now_and_then_always_has_a_whole_checkpoint_and_no_secret_is_written(
+    url, monkeypatch, capsys
+):
+    calls, seen = itertools.count(), []
+
+    def fail_sometimes(path):
+        seen.append(at.Run("store").step if Path("store/.accel_train.saved").exists() and at.load("store") else None)
+        if "probe" not in path and next(calls) % 5 == 4:
+            raise ConnectionError(f"no route to {url}")
+
+    monkeypatch.setattr(Unreliable, "before_write", staticmethod(fail_sometimes))
+    running = start(url)
+    for step in running.steps():
+        running._session.saver.flush()
+        if step == 4:  # after its checkpoint was uploaded, which now has to be replaced
+            running.task.net[0].bias.data += 1
+    assert seen[-1] and not list(Path("store/checkpoints").glob(".*"))
+    assert_same_state(at.load("store"), running.task)
+    said = capsys.readouterr().err
+    assert "failed, and is tried again" in said and "work again" in said and "hunter2" not in said
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_a_store_that_is_down_for_good_costs_nothing_on_this_machine(url, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(courier, "GIVE_UP_AFTER_S", 0.3)
+        patch.setattr(Unreliable, "before_write", staticmethod(lambda path: "probe" in path or 1 / 0))
+        with pytest.raises(at.RunError, match=r"could not upload.* The run is safe in"):
+            start(url).fit()
+    start(url).fit()
+    assert "nothing to do" in capsys.readouterr().err
+    assert_same_as_unbroken(url)
+
+
+def test_the_store_wins_over_a_stale_cache_and_a_damaged_checkpoint_is_passed_over(url, capsys):
+    first = os.environ["ACCEL_TRAIN_CACHE"]
+    start(url, stop_after=2, keep=2).fit()
+    move_to_a_new_machine()
+    start(url, stop_after=7, keep=2).fit()
+    Path("store/checkpoints/step-00000007/model.safetensors").write_bytes(b"torn")
+    os.environ["ACCEL_TRAIN_CACHE"] = first
+    start(url).fit()
+    said = capsys.readouterr().err
+    assert "step-00000007 is damaged" in said and "from step 6" in said
+    assert_same_as_unbroken(url)
+    shutil.rmtree("store/checkpoints")
+    move_to_a_new_machine()
+    with pytest.raises(at.InputError, match="its checkpoints are missing"):
+        start(url).fit()
+    shutil.rmtree("store")
+    os.environ["ACCEL_TRAIN_CACHE"] = first
+    assert start(url, stop_after=1).fit().step == 1
+
+
+def test_your_own_loop_and_a_run_that_release_0_1_left_in_a_local_folder(url):
+    net = seeded(mlp)
+    assert at.load_checkpoint(url, net, missing_ok=True).step == 0
+    for step in (1, 2, 3):
+        move_to_a_new_machine()
+        at.save_checkpoint(url, net, step=step, keep=2, extra=step)
+    assert at.load_checkpoint(url, mlp()).extra == 3 and len(os.listdir("store/checkpoints")) == 2
+    fit(Regression(), run_dir=Path("memory://old"))
+    with pytest.raises(at.InputError, match="lies in the local folder"):
+        fit(Regression(), run_dir="memory://old")
+
+
+def train_on_two(run_dir, stop=None):
+    """/proc/self/cwd is one path, which for each process leads to a disk of its own."""
+    home, own = Path.cwd(), Path(f"disk-{uuid.uuid4().hex}")
+    own.mkdir()
+    os.chdir(own)
+    os.environ["ACCEL_TRAIN_CACHE"] = "/proc/self/cwd/cache"
+    start(run_dir.format(home), stop_after=stop, micro_batch_size=2).fit()
+    return os.listdir()
+
+
+@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="needs Linux")
+def test_machines_with_no_shared_file_system_resume():
+    for stop in (5, None):
+        assert on_ranks(2, train_on_two, "file://{}/store", stop) == [["cache"], []]
+    on_ranks(2, train_on_two, "{}/unbroken")
+    assert_same_run("store", "unbroken")
