@@ -12,7 +12,7 @@ train_data:
   init_args: {seed: 0, training: true, partial_points: 2048, surface_points: 8192, queries: 1, near_queries: 1}
 val_data:
   class_path: accel_train.recipes.triplane.GeneratedShapes
-  init_args: {seed: 1, count: 28, partial_points: 2048}
+  init_args: {seed: 1, count: 28, partial_points: 2048, category_names: true}
 run_dir: runs/triplane-diffusion-tiny
 
 steps: 2000

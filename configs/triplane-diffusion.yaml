@@ -9,7 +9,7 @@ train_data:
   init_args: {training: true, partial_points: 2048, stretch: 0.25}
 val_data:
   class_path: accel_train.recipes.triplane.Shapes
-  init_args: {partial_points: 2048}
+  init_args: {partial_points: 2048, category_names: true}
 run_dir: runs/triplane-diffusion
 
 epochs: 1000

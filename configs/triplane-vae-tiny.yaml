@@ -19,7 +19,7 @@ train_data:
   init_args: {seed: 0, training: true, turn: true, surface_points: 8192, queries: 512, near_queries: 512}
 val_data:
   class_path: accel_train.recipes.triplane.GeneratedShapes
-  init_args: {seed: 1, count: 28}
+  init_args: {seed: 1, count: 28, category_names: true}
 run_dir: runs/triplane-vae-tiny
 
 steps: 1200

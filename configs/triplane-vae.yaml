@@ -6,6 +6,7 @@ train_data:
   init_args: {training: true, stretch: 0.25}
 val_data:
   class_path: accel_train.recipes.triplane.Shapes
+  init_args: {category_names: true}
 run_dir: runs/triplane-vae
 
 epochs: 200

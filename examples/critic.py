@@ -74,6 +74,6 @@ def main(steps, out):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--out", default="runs/critic")
     main(**vars(parser.parse_args()))

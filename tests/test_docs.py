@@ -32,7 +32,8 @@ def run_examples(page):
 def test_a_pages_python_runs_as_one_script(page):
     job = Job(run_examples, page)
     assert job.exit_codes() == [0], job.output
-    assert job.output.count("warning:") == (page.name == "debugging.md")  # which is about a skipped step
+    output = job.output.replace("warning: step 20 was skipped", "") if page.name == "debugging.md" else job.output
+    assert "warning:" not in output
 
 
 def test_the_config_walkthrough(monkeypatch):

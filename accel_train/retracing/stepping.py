@@ -36,7 +36,9 @@ class Template:
 
     def fresh(self, needs_starting_weights: bool = True, **changes: Any) -> Job:
         config = dataclasses.replace(self.job.config, **changes)
-        return dataclasses.replace(self.job, task=self.new_task(needs_starting_weights), config=config)
+        return dataclasses.replace(
+            self.job, task=self.new_task(needs_starting_weights), config=config, is_retraced=True
+        )
 
 
 @contextlib.contextmanager

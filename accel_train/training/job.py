@@ -27,6 +27,7 @@ class Job:
     processes: Processes
     folder: RunFolder
     collate: Collate | None = None
+    is_retraced: bool = False  # whether its steps are only being looked into
 
     @property
     def samples(self) -> int | None:

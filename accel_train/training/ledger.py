@@ -153,7 +153,7 @@ class Ledger:
         what = f"step {step}" if len(self._books.accounts) == 1 else f"the phase {phase} of step {step}"
         message = f"{what} was skipped: {'; '.join(self._causes(_with_samples(ranks))[:4])}"
         if in_a_row < self.max_failures:
-            self.processes.warn(f"{message}. {self._how_to_replay(step)}")
+            self.processes.warn(message if self._job.is_retraced else f"{message}. {self._how_to_replay(step)}")
             return
         account.last_straw = (
             f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "

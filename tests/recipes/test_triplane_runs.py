@@ -119,16 +119,18 @@ def test_the_vae_scores_as_evaluate_occupancy_does_on_its_decoder(runs, capsys):
     data = GeneratedShapes(3, seed=1, queries=4000, truth_points=2000, surface_points=2000, category_names=True)
     options = {"surface_metrics": True, "mesh_resolution": 17, "distance": 0.02, "group_by": "category"}
     theirs = at.evaluate_occupancy(lambda batch: vae.encode(batch["surface"])[0], vae.decode, data, **options)
-    ours = evaluate(capsys, f"{runs[0]} --task.surface_metrics true --val_data.category_names true")
+    ours = evaluate(capsys, f"{runs[0]} --task.surface_metrics true --group_by category")
     for key, factor in {"iou": 1, "chamfer_l1": 2, "chamfer_l2": 4, "f_score": 1, "normal_consistency": 1}.items():
         assert factor * ours[f"val/{key}"] == pytest.approx(theirs[key], rel=1e-3)
     assert list(theirs["per_group"]) == ["chair", "animal", "pot"]
+    by_category = {name: ours[f"val/iou_by_category/{name}"] for name in theirs["per_group"]}
+    assert by_category == pytest.approx({name: row["iou"] for name, row in theirs["per_group"].items()}, rel=1e-3)
 
 
 def print_scores(folders, out):
     for folder in folders:
         options = "--task.surface_metrics true --task.threshold_sweep [0.3,0.6] --val_data.count 5 --eval_batch_size 2"
-        run(f"eval {folder} {options} --json --out {out}/{folder.name}")
+        run(f"eval {folder} {options} --group_by category --json --out {out}/{folder.name}")
 
 
 def test_scores_are_the_same_on_one_and_three_processes(runs):
@@ -140,7 +142,7 @@ def test_scores_are_the_same_on_one_and_three_processes(runs):
     assert printed[0] == printed[1] and len(printed[0]) == 2
     assert all(scores["val/normal_consistency"] > 0.5 and "val/best_threshold" in scores for scores in printed[0])
     one, three = ([path.read_text() for path in sorted(Path(out).rglob("*.csv"))] for out in "13")
-    assert one == three and len(one) == 2
+    assert one == three and len(one) == 4
 
 
 def test_the_documented_adapter_scores_a_model_with_the_original_protocol(runs, tmp_path):

@@ -14,6 +14,7 @@ from toys import saved
 
 from accel_train.cli import main
 from accel_train.config.describing import describe
+from accel_train.config.files import read_config
 from accel_train.config.settings import config_from
 from accel_train.config.specs import build
 from accel_train.recipes.flow import MovingLayers
@@ -69,7 +70,7 @@ def refusal(capsys, *words):
 
 def bundled(name):
     """A bundled config, and its Task."""
-    config = config_from(yaml.safe_load((Path(__file__).parents[2] / "configs" / f"{name}.yaml").read_text()))
+    config = config_from(read_config(name))
     return config, build(config.task, "task")
 
 
