@@ -72,7 +72,7 @@ def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
 @contextlib.contextmanager
 def _undone(module: nn.Module) -> Iterator[None]:
     kept = {p: (p.data, p.data if p.is_meta else p.detach().to("cpu", copy=True)) for p in module.parameters()}
-    extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if _has_extra_state(child)}
+    extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if has_extra_state(child)}
     try:
         with put_back(module):
             yield
@@ -85,7 +85,7 @@ def _undone(module: nn.Module) -> Iterator[None]:
             child.set_extra_state(state)
 
 
-def _has_extra_state(module: nn.Module) -> bool:
+def has_extra_state(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from accel_train.checkpoint.modules import copy_into
+from accel_train.checkpoint.helpers import find_helpers
+from accel_train.checkpoint.modules import has_extra_state
 from accel_train.errors import InputError
-from accel_train.runtime.names import plain_state
-from accel_train.runtime.nested import map_tensors, tensors
+from accel_train.runtime.buffers import is_dense, writable
+from accel_train.runtime.names import named_tensors
+from accel_train.runtime.sharding import is_sharded
 from accel_train.task import Task
 
 MAX_REMEMBERED_BYTES = 64 * 2**20
@@ -20,34 +22,44 @@ class TaskCopies:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._has_trained = False
-        self._as_built: dict[str, Any] | None = None
+        self._as_built: dict[str, Tensor] | None = None
 
     def note_training(self) -> None:
-        """Call this before the Task is trained or restored. A small one's starting weights are kept."""
+        """Call this before the Task is trained or restored. If its state is a few plain tensors, they are kept."""
         if self._has_trained:
             return
-        self._has_trained, state = True, plain_state(self._task)
-        is_plain = all(type(tensor) is Tensor and not tensor.is_meta for tensor in tensors(state))
-        if (
-            is_plain
-            and sum(tensor.numel() * tensor.element_size() for tensor in tensors(state)) <= MAX_REMEMBERED_BYTES
-        ):
-            self._as_built = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)
+        self._has_trained, tensors = True, named_tensors(self._task)
+        has_host_state = find_helpers(self._task) or any(map(has_extra_state, self._task.modules()))
+        if has_host_state or not all(map(_is_plain, tensors.values())):
+            return
+        if sum(tensor.nbytes for tensor in tensors.values()) <= MAX_REMEMBERED_BYTES:
+            self._as_built = {name: writable(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def new(self, needs_starting_weights: bool) -> Task:
         try:
             task = copy.deepcopy(self._task)
         except (TypeError, RuntimeError) as error:
             raise InputError(f"the Task cannot be copied ({error}). Use the command, which builds it anew.") from error
-        if self._as_built is not None and _forms(self._as_built) == _forms(plain_state(task)):
-            copy_into(task, self._as_built)
-        elif self._has_trained and needs_starting_weights:
+        if self._has_trained and not self._set_back(task) and needs_starting_weights:
             raise InputError(
                 "this needs the Task's starting weights, but it has trained. Build a new Task and Trainer, with the "
                 "seed that the run's Task was built with, and call this before fit()."
             )
         return task
 
+    def _set_back(self, task: Task) -> bool:
+        """Returns whether it could."""
+        memory = {name: writable(tensor) for name, tensor in named_tensors(task).items() if _is_plain(tensor)}
+        if self._as_built is None or _shapes(memory) != _shapes(self._as_built):
+            return False
+        for name, values in self._as_built.items():
+            memory[name].copy_(values)
+        return True
 
-def _forms(state: dict[str, Any]) -> dict[str, object]:
-    return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+def _is_plain(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_meta or is_sharded(tensor))
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
