@@ -191,3 +191,25 @@ def test_a_flow_checkpoint_converts_and_continues():
     weights = {f"module.{name}": value for name, value in task.state_dict().items()}
     checkpoint = {"model": weights, "optimizer": optimizer.state_dict(), "lr_scheduler": {"last_epoch": 3}, "index": 3}
     assert_continues(task, optimizer, samples, checkpoint, weight_decay=1e-4, weight_decay_scales={"*": 1})
+
+
+def test_one_vector_is_each_samples_median_over_its_valid_pixels():
+    x = torch.tensor([[1.0, 1, 4, 99, 99], [7, 7, 7, 7, 9], [5, 6, 7, 8, 9]])
+    y = torch.tensor([[2.0, 2, 6, 99, 99], [0, 0, 0, 0, 0], [5, 6, 7, 8, 9]])
+    valid = torch.arange(5) < torch.tensor([[3], [5], [0]])
+    batch = batch_of(MovingLayers(3, (1, 5)), 3) | {
+        "flow_gt": torch.stack([x, y], 1)[:, :, None],
+        "flow_valid": valid.view(3, 1, 1, 5).float(),
+        "event_valid": (torch.arange(5) >= 2).float().expand(3, 1, 1, 5),
+    }
+    with torch.no_grad():
+        results = DCEIFlow(0.07, iterations=1).eval().evaluate(batch)
+    assert results["epe_one_vector"].value.item() == pytest.approx((5 + 2) / 8)
+    assert results["emasked_epe_one_vector"].value.item() == pytest.approx(2 / 4)
+
+
+def test_pixel_norm_removes_each_positions_contrast():
+    features, contrast = torch.randn(2, 16, 3, 5), 1 + 9 * torch.rand(2, 1, 3, 5)
+    expected = (features - features.mean(1, keepdim=True)) / features.std(1, correction=0, keepdim=True)
+    norm = DCEIFlow(0.25, event_norm="pixel").enet.norm1
+    torch.testing.assert_close(norm(contrast * features), expected, rtol=1e-3, atol=1e-3)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 STRIDE = 8
-Norm = Literal["batch", "instance", "layer"]
+Norm = Literal["batch", "instance", "layer", "pixel"]
 
 
 def channels(published: int, width: float) -> int:
@@ -19,10 +19,19 @@ def _conv(inputs: int, outputs: int, size: int | tuple[int, int], stride: int = 
     return nn.Conv2d(inputs, outputs, (rows, columns), stride, padding=(rows // 2, columns // 2))
 
 
+class PixelNorm(nn.Module):
+    """Normalizes each position's channels by themselves, so that the result does not depend on the local contrast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2)
+
+
 def _norm(kind: Norm, width: int) -> nn.Module:
     """One group for each channel is `nn.InstanceNorm2d`, with a faster kernel."""
     if kind == "batch":
         return nn.BatchNorm2d(width)
+    if kind == "pixel":
+        return PixelNorm()
     return nn.GroupNorm({"instance": width, "layer": 1}[kind], width, affine=False)
 
 

@@ -44,6 +44,12 @@ def flow_scores(flow: Tensor, truth: Tensor, mask: Tensor) -> dict[str, Mean]:
     return {name: masked_mean(value, mask) for name, value in values.items()}
 
 
+def one_vector_error(truth: Tensor, mask: Tensor) -> Mean:
+    """The endpoint error of one vector for each sample: the median of each component of its true flow within `mask`."""
+    median = torch.where(mask[:, None], truth, torch.nan).flatten(2).nanquantile(0.5, dim=2)
+    return masked_mean(length(truth - median[..., None, None]), mask)
+
+
 def flow_colors(flow: Tensor, longest: float) -> Tensor:
     """[3, H, W] for flow [2, H, W]: the direction as hue, fading from full colour at `longest` to white at rest."""
     corners = torch.tensor([color for color, _ in _WHEEL], dtype=torch.float32)

@@ -96,13 +96,14 @@ class _RecurrentFlow(Task):
         """The forward flow's scores over valid pixels, and as `emasked_*` over those that also have an event."""
         flow = self.predict(batch)["flows"][-1]
         truth, valid = scores.known(batch["flow_gt"], batch["flow_valid"])
-        results = scores.flow_scores(flow, truth, valid)
+        results = scores.flow_scores(flow, truth, valid) | {"epe_one_vector": scores.one_vector_error(truth, valid)}
         if "event_voxel" in batch:
             if "event_valid" in batch:
                 fired = batch["event_valid"].reshape_as(valid) >= 0.5
             else:
                 fired = (batch["event_voxel"] > 0).any(1)
             masked = scores.flow_scores(flow, truth, valid & fired)
+            masked["epe_one_vector"] = scores.one_vector_error(truth, valid & fired)
             results |= {f"emasked_{name}": mean for name, mean in masked.items()}
         return results
 
@@ -207,6 +208,7 @@ class DCEIFlow(_RecurrentFlow):
         bidirectional: also train from the second image back, on `reversed_event_voxel`, `flow10_gt` and `flow10_valid`.
         event_norm: `layer` normalizes the event encoder's channels together, which keeps their relative strength
             and with it the camera's motion. The published `instance` takes far longer to learn that.
+            `pixel` does so at each position, which also evens out how many events the textures fire.
         motion_init: start the event encoder as a bank of motion filters. Short runs from scratch need this.
 
     Example:
@@ -227,7 +229,7 @@ class DCEIFlow(_RecurrentFlow):
         gamma: float = 0.8,
         feature_weight: float = 10.0,
         bidirectional: bool = True,
-        event_norm: Literal["instance", "layer"] = "instance",
+        event_norm: Literal["instance", "layer", "pixel"] = "instance",
         motion_init: bool = False,
     ) -> None:
         super().__init__(width, levels, radius, iterations, gamma, with_events=True)
