@@ -2,6 +2,7 @@
 
 python benchmarks/baselines.py                # all of them; needs the `triplane` extra
 python benchmarks/baselines.py flow pointmap  # or some
+python benchmarks/baselines.py --meshes DIR   # the triplane ones, on a folder of meshes
 """
 
 import argparse
@@ -12,9 +13,11 @@ import torch
 from scipy import ndimage, spatial
 from torch.utils.data import default_collate
 
+import accel_train as at
 from accel_train.config.files import read_config
 from accel_train.config.specs import build
 from accel_train.recipes.pointmap import geometry
+from accel_train.recipes.triplane import Shapes
 from accel_train.recipes.triplane.geometry import BOUND
 
 TRAINING_PAIRS = 400  # that the median pointmap is taken over
@@ -28,50 +31,54 @@ def first_samples(data, count=None):
     return default_collate([data[i] for i in range(count or len(data))])
 
 
-def flood_fill(surface, queries, resolution):
-    """Which queries lie in the voxels that the surface points enclose. Voxels that hold a point count as half full."""
+def fill(cells, close=False):
+    """Mark the cells that hold an input point, and fill what they enclose. `close` first seals gaps of a cell."""
 
-    def in_voxels(points):
-        return (points + BOUND) / (2 * BOUND) * resolution
+    def field_of(batch):
+        shell = np.zeros((cells,) * 3, bool)
+        shell[tuple(in_cells(batch["surface"][0].numpy()).astype(int).clip(0, cells - 1).T)] = True
+        shell, box = np.pad(shell, 2), np.ones((3, 3, 3) if close else (1, 1, 1))
+        solid = ndimage.binary_erosion(ndimage.binary_fill_holes(ndimage.binary_dilation(shell, box)), box)
+        density = solid - 0.5 * shell  # a cell that holds a point counts as half full
+        return lambda points: ndimage.map_coordinates(density, (in_cells(points) + 1.5).T, order=1) - 0.500001
 
-    shell = np.zeros((resolution,) * 3, bool)
-    shell[tuple(in_voxels(surface).astype(int).clip(0, resolution - 1).T)] = True
-    solid = ndimage.binary_fill_holes(shell) - 0.5 * shell
-    return ndimage.map_coordinates(solid, (in_voxels(queries) - 0.5).T, order=1) > 0.5
+    def in_cells(points):
+        return (points + BOUND) / (2 * BOUND) * cells
 
-
-def convex_hull(points, queries):
-    """Which queries lie behind every face of the points' hull."""
-    faces = spatial.ConvexHull(points).equations
-    chunks = np.array_split(queries, 50)
-    return np.concatenate([(chunk @ faces[:, :3].T + faces[:, 3] <= 0).all(1) for chunk in chunks])
+    return field_of
 
 
-def mean_ious(config, predictors):
-    """Each predictor's IoU, averaged over shapes. A predictor maps a sample to which of its queries are inside."""
-    data, ious = dataset(config), {name: [] for name in predictors}
-    for i in range(len(data)):
-        shape = {key: value.numpy() for key, value in data[i].items()}
-        truth = shape["labels"] > 0
-        for name, predict in predictors.items():
-            inside = predict(shape)
-            ious[name].append((inside & truth).sum() / (inside | truth).sum())
-    return {name: np.mean(values) for name, values in ious.items()}
+def hull(batch):
+    planes = spatial.ConvexHull(batch["par_points"][0].numpy()).equations
+    return lambda points: -(points @ planes[:, :3].T + planes[:, 3]).max(1)
 
 
-def full_cube(shape):
-    return np.ones(len(shape["points"]), bool)
+def cube(batch):
+    return lambda points: np.ones(len(points))
+
+
+def occupancy(field_of, data, **options):
+    def decode(field, points):
+        return torch.from_numpy(field(points[0].numpy()))[None]
+
+    return at.evaluate_occupancy(field_of, decode, data, batch_size=1, **options)
 
 
 def triplane():
-    fills = {
-        "a full cube": full_cube,
-        "flood fill of the input points, 32 voxels a side": lambda s: flood_fill(s["surface"], s["points"], 32),
-        "flood fill of the input points, 48 voxels a side": lambda s: flood_fill(s["surface"], s["points"], 48),
-    }
-    yield "triplane-vae-tiny, IoU", mean_ious("triplane-vae-tiny", fills)
-    hulls = {"a full cube": full_cube, "the scan's convex hull": lambda s: convex_hull(s["par_points"], s["points"])}
-    yield "triplane-diffusion-tiny, IoU", mean_ious("triplane-diffusion-tiny", hulls)
+    for config, fields in {
+        "triplane-vae-tiny": {"a full cube": cube, "fill, 32 cells": fill(32), "close and fill, 48": fill(48, True)},
+        "triplane-diffusion-tiny": {"a full cube": cube, "the scan's convex hull": hull},
+    }.items():
+        yield f"{config}, IoU", {name: occupancy(field, dataset(config))["iou"] for name, field in fields.items()}
+
+
+def meshes(root):
+    """In the recipe's units, in which a shape has a length of 1 and not 2."""
+    data = Shapes(root, partial_points=2048)
+    for name, field in {"fill, 32 cells": fill(32), "close and fill, 64": fill(64, True), "hull": hull}.items():
+        scores = occupancy(field, data, surface_metrics=True, mesh_resolution=65, distance=0.02)
+        scaled = {"chamfer_l1": scores["chamfer_l1"] / 2, "chamfer": 1000 * scores["chamfer_l2"] / 4}
+        yield f"{root}, {name}", {key: scores[key] for key in ("iou", "f_score", "normal_consistency")} | scaled
 
 
 def true_points(pair):
@@ -143,11 +150,13 @@ RECIPES = {"triplane": triplane, "pointmap": pointmap, "flow": flow}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"any of {', '.join(RECIPES)}")
-    names = parser.parse_args().recipes or list(RECIPES)
+    parser.add_argument("--meshes", metavar="DIR")
+    arguments = parser.parse_args()
+    names = arguments.recipes or ([] if arguments.meshes else list(RECIPES))
     if unknown := [name for name in names if name not in RECIPES]:
         parser.error(f"there is no recipe {unknown[0]}. Choose from {', '.join(RECIPES)}.")
-    for name in names:
-        for title, scores in RECIPES[name]():
+    for tables in [*(RECIPES[name]() for name in names), meshes(arguments.meshes) if arguments.meshes else ()]:
+        for title, scores in tables:
             print(title)
-            for predictor, score in scores.items():
-                print(f"  {score:.3f}  {predictor}")
+            for label, score in scores.items():
+                print(f"  {score:.4f}  {label}")

@@ -1,17 +1,7 @@
 # Two-frame RAFT at full size, for FlyingChairs2 on a GPU. Pass --train_data.root and --val_data.root.
+extends: flow-chairs
 task: {class_path: accel_train.recipes.flow.RAFT, init_args: {iterations: 12}}
-train_data:
-  class_path: accel_train.recipes.flow.FlyingChairs2
-  init_args: {split: train, crop: [368, 496], augment: true, events: none}
-val_data: {class_path: accel_train.recipes.flow.FlyingChairs2, init_args: {split: val, events: none}}
+train_data: {init_args: {events: none}}
+val_data: {init_args: {events: none}}
 run_dir: runs/flow-raft
 epochs: 20
-batch_size: 4
-workers: 8
-lr: {class_path: OneCycle, init_args: {peak: 4e-4}}
-schedules:
-  beta1: {class_path: OneCycle, init_args: {peak: 0.85, start: 0.95, end: 0.95}}
-weight_decay: 1e-4
-weight_decay_scales: {"*": 1}
-clip_norm: 1
-eval_every: 5000

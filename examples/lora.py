@@ -56,7 +56,7 @@ def main(steps, out):
         return at.Trainer(Classifier(), train, config, val_data=val).fit()
 
     tuned = fit("lora", lr=2e-3)
-    probe = fit("head-only", lr=5e-3, freeze=["*.lora_?"])
+    probe = fit("head-only", lr=2e-3, freeze=["*.lora_?"])
     at.load(tuned.run_dir, Classifier(), ema=True).model.save_pretrained(f"{out}/adapter")
     scores = [run.metrics["val/accuracy_ema"] for run in (tuned, probe)]
     print(f"accuracy: {scores[0]:.3f} with LoRA, {scores[1]:.3f} with only the head trained")

@@ -16,7 +16,7 @@ SMALLER = {
     "triplane-diffusion-tiny": f"--val_data.count 3 {FEW_POINTS} --task.vae vae --task.sampling_steps 2",
     "jepa-tiny": "--val_data.count 65 --eval_at_start false",
     "pointmap-tiny": "--val_data.count 5 --task.swap true",
-    "flow-tiny": "--val_data.count 3 --task.bidirectional true",
+    "flow-tiny": "--val_data.count 3 --task.bidirectional true --freeze [] --task.feature_weight 0.1",
 }
 # With Adam's usual epsilon, a gradient that is nothing but rounding, as of a bias before a norm, takes full-size steps.
 SHORT = "--steps 4 --batch_size 4 --micro_batch_size 2 --eval_batch_size 2 --log_every 3 --optimizer.eps 1e-3"
