@@ -93,6 +93,8 @@ class BatchLossPhase(Phase):
         """The loss runs inside the wrapper, where DDP can see the parameters that only the loss uses."""
         with self.model.reducing(not kept):
             losses = self._forward(micro_batch, functools.partial(self._loss, kept=kept, draw=micro_batch.draw))
+            if not kept:
+                self.processes.watchdog.arrive()
             self.processes.accelerator.backward(losses.totals[0])
         self._judge.note(losses.totals[0])
         terms = take_terms(losses.terms, {}, self.processes.device)
