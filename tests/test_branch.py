@@ -87,11 +87,12 @@ def test_the_command_takes_changes_and_the_branch_has_an_origin_and_a_wandb_run_
         (["branch", "run", "other", "--step", "5", "--steps", "4"], "would end before step 5"),
         (["branch", "run", "other", "--step", "5", "--lrr", "4"], "Did you mean 'lr'"),
         (["replay", "new", "--step", "3"], "was branched from step 5"),
-        (["convert", "run", "other"], "accel-train branch RUN NEW --step N"),
-        (["convert", str(at.Run("run").last_checkpoint), "other"], "accel-train branch"),
     ):
         assert main(words) == 2 and message in capsys.readouterr().err
     assert not Path("other").exists()
+    for number, old in enumerate(["run", at.Run("run").last_checkpoint]):
+        assert main(["convert", old, f"converted-{number}"]) == 0
+        assert "accel-train branch RUN NEW --step N" in capsys.readouterr().err
 
 
 def test_a_task_with_other_starting_weights_is_refused():

@@ -17,8 +17,9 @@ from accel_train.from_config import build_from
 from accel_train.optim.building import build_optimizer
 from accel_train.optim.claims import Claim
 from accel_train.reporting.runs import Run
-from accel_train.runtime.console import text_table
+from accel_train.runtime.console import text_table, warn
 from accel_train.runtime.names import named_parameters
+from accel_train.runtime.stores import is_url
 from accel_train.training.starting import apply_freezing
 
 
@@ -85,20 +86,21 @@ def _facts(contents: format.Contents) -> list[list[object]]:
     return [[key, value] for key, value in facts.items() if value is not None]
 
 
-def _refuse_our_own(old: str) -> None:
-    """Only its weights would come over. Naming the file of weights itself asks for just that."""
-    folder = folder_to_read(old)
-    if (folder.path / format.MANIFEST).exists() or (not folder.path.is_file() and folder.is_run()):
-        raise InputError(
-            f"{folder} is accel_train's own, and needs no converting. To go on from it in a new run, use "
-            "`accel-train branch RUN NEW --step N`. To take only its weights, set load_weights."
-        )
+def _point_to_branch(old: str) -> None:
+    """Release 0.1 converted its own checkpoints too, so a local one is only warned of."""
+    advice = "To go on from it in a new run, use `accel-train branch RUN NEW --step N`."
+    if is_url(old):
+        raise InputError(f"convert reads local files, and a run of accel_train needs no converting. {advice}")
+    path = Path(old).expanduser()
+    is_checkpoint = any((folder / format.MANIFEST).exists() for folder in (path, path.parent))
+    if is_checkpoint or (path.is_dir() and RunFolder(path).is_run()):
+        warn(f"{old} is accel_train's own. Only its weights come over, without its step and optimizer. {advice}")
 
 
 def convert(old: str, out: str, config: str | None, step: int | None, options: JsonObject) -> None:
     if options and config is None:
         raise InputError(f"--{next(iter(options))} is not an option of convert. Config keys need --config.")
-    _refuse_our_own(old)
+    _point_to_branch(old)
     source = legacy.read(Path(old).expanduser())
     if config is None:
         contents = legacy.weights_only(source, step)
