@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from accel_train.config.describing import Rebuildable
 from accel_train.errors import InputError
 from accel_train.mean import Mean, as_scalar_mean
+from accel_train.runtime.console import warn_once
 from accel_train.runtime.nested import map_tensors
 
 _NO_PARAMETER = torch.empty(0)
@@ -117,6 +118,11 @@ class Task(Rebuildable):
 
         Called under autocast, in eval mode and without gradients. This default returns the loss terms.
         """
+        if has_batch_loss(self):
+            warn_once(
+                "super().evaluate(batch) gives the batch_loss of one evaluation batch, in which only eval_batch_size "
+                "samples meet. Set that to batch_size for a loss that compares with training's."
+            )
         try:
             return loss_terms(self, batch)
         except RuntimeError as error:

@@ -18,7 +18,9 @@ DATA = Path(os.environ.get("ACCEL_TRAIN_TEST_DATA", ROOT.parent / "shared" / "da
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the notebooks, installs and long examples")
+    parser.addoption(
+        "--slow", action="store_true", help="also run the notebooks, installs, long examples and long sweeps"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -157,6 +157,7 @@ def match_with(kind):
     assert_close_state(task, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["scaler", "compile", "launcher's compile"])
 def test_with_fp16s_loss_scale_and_compiled(kind, monkeypatch):
     if kind == "launcher's compile":
@@ -217,6 +218,22 @@ def test_a_second_pass_that_differs_is_warned_of(capsys):
     calls = iter(range(1, 100))
     fit(Returning(lambda z: [z * next(calls)]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
     assert "other outputs in its second pass" in capsys.readouterr().err
+
+
+def test_what_would_lose_the_other_micro_batches_is_warned_of(capsys):
+    class Momentum(Clip):
+        def predict(self, batch):
+            self.idle.data.add_(1)
+            return super().predict(batch)
+
+        def evaluate(self, batch):
+            return super().evaluate(batch)
+
+    fit(Returning(lambda z: [z.var(), z]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
+    fit(Momentum(), SAMPLES, SAMPLES, run_dir="moco", freeze=["idle"], micro_batch_size=8, batch_size=16, steps=1)
+    said = capsys.readouterr().err
+    assert "depends only on scalars" in said and "writes to a frozen parameter" in said
+    assert "the batch_loss of one evaluation batch" in said
 
 
 def test_batch_loss_counts_only_where_loss_is_not_defined():

@@ -171,7 +171,7 @@ MISTAKES = {
     "no dict": ("evaluate", lambda batch: batch["x"], at.InputError),
     "too few rows": ("evaluate", lambda batch: {"score": batch["x"][:1]}, at.InputError),
     "a misspelt method": ("summarize", lambda rows: rows.men(), AttributeError),
-    "no number": ("summarize", lambda rows: {"score": torch.ones(3)}, at.InputError),
+    "no number": ("summarize", lambda rows: {"score": torch.ones(3, 3, 3)}, at.InputError),
     "no picture": ("preview", lambda batch: {"picture": torch.zeros(2, 5, 5, 5)}, at.InputError),
 }
 

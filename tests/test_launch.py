@@ -71,6 +71,7 @@ def test_a_run_whose_launcher_is_killed_saves_and_exits():
     assert launcher.wait() and saved_steps()[0] < 20000
 
 
+@pytest.mark.slow
 def test_two_nodes_on_loopback():
     flags = ["--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     output = finish(*[launch("multi-node", *flags, "--machine_rank", rank) for rank in (0, 1)])

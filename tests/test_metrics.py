@@ -28,6 +28,6 @@ def test_what_would_depend_on_the_split_is_refused():
     mean = at.Mean(torch.tensor(1.0), 2)
     with pytest.raises(ValueError, match="count gets no gradient"):
         at.Mean(torch.tensor(1.0), torch.ones((), requires_grad=True))
-    for misuse in (lambda: mean * mean, lambda: torch.sqrt(mean), lambda: at.Mean(torch.ones(2), 2)):
+    for misuse in (lambda: mean * mean, lambda: torch.sqrt(mean), lambda: at.Mean(torch.ones(2, 2), 2)):
         with pytest.raises(ValueError, match="Mean"):
             misuse()

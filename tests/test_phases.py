@@ -227,6 +227,30 @@ def test_a_mistake_in_a_phase_that_starts_late_shows_at_once():
     assert not Path("run").exists()
 
 
+def test_the_trial_of_a_late_phase_leaves_no_trace_in_a_parameter_that_predict_writes():
+    class Coded(Gan):
+        def __init__(self):
+            super().__init__()
+            self.codebook = nn.Parameter(torch.zeros(2), requires_grad=False)
+
+        def predict(self, batch):
+            self.codebook.data.add_(0.1)
+            return super().predict(batch) + self.codebook
+
+    for stop in (2, None):
+        fit(task := Coded(), PAIRS, stop_after=stop, **LATE)
+    assert task.codebook[0].item() == pytest.approx(0.1 * (7 + 3))
+
+
+def test_a_penalty_that_the_first_step_does_not_show_is_warned_of_under_compile(capsys):
+    class Lazy(Gan):
+        def critic_loss(self, fake, real):
+            return super().critic_loss(fake, real) if len(real) > 100 else self.critic(fake).mean()
+
+    fit(Lazy(), PAIRS, compile="eager", **GAN | {"steps": 1})
+    assert "calls autograd.grad, but not in this step" in capsys.readouterr().err
+
+
 def test_each_phase_has_its_own_noise_counts_and_batch():
     noise = {}
 
@@ -271,6 +295,7 @@ def train_compiled():
     assert_close_state(task, plain)
 
 
+@pytest.mark.slow
 def test_a_phase_with_a_gradient_penalty_says_that_it_is_not_compiled():
     job = Job(train_compiled, count=2)
     job.results()

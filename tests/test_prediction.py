@@ -89,12 +89,28 @@ def test_the_samples_may_be_on_another_axis_and_a_tensor_without_one_is_left_out
 def test_what_cannot_be_joined_is_refused_and_leaves_no_file():
     task = Regression()
     task.predict = lambda batch: torch.zeros(12, 3)
-    with pytest.raises(at.InputError, match=r"it is \[12, 3\] for 4 samples"):
+    with pytest.raises(at.InputError, match="output has no axis"):
         at.predict(task, Points(8), batch_size=4, out="out")
     assert not list(Path("out").glob("part-*"))
     at.predict(Regression(), Points(8), out="out")
     with pytest.raises(at.InputError, match="not an empty folder"):
         at.predict(Regression(), Points(8), out="out")
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+def test_lists_and_axes_that_are_as_long_as_the_batch_by_chance(size):
+    def outputs(x):
+        return {
+            "masks": [row[None] for row in x],
+            "boxes": [{"corners": row.expand(4, 4)} for row in x],
+            "split": list(x.flatten().split(4)),
+            "levels": [x * level for level in range(4)],
+            "flows": x.expand(2, -1, -1),
+        }
+
+    task = Regression()
+    task.predict = lambda batch: outputs(batch["x"]) | {"cache": object()}
+    assert_identical(at.predict(task, Points(8), batch_size=size), outputs(Points(8).x) | {"cache": None})
 
 
 def peak_growth_mib():

@@ -71,6 +71,7 @@ def train_until_killed(uploads):
         running._session.saver.flush()
 
 
+@pytest.mark.slow
 def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3):
     reached = [0]
     for uploads in (2, 6, 7, 9, 8, 10, 12, 14):

@@ -80,6 +80,7 @@ def upload():
     train(patience=3, ema=0.9, wandb={"upload_best": True})
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_early_uploads_its_best_weights():
     on_ranks(1, upload)
     [run] = offline_runs()

@@ -188,6 +188,47 @@ def test_a_vector_mean_that_is_not_by_class_is_refused():
         fit(task)
 
 
+class WithMetrics(Regression):
+    def __init__(self):
+        import torchmetrics
+
+        super().__init__()
+        self.auroc = torchmetrics.AUROC("multiclass", num_classes=3)
+        self.in_a_dict = {"confusion": torchmetrics.ConfusionMatrix("multiclass", num_classes=3)}
+
+    def evaluate(self, batch):
+        for metric in (self.auroc, self.in_a_dict["confusion"]):
+            metric.update(self.predict(batch).softmax(1), batch["y"].argmax(1))
+        return {}
+
+    def summarize(self, rows):
+        return {"auroc": self.auroc.compute(), "confusion": self.in_a_dict["confusion"].compute()}
+
+
+def score_twice():
+    task = WithMetrics()
+    return [at.evaluate(task, Points(60), batch_size=size) for size in (7, 40)]
+
+
+def test_torchmetrics_in_a_dict_and_with_an_idle_process_gives_the_whole_sets_value(capsys):
+    from sklearn.metrics import confusion_matrix, roc_auc_score
+
+    data = Points(60)
+    truth, chances = data.y.argmax(1), Regression().net(data.x).softmax(1).detach()
+    counts = confusion_matrix(truth, chances.argmax(1))
+    expected = {f"val/confusion/{i}/{j}": count for (i, j), count in np.ndenumerate(counts)}
+    expected["val/auroc"] = roc_auc_score(truth, chances, multi_class="ovr")
+    assert on_ranks(3, score_twice) == [[pytest.approx(expected)] * 2] * 3
+
+    class Unsummarized(Regression):
+        evaluate = WithMetrics.evaluate
+
+    task = Unsummarized()
+    task.auroc, task.in_a_dict = WithMetrics().auroc, WithMetrics().in_a_dict
+    at.evaluate(task, data)
+    assert "only compute() in summarize(rows) gives the whole set's value" in capsys.readouterr().err
+
+
 def read_csv(path):
     return list(csv.reader(Path(path).read_text().splitlines()))
 
@@ -199,6 +240,7 @@ def train_tracked():
 def test_the_table_by_group_is_pandas_and_goes_to_the_terminal_csv_and_wandb(project, capsys):
     on_ranks(1, train_tracked)
     in_training = read_csv("run/evaluations/step-00000004-val-by-kind.csv")
+    assert Path("run/evaluations/step-00000004-val_ema-by-kind.csv").exists()
     assert main(["eval", "run", "--out", "tables"]) == 0
     said, data = capsys.readouterr(), project.Things()
     error = (at.load("run").net(data.x) - data.y).abs().mean(1).tolist()
@@ -218,7 +260,7 @@ def test_the_table_by_group_is_pandas_and_goes_to_the_terminal_csv_and_wandb(pro
     assert header == ["index", "sample", "kind", "error", "caption"] and (second[2], second[4]) == ("'=1+1", "'-1")
     assert "are not one number or text a sample: errors, boxes, masked" in said.err
 
-    [file] = Path("run").rglob("by_kind*.table.json")
+    [file] = Path("run").rglob("val/by_kind*.table.json")
     assert [row[2] for row in json.loads(file.read_text())["data"]] == pytest.approx(expected)
 
 

@@ -114,6 +114,7 @@ def one_epoch(urls, kind, steps):
 
 
 @pytest.mark.parametrize(("kind", "count"), [("tar", 4), ("parquet", 4), ("no ranges", 2), ("mixed", 4)])
+@pytest.mark.slow
 def test_an_epoch_fetches_little_more_than_the_dataset_on_any_number_of_machines(kind, count):
     write = write_parquets if kind == "parquet" else write_tars
     sizes = [40] * 16 if kind == "no ranges" else [320, 320]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.attributes import put_back
+from accel_train.runtime.attributes import parameters_put_back, put_back
 from accel_train.runtime.buffers import has_same_form, is_dense, writable
 from accel_train.runtime.compat import EXTRA_STATE, has_load_hooks, own_buffers
 from accel_train.runtime.console import warn
@@ -71,16 +71,11 @@ def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
 
 @contextlib.contextmanager
 def _undone(module: nn.Module) -> Iterator[None]:
-    kept = {p: (p.data, p.data if p.is_meta else p.detach().to("cpu", copy=True)) for p in module.parameters()}
     extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if has_extra_state(child)}
     try:
-        with put_back(module):
+        with parameters_put_back(module), put_back(module):
             yield
     finally:
-        for parameter, (alias, values) in kept.items():
-            if not has_same_form(parameter, alias):
-                parameter.data = alias
-            parameter.data.copy_(values)
         for child, state in extra.items():
             child.set_extra_state(state)
 

@@ -66,7 +66,7 @@ def _add_choice_of_weights(command: argparse.ArgumentParser) -> None:
     command.add_argument("--ema", action="store_true", help="use the average that the config's `ema` kept")
 
 
-def _parser() -> tuple[_Parser, dict[str, _Parser]]:
+def _parser(words: list[str]) -> tuple[_Parser, dict[str, _Parser]]:
     """The program's parser, and that of each command."""
     parser = _Parser(prog="accel-train", description="Train, score and use models with accel_train.")
     parser.add_argument("--version", action="version", version=f"accel-train {__version__}")
@@ -79,7 +79,8 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         return sub
 
     config = "a YAML file, a run's folder, or the name of a bundled config"
-    command("train", "train, or continue the run in run_dir", _train_options(), config=config)
+    keys = _train_options() if "train" in words else None  # which takes a moment
+    command("train", "train, or continue the run in run_dir", keys, config=config)
 
     overrides = "Config keys can be overridden: --val_data.root DIR, --task.ARGUMENT VALUE, --eval_batch_size N."
     grouping = "\nWith --group_by COLUMN, each group of samples is scored too."
@@ -143,7 +144,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
 
 
 def parse(words: list[str]) -> Call:
-    parser, commands = _parser()
+    parser, commands = _parser(words)
     options = None
     if words and words[0] in _TAKE_OPTIONS:
         words, options = _split(words, commands[words[0]].flags)

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
-from accel_train.runtime.nested import map_tensors
+from accel_train.runtime.compat import MODULE_BOOKKEEPING
+from accel_train.runtime.nested import leaves, map_tensors
 from accel_train.runtime.processes import Processes
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class MetricObjects:
     def __init__(self, task: nn.Module, processes: Processes) -> None:
         self.processes = processes
         library = sys.modules.get("torchmetrics")
-        self._metrics: list[Metric] = [m for m in task.modules() if library and isinstance(m, library.Metric)]
+        self._metrics: list[Metric] = [m for m in _modules(task) if isinstance(m, library.Metric)] if library else []
 
     @contextlib.contextmanager
     def afresh(self) -> Iterator[None]:
@@ -37,6 +38,10 @@ class MetricObjects:
                 if not state.metric.update_called:
                     state.put_back()
 
+    def were_updated(self) -> bool:
+        """On this process, since `afresh`."""
+        return any(metric.update_called for metric in self._metrics)
+
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
         """Around `summarize`: each object holds what all processes gave it, and `compute` asks no other for more."""
@@ -45,7 +50,7 @@ class MetricObjects:
                 by_rank = self.processes.gather([metric.update_called for metric in self._metrics])
                 for metric, *was_updated in zip(self._metrics, *by_rank, strict=True):
                     if any(was_updated):
-                        _join(metric)
+                        _join(metric, self.processes)
                     stack.enter_context(_kept_local(metric))
             yield
 
@@ -60,12 +65,31 @@ class _State:
         vars(self.metric).update(self._attributes)
 
 
-def _join(metric: Metric) -> None:
+def _modules(task: nn.Module) -> list[nn.Module]:
+    """With those that a module keeps in a plain list or dict."""
+    found = list(task.modules())
+    for module in task.modules():
+        for name in sorted(vars(module).keys() - MODULE_BOOKKEEPING):
+            value = vars(module)[name]
+            members = list(value.values()) if isinstance(value, dict) else value
+            if isinstance(members, list | tuple) and members and isinstance(members[0], nn.Module | dict | list):
+                found += [inner for leaf in leaves(members) if isinstance(leaf, nn.Module) for inner in leaf.modules()]
+    return list(dict.fromkeys(found))
+
+
+def _join(metric: Metric, processes: Processes) -> None:
+    """Lists are gathered here, as torchmetrics aborts if one process has an empty one."""
+    lists = {name: value for name, value in metric.metric_state.items() if isinstance(value, list)}
+    by_rank = processes.gather(map_tensors(Tensor.cpu, lists))
+    for name in lists:
+        setattr(metric, name, [])
     with metric.sync_context():
         joined = dict(metric.metric_state)
+    for name in lists:
+        items = [item for rank in by_rank for item in rank[name]]
+        joined[name] = map_tensors(lambda tensor: tensor.to(metric.device), items)
     for name, value in joined.items():
-        was_list = isinstance(getattr(metric, name), list) and not isinstance(value, list)
-        setattr(metric, name, [value] if was_list else value)
+        setattr(metric, name, value)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from torch import Tensor
 from accel_train.errors import InputError
 from accel_train.mean import Mean, Sums, as_mean, on_device
 
+MAX_ENTRIES = 100_000
+
 
 class Quotient(NamedTuple):
     """One part of a Mean. `total_and_count` is [2], or [2, classes]."""
@@ -59,21 +61,32 @@ def means_of(quotients: Iterable[Quotient]) -> dict[str, float]:
 
 
 def summary_numbers(summary: Any) -> dict[str, float]:
-    """A vector is taken by class, with NaN for a class that never came up. A dict inside gives keys with a slash."""
-    try:
-        numbers: dict[str, float] = {}
-        for key, value in summary.items():
-            value = value.value if isinstance(value, Mean) else value
-            if isinstance(value, Mapping):
-                numbers |= {f"{key}/{inner}": number for inner, number in summary_numbers(value).items()}
-            elif _is_vector(value) and len(value) != 1:
-                each = list(map(float, value))
-                numbers |= _by_class(key, each, [not math.isnan(number) for number in each])
-            else:
-                numbers[key] = float(value)
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"summarize() must return a dict of numbers, or of vectors of them ({error})") from error
+    if not isinstance(summary, Mapping):
+        raise InputError(f"summarize() must return a dict of numbers, not a {type(summary).__name__}")
+    numbers: dict[str, float] = {}
+    for key, value in summary.items():
+        try:
+            numbers |= _numbers_in(key, value.value if isinstance(value, Mean) else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"summarize() must return a dict of numbers, vectors or matrices, but {key!r} is none ({error})"
+            ) from error
     return numbers
+
+
+def _numbers_in(key: str, value: Any) -> dict[str, float]:
+    """A vector is taken by class, with NaN for a class that never came up. A matrix and a dict go by their entries."""
+    if isinstance(value, Mapping):
+        return {f"{key}/{inner}": number for inner, number in summary_numbers(value).items()}
+    shape = getattr(value, "shape", ())
+    if math.prod(shape) == 1 or len(shape) > 2:
+        return {key: float(value)}
+    if math.prod(shape) > MAX_ENTRIES:
+        raise ValueError(f"it has over {MAX_ENTRIES:,} entries: save it yourself")
+    if len(shape) == 2:
+        return {f"{key}/{i}/{j}": float(entry) for i, row in enumerate(value.tolist()) for j, entry in enumerate(row)}
+    each = list(map(float, value.tolist()))
+    return _by_class(key, each, [not math.isnan(number) for number in each])
 
 
 def _is_vector(value: object) -> TypeGuard[Tensor]:

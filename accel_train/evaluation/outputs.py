@@ -21,25 +21,44 @@ from accel_train.runtime.joining import Piece, join
 from accel_train.runtime.nested import map_leaves, tensors
 
 _BARE_NAME = "output"
+_PLAIN = Tensor | np.generic | int | float | str | list | tuple | dict | None
 
 
 class _PerSample(list[Any]):
     """One entry for each sample, as against a list that is part of the outputs' structure."""
 
 
-def join_outputs(results: Sequence[Result[Any]]) -> Any:
-    """The outputs of one batch that held all these samples, in dataset order."""
-    return map_leaves(_as_plain_list, _join_all(results, dataset_order(results)), _is_per_sample)
+def is_ambiguous(result: Result[Any]) -> bool:
+    """Whether a list or an axis may be as long as this batch only by chance, as a feature pyramid's levels may."""
+    size = len(result.samples)
+
+    def holds_such(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return not value.is_nested and list(value.shape).count(size) > 1
+        is_such = isinstance(value, list | tuple) and len(value) == size and bool(tensors(value))
+        return is_such or any(map(holds_such, _members(value).values()))
+
+    return holds_such(result.value)
 
 
-def write_outputs(stem: Path, results: Sequence[Result[Any]], in_dataset_order: bool = True) -> None:
+def join_outputs(results: Sequence[Result[Any]], probe: Result[Any] | None) -> Any:
+    """The outputs of one batch that held all these samples, in dataset order.
+
+    `probe` is a batch of another size, which is only looked at to tell the samples from the structure.
+    """
+    return map_leaves(_as_plain_list, _join_all(results, probe, dataset_order(results)), _is_per_sample)
+
+
+def write_outputs(
+    stem: Path, results: Sequence[Result[Any]], probe: Result[Any] | None = None, *, in_dataset_order: bool = True
+) -> None:
     """Tensors go into `stem`.safetensors. The samples' indices, and all else, go into `stem`.json."""
     samples = [index for result in results for index in result.samples]
     if in_dataset_order:
         samples.sort()
-        entries = list(_flattened(_join_all(results, dataset_order(results)), "", samples))
+        entries = list(_flattened(_join_all(results, probe, dataset_order(results)), "", samples))
     else:  # in which a sample may come twice, so each goes by its position
-        entries = list(_flattened(_join_all(results, None), "", list(range(len(samples)))))
+        entries = list(_flattened(_join_all(results, probe, None), "", list(range(len(samples)))))
     named = dict(entries)
     if len(named) < len(entries):
         raise InputError("two of predict()'s outputs would get the same name in a file. Use keys without a dot.")
@@ -49,21 +68,25 @@ def write_outputs(stem: Path, results: Sequence[Result[Any]], in_dataset_order: 
     write_tensors(stem.with_suffix(".safetensors"), in_tensors)
 
 
-def _join_all(results: Sequence[Result[Any]], order: Tensor | None) -> Any:
-    joiner = _Joiner([len(result.samples) for result in results], order)
-    return joiner.join([result.value for result in results], "")
+def _join_all(results: Sequence[Result[Any]], probe: Result[Any] | None, order: Tensor | None) -> Any:
+    every = [*results, probe] if probe else results
+    joiner = _Joiner([len(result.samples) for result in every], len(results), order)
+    return joiner.join([result.value for result in every], "")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Joiner:
+    """Only the first `count` batches are joined."""
+
     sizes: list[int]
+    count: int
     order: Tensor | None
 
     def join(self, values: list[Any], path: str) -> Any:
         """`values` holds what each batch has at one place in its outputs."""
         values = [_as_torch(value) for value in values]
         if self._have_rows(values):
-            column = joined(values, self.order)
+            column = joined(values[: self.count], self.order)
             return column if isinstance(column, Tensor) else _PerSample(column)
         members = [_members(value) for value in values]
         if any(each.keys() != members[0].keys() for each in members):
@@ -73,7 +96,14 @@ class _Joiner:
             return map_leaves(lambda _: next(inner), values[0], lambda value: value is not values[0])
         if any(isinstance(value, Tensor) and value.ndim for value in values):
             return self._join_further_in(values, path)
-        return join([Piece(size, [value]) for value, size in zip(values, self.sizes, strict=True)])[0]
+        if not isinstance(values[0], _PLAIN):
+            return _leave_out(path, f"is a {type(values[0]).__name__}, which cannot be joined")
+        try:
+            return join([Piece(size, [value]) for value, size in zip(values[: self.count], self.sizes, strict=False)])[
+                0
+            ]
+        except InputError:
+            return _leave_out(path, "differs from batch to batch, but not from sample to sample")
 
     def _join_further_in(self, values: list[Any], path: str) -> Tensor | None:
         """For a tensor whose first axis is not the samples, such as [iterations, samples, ...]."""
@@ -81,18 +111,12 @@ class _Joiner:
         wanted = [(size,) for size in self.sizes]
         axes = [axis for axis in range(len(shapes[0])) if [shape[axis : axis + 1] for shape in shapes] == wanted]
         if len(axes) == 1:
-            column = joined([value.movedim(axes[0], 0) for value in values], self.order)
+            column = joined([value.movedim(axes[0], 0) for value in values[: self.count]], self.order)
             if isinstance(column, Tensor):
                 return column.movedim(0, axes[0])
-        problem = f"predict()'s {path or _BARE_NAME} has no axis that is plainly the samples'"
-        remedy = "Put the samples on the first axis, or return a list with one entry for each."
-        if not path:
-            raise InputError(f"{problem}: it is {list(shapes[0])} for {self.sizes[0]} samples. {remedy}")
-        warn_once(f"{problem}, and is left out. {remedy}")
-        return None
+        return _leave_out(path, "has no axis that is plainly the samples'")
 
     def _have_rows(self, values: list[Any]) -> bool:
-        """A list that is as long as the batch may still be structure, such as the levels of a feature pyramid."""
         pairs = list(zip(values, self.sizes, strict=True))
         if all(isinstance(value, Tensor) for value in values):
             return all(value.ndim and len(value) == size for value, size in pairs)
@@ -100,8 +124,17 @@ class _Joiner:
             return False
         if len(set(self.sizes)) > 1 or not tensors(values):
             return True
+        # With no batch of another size to go by, what looks like batches is taken for structure.
         is_batched = all(t.ndim == 0 or len(t) == self.sizes[0] for t in tensors(values))
         return not (isinstance(values[0], tuple) or (is_batched and any(t.ndim for t in tensors(values))))
+
+
+def _leave_out(path: str, why: str) -> Any:
+    remedy = "Return tensors with the samples on the first axis, or lists with one entry for each sample."
+    if not path:
+        raise InputError(f"predict()'s {_BARE_NAME} {why}. {remedy}")
+    warn_once(f"predict()'s {path} {why}, and is left out. {remedy}")
+    return None
 
 
 def _members(value: Any) -> Mapping[Any, Any]:

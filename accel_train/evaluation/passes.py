@@ -143,7 +143,8 @@ class Pass:
         """Call a hook of the Task on the main process, and give all its result."""
         message = (
             f"{name}() runs on the main process alone, but it communicates with the others, which would hang. Leave "
-            "that out. A torchmetrics object must be an attribute of the Task, or have sync_on_compute=False."
+            "that out. A torchmetrics object must be an attribute of the Task, unless it is updated here and has "
+            "sync_on_compute=False."
         )
 
         def call() -> T:
@@ -175,6 +176,8 @@ class Pass:
                         value = function(batch)
                 except Exception as error:
                     error.add_note(f"This happened in the batch of evaluation samples {list(batch.draw.indices)}.")
+                    if "has no attribute 'phase'" in str(error):
+                        error.add_note('A run with phases sets it. On a Task that no run has had, set phase = "main".')
                     raise
                 yield None if batch.draw.is_padding else Result(batch.draw.indices, value)
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import shutil
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.errors import InputError, RunError
-from accel_train.evaluation.outputs import join_outputs, write_outputs
+from accel_train.evaluation.outputs import is_ambiguous, join_outputs, write_outputs
 from accel_train.evaluation.passes import Pass, Result, evaluating
 from accel_train.runtime.nested import map_tensors, tensors
 from accel_train.task import Task, outputs_of
@@ -23,7 +27,8 @@ _STAGING = ".writing"
 
 def predict_all(task: Task, one_pass: Pass, dataset: IndexedDataset) -> Any:
     """Every process must call this, and gets all outputs."""
-    return join_outputs(list(_results(task, one_pass, dataset)))
+    results = list(_results(task, one_pass, dataset))
+    return join_outputs(results, _probe(task, one_pass, dataset, results[0]))
 
 
 def predict_into(folder: Path, task: Task, one_pass: Pass, dataset: IndexedDataset) -> list[Path]:
@@ -31,10 +36,13 @@ def predict_into(folder: Path, task: Task, one_pass: Pass, dataset: IndexedDatas
     processes, staging = one_pass.processes, folder / _STAGING
     processes.on_main(lambda: _make_way(folder))
     names: list[str] = []
+    probe: Result[Any] | None = None
     with contextlib.closing(_results(task, one_pass, dataset)) as results:
         while part := _next_part(results):
+            if not names:
+                probe = _probe(task, one_pass, dataset, part[0])
             names.append(f"part-{len(names):05d}")
-            processes.on_main(lambda: _write(staging / names[-1], part))
+            processes.on_main(functools.partial(_write, staging / names[-1], part, probe))
             part.clear()
     processes.on_main(lambda: _move_up(staging))
     return [folder / f"{name}.safetensors" for name in names]
@@ -46,12 +54,35 @@ def check_is_free(folder: Path) -> None:
 
 
 def _results(task: Task, one_pass: Pass, dataset: IndexedDataset) -> Generator[Result[Any], None, None]:
-    def call(batch: MicroBatch) -> Any:
-        with task._looking_at(batch.draw.indices):
-            return map_tensors(lambda tensor: tensor.detach().clone(), outputs_of(task, batch.data))
-
     with evaluating(task, one_pass.processes):
-        yield from one_pass.each(dataset, call)
+        yield from one_pass.each(dataset, functools.partial(_outputs, task))
+
+
+def _outputs(task: Task, batch: MicroBatch) -> Any:
+    with task._looking_at(batch.draw.indices):
+        return map_tensors(lambda tensor: tensor.detach().clone(), outputs_of(task, batch.data))
+
+
+def _probe(task: Task, one_pass: Pass, dataset: IndexedDataset, first: Result[Any]) -> Result[Any] | None:
+    """One more batch, of another size, if the first cannot show which lists and axes go by sample."""
+    size, available = len(first.samples), len(one_pass.stretches(dataset)[0])
+    if not is_ambiguous(first) or available == 1:
+        return None
+    other = dataclasses.replace(one_pass, batch_size=size + 1 if size <= 2 and size < available else size - 1)
+
+    def outputs(batch: MicroBatch) -> Result[Any]:
+        return Result(batch.draw.indices, map_tensors(Tensor.cpu, _outputs(task, batch)))
+
+    try:
+        with evaluating(task, one_pass.processes):
+            probe = other.first(dataset, outputs, "predict")
+    except (RuntimeError, ValueError) as error:
+        one_pass.processes.warn(
+            f"a batch of {other.batch_size} failed ({error}), so a list or an axis of predict()'s outputs that is as "
+            f"long as the batch, {size}, is told from the samples by its looks alone. Check the result."
+        )
+        return None
+    return one_pass.processes.on_main(lambda: probe)
 
 
 def _next_part(results: Generator[Result[Any], None, None]) -> list[Result[Any]]:
@@ -74,9 +105,9 @@ def _make_way(folder: Path) -> None:
         raise InputError(f"cannot write to {folder} ({error.strerror}). Choose another folder.") from error
 
 
-def _write(stem: Path, part: list[Result[Any]]) -> None:
+def _write(stem: Path, part: list[Result[Any]], probe: Result[Any] | None) -> None:
     try:
-        write_outputs(stem, part)
+        write_outputs(stem, part, probe)
     except OSError as error:
         raise RunError(f"could not write {stem}: {error}. Free some space, then run it again.") from error
 

@@ -76,11 +76,17 @@ class Evaluator:
         has_default_scores = getattr(self.task.evaluate, "__func__", None) is Task.evaluate
         if has_default_scores and has_batch_loss(self.task) and not self._scoring.group_by:
             scores = batch_loss_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size)
+            scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
         metric_objects = MetricObjects(self.task, self.processes)
         with metric_objects.afresh():
             batches = self._pass.over(dataset, self._score)
             rows = _rows_of(batches)
+            if self.processes.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
+                warn_once(
+                    "evaluation updates a torchmetrics object, but only compute() in summarize(rows) gives the whole "
+                    "set's value. Define summarize, or update a metric of training only if self.training."
+                )
             with metric_objects.joined():
                 means = means_of(quotient for batch in batches for quotient in batch.value.quotients)
                 scores = means | self._summarize(rows)

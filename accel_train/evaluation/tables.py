@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,9 +111,11 @@ def csv_name(checkpoint: str, prefix: str, table: SampleTable | GroupTable) -> s
 
 
 def without_details(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the value of each class or group, where there is also their mean."""
+    """Without the value of each class or group, where there is also their mean, and without a matrix's entries."""
 
     def is_detail(key: str) -> bool:
+        if re.search(r"/[0-9]+/[0-9]+(_ema)?$", key):
+            return True
         return any(key[:end] in metrics for end, letter in enumerate(key) if letter == "/")
 
     return {key: value for key, value in metrics.items() if not is_detail(key)}

@@ -114,7 +114,7 @@ class Reporter(SilentReporter):
         self._record(step, evaluation.metrics)
         say(f"step {step}/{self.total_steps}  {_as_text(without_details(evaluation.metrics))}")
         for prefix, groups in evaluation.groups.items():
-            say(str(groups))
+            say(f"{prefix}\n{groups}")
             self._write_groups(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
         files = {name: self._write_preview(step, name, item) for name, item in evaluation.previews.items()}
         self._tell_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))

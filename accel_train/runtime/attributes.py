@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.runtime import compat
-from accel_train.runtime.buffers import buffers_put_back
+from accel_train.runtime.buffers import buffers_put_back, has_same_form
 
 _NOT_STATE = compat.MODULE_BOOKKEEPING | {"sample_indices", "init_args"}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
@@ -79,6 +79,19 @@ def put_back(root: nn.Module) -> Iterator[None]:
         finally:
             for undo in undoers:
                 undo()
+
+
+@contextlib.contextmanager
+def parameters_put_back(root: nn.Module) -> Iterator[None]:
+    """For a forward pass that writes to them, as a codebook that is kept as a frozen parameter does."""
+    kept = {p: (p.data, p.data if p.is_meta else p.detach().to("cpu", copy=True)) for p in root.parameters()}
+    try:
+        yield
+    finally:
+        for parameter, (alias, values) in kept.items():
+            if not has_same_form(parameter, alias):
+                parameter.data = alias
+            parameter.data.copy_(values)
 
 
 def _contents(value: Any) -> Any:

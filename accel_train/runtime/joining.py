@@ -65,7 +65,7 @@ def _joined(values: Sequence[Any], sizes: list[int]) -> Any:
     if len(shapes) > 1:
         raise InputError(
             f"predict() returned rows of the shapes {sorted(shapes, key=str)} in one place, which cannot be joined. "
-            "Pad them to one size, or pool them first."
+            "Pad or pool them to one size, and leave out what compares samples, such as logits."
         )
     if isinstance(first, np.ndarray):
         return np.concatenate(values) if first.ndim else first

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn.utils.rnn import PackedSequence
 
 
@@ -47,3 +48,15 @@ def leaves(value: Any) -> list[Any]:
 def tensors(value: Any) -> list[Tensor]:
     """The tensors among the leaves, in order."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def graph_nodes(results: list[Tensor]) -> set[Node]:
+    """All that a backward pass from these tensors would go through."""
+    seen = set()
+    pending = [result.grad_fn for result in results]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen

@@ -24,6 +24,7 @@ from accel_train.runtime.buffers import buffers_put_back
 from accel_train.runtime.collectives import Evenness, refusing_collectives
 from accel_train.runtime.console import warn_once
 from accel_train.runtime.joining import Piece, join
+from accel_train.runtime.nested import graph_nodes, tensors
 from accel_train.task import terms_of
 from accel_train.training.phase import Phase, PhaseParts, naming_samples
 from accel_train.training.readings import MicroBatchReading, take_terms
@@ -50,10 +51,11 @@ class BatchLossPhase(Phase):
         super().__init__(parts)
         self._run_seed = parts.config.seed
         self._samples = np.empty(0)  # of the latest batch
-        self._has_compared = False
+        self._is_first_step = True  # of this start, in which the Task is watched
 
     def backward(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
         *earlier, last = batch
+        frozen_before = self._frozen_sums() if self._is_first_step and earlier else []
         kept = [self._keep_outputs(micro_batch.copy()) for micro_batch in earlier]
         reading = self._backward_from_loss(last, kept)
         if earlier:
@@ -61,8 +63,17 @@ class BatchLossPhase(Phase):
                 self.buffers.restore()
                 for micro_batch, share in zip(earlier, kept, strict=True):
                     self._carry_back(micro_batch, share.piece, reduces=micro_batch is earlier[-1])
-            self._has_compared = True
+        if frozen_before and repr(frozen_before) != repr(self._frozen_sums()):  # in which NaN equals itself
+            warn_once(
+                "predict() or batch_loss() writes to a frozen parameter, and predict() runs twice for most "
+                "micro-batches. Update a momentum encoder in after_update(), and keep a codebook in a buffer."
+            )
+        self._is_first_step = False
         return [reading]
+
+    def _frozen_sums(self) -> list[float]:
+        frozen = (parameter for parameter in self.model.task.parameters() if not parameter.requires_grad)
+        return [parameter.detach().sum(dtype=torch.float64).item() for parameter in frozen]
 
     def _forward(self, micro_batch: MicroBatch, finish: Finish) -> Losses:
         def after_predict(outputs: Any) -> Losses:
@@ -109,6 +120,8 @@ class BatchLossPhase(Phase):
         terms = terms_of(self.model.task, live.piece.refill(outputs, joined), None)
         if draw.size:  # a process that has only padding has no part in the loss
             require_gradient(terms["loss"])
+            if self._is_first_step and len(shares) > 1:
+                _warn_if_no_samples_meet(terms["loss"].value, tensors(joined))
         terms = {name: as_mean(term.value, name) for name, term in terms.items()}  # there is nothing more to add up
         loss = terms["loss"].value * bool(shares)  # `collate` may have dropped every sample
         return Losses([loss], terms)
@@ -136,7 +149,7 @@ class BatchLossPhase(Phase):
         def product(outputs: Any) -> Losses:
             pairs = zip(first.leaves, Piece.of(outputs, first.size).leaves, strict=True)
             used = [(then, now) for then, now in pairs if isinstance(then, Tensor) and then.grad is not None]
-            if not self._has_compared:
+            if self._is_first_step:
                 _warn_of_drift(used)
             total = torch.zeros((), device=self.processes.device)
             return Losses([sum(((now * then.grad).sum() for then, now in used), total)], {})
@@ -156,6 +169,16 @@ def _share_of(outputs: Any, draw: Draw, prepare: Callable[[object], object] = la
 def _cut_off(leaf: object) -> object:
     """A copy, as a slice such as a class token would keep all the memory that it is a view of."""
     return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
+
+
+def _warn_if_no_samples_meet(loss: Tensor, outputs: list[Tensor]) -> None:
+    nodes = graph_nodes([loss])
+    used = [output for output in outputs if output.grad_fn in nodes]
+    if used and not any(output.ndim for output in used):
+        warn_once(
+            "batch_loss() depends only on scalars that predict() has computed, so samples meet only within their "
+            "micro-batch. Return the embeddings from predict(), and compare them in batch_loss()."
+        )
 
 
 @torch.no_grad()

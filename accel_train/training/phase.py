@@ -36,6 +36,7 @@ _REMEDIES = {
     "ready only once": "With several processes, torch.utils.checkpoint needs use_reentrant=False.",
     "has no attribute 'phase'": "self.phase is set only if an entry of the config's `optimizers` has a `phase`.",
     "double backward": "A loss that calls autograd.grad cannot be compiled. Turn compile off.",
+    "a leaf Variable that requires grad": "If this comes of a gradient penalty in compiled code, turn compile off.",
 }
 
 

@@ -15,7 +15,7 @@ from accel_train.runtime.attributes import host_state, put_back
 from accel_train.runtime.compat import BUFFER_TABLE
 from accel_train.runtime.gate import call_unless
 from accel_train.runtime.host_reads import HostReads, noting_waits
-from accel_train.runtime.nested import leaves, map_leaves
+from accel_train.runtime.nested import graph_nodes, leaves, map_leaves
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task, loss_terms
 
@@ -99,12 +99,6 @@ def _generator_states(device: torch.device) -> dict[str, object]:
 
 def _leaves_of(totals: list[Tensor]) -> set[Tensor]:
     """The parameters that a backward pass from these tensors would reach."""
-    seen = set()
-    pending = [total.grad_fn for total in totals]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
+    seen = graph_nodes(totals)
     variables = (getattr(node, "variable", None) for node in seen)
     return {variable for variable in variables if isinstance(variable, nn.Parameter)}

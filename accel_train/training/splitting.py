@@ -18,7 +18,7 @@ from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
 from accel_train.optim.claims import claims_by_phase
-from accel_train.runtime.attributes import put_back
+from accel_train.runtime.attributes import parameters_put_back, put_back
 from accel_train.runtime.collectives import Evenness
 from accel_train.runtime.memory import largest_that_fits
 from accel_train.task import enter_phase, loss_terms
@@ -65,7 +65,8 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
         finally:
             task.zero_grad()
 
-    size = min(processes.gather(largest_that_fits(attempt, share)))
+    with parameters_put_back(task):
+        size = min(processes.gather(largest_that_fits(attempt, share)))
     if size == 0:
         raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
     while size > 2 and config.batch_size % size == 1:  # BatchNorm cannot train on a last micro-batch of one

@@ -122,4 +122,4 @@ def _marked_as_ema(scored: Evaluation, plain: Evaluation) -> Evaluation:
         raise InputError(
             f"`ema` logs its scores as {abridged(taken)}, but the Task uses that key too. Rename the Task's."
         )
-    return Evaluation(metrics, previews)
+    return Evaluation(metrics, previews, groups={f"{prefix}_ema": table for prefix, table in scored.groups.items()})
