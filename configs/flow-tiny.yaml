@@ -1,4 +1,4 @@
-# DCEIFlow on generated scenes with simulated events: about ten minutes on a CPU, with no download.
+# DCEIFlow on generated scenes with simulated events: about seven minutes on two cores, with no download.
 task:
   class_path: accel_train.recipes.flow.DCEIFlow
   init_args:

@@ -71,9 +71,9 @@ def interrupt_and_resume(variant, place):
     if not (child := os.fork()):  # an exception in the middle of a clean-up may leave the interpreter in any state
         try:
             train_traced(variant, raise_there)
-        except Arrived:
-            os._exit(0)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Arrived) or isinstance(error.__cause__, Arrived):  # as where samples are named
+                os._exit(0)
             traceback.print_exc()
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0, "the exception did not reach the caller"
