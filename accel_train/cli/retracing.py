@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import json as json_module
 import math
@@ -52,8 +51,7 @@ def branch(run: str, new: str, step: int, config: str | None, options: JsonObjec
         raise InputError("the branch's run_dir is NEW. Leave --run_dir out.")
     with contextlib.redirect_stdout(sys.stderr):
         template = _template(config_from(_values_of(run, config)))
-        old = template.job.config
-        changed = config_from(override(copy.deepcopy(describe(old)), options | {"run_dir": new}))
+        changed = config_from(override(describe(template.job.config), options | {"run_dir": new}))
         branching.branch(template, step, changed)
     if template.job.processes.is_main:
         print(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")

@@ -222,11 +222,5 @@ def dataset_order(results: Sequence[Result[T]]) -> Tensor | None:
     return None if bool((samples.diff() > 0).all()) else samples.argsort()
 
 
-def in_dataset_order(results: list[Result[T]], rows: Tensor) -> Tensor:
-    """Rows that were joined in the order of these results."""
-    order = dataset_order(results)
-    return rows if order is None else rows[order]
-
-
 def _start_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", non_blocking=True)

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from accel_train.data.datasets import BadFile
 from accel_train.errors import InputError, RunError, require
 from accel_train.runtime.console import warn
-from accel_train.runtime.stores import is_final, shown
+from accel_train.runtime.stores import RETRY_DELAYS_S, is_final, shown
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_FILES = 1_000_000
 THREADS = 8
-RETRY_DELAYS_S = (0.1, 0.5, 2.0, 5.0, 15.0, 30.0)
 _VERSION_KEYS = (
     "ETag",
     "etag",
