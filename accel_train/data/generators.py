@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from accel_train.data.seeds import derive_seed, seed_numpy, seed_python, seed_torch
+from accel_train.data.seeds import derive_seed, seed_numpy, seed_python
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Generator:
 
 PYTHON = Generator(seed_python, random.random)
 NUMPY = Generator(seed_numpy, np.random.random)
-TORCH = Generator(seed_torch, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
+TORCH = Generator(torch.default_generator.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
 
 
 def watching(

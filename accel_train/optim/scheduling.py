@@ -13,6 +13,7 @@ from torch.optim import Adam, Optimizer
 from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
+from accel_train.optim.fused import FusedStep
 from accel_train.optim.groups import COLUMNS, summary_of
 from accel_train.optim.wrappers import Modes, parameters_of
 from accel_train.runtime import compat
@@ -58,6 +59,7 @@ class ScheduledOptimizer:
         # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
         is_adam = isinstance(inner, Adam) and _steps_like_adam(inner)
         self.reads_on_host = not (is_adam and all(group["fused"] for group in inner.param_groups))
+        self._fused_step = FusedStep(inner)
         self.values: dict[str, float] = {}  # of lr, weight_decay and its scheduled fields, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 
@@ -110,7 +112,7 @@ class ScheduledOptimizer:
             used = [local(parameter) for parameter in group["params"] if parameter.grad is not None]
             if group["weight_decay_scale"] and used:
                 compat.multiply_each(used, torch.where(skip, 1.0, 1 - decay))
-        compat.fused_step_unless(self.inner, skip)
+        self._fused_step.take_unless(skip)
 
     @contextlib.contextmanager
     def capturable(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T")
@@ -101,7 +102,11 @@ def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def lerp_each(targets: list[Tensor], sources: list[Tensor], weight: Tensor | float) -> None:
+def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+def lerp_each(targets: list[Tensor], sources: list[Tensor], weight: list[Tensor] | Tensor | float) -> None:
     weights: Any = [weight] * len(targets) if isinstance(weight, Tensor) else weight
     torch._foreach_lerp_(targets, sources, weights)
 
@@ -140,6 +145,37 @@ def fused_step_unless(optimizer: Optimizer, skip: Tensor) -> None:
         optimizer.step()
     finally:
         del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether anybody wants to know of a call of `step`, by a hook or by having wrapped the method."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks) or "step" in vars(optimizer)
+
+
+def adam_kernel_unless(
+    group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Tensor]], skip: Tensor
+) -> None:
+    """What a fused Adam's `step` comes down to, for parameters of one dtype and device. `skip` is 0.0 or 1.0."""
+    steps = [state["step"] for state in states]
+    torch._foreach_add_(steps, [1 - skip] * len(steps))
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        parameters,
+        cast(list[Tensor], [parameter.grad for parameter in parameters]),
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        steps,
+        lr=group["lr"],
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+        found_inf=skip,
+    )
 
 
 # Loading

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,31 +14,55 @@ from accel_train.runtime import compat
 from accel_train.runtime.nested import tensors
 from accel_train.runtime.sharding import is_sharded, local
 
-
-@torch.no_grad()
-def call_unless(skip: Tensor, function: Callable[[], object], parameters: list[nn.Parameter]) -> None:
-    """Call a function so that it changes none of these parameters if the device flag `skip` is true."""
-    homes = [parameter.data for parameter in parameters]
-    with _Gate({_storage(home) for home in homes}, skip):
-        function()
-    for parameter, home in zip(parameters, homes, strict=True):
-        has_moved = not is_sharded(parameter) and parameter.data_ptr() != home.data_ptr()  # `parameter.data = ...`
-        if has_moved and parameter.shape == home.shape:  # another shape is for the caller to notice
-            parameter.data = home.copy_(torch.where(skip, home, parameter))
+_ADDRESS = operator.methodcaller("data_ptr")
 
 
-class _Gate(compat.OperatorMode):
-    """Undoes writes to the given storages where `skip` is true."""
+class Gate:
+    """Stands before some parameters."""
 
-    def __init__(self, storages: set[int], skip: Tensor) -> None:
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._movable = [parameter for parameter in parameters if not is_sharded(parameter)]
+        self._homes: list[Tensor] = []  # which keep their memory, should `parameter.data = ...` move them
+        self._addresses: list[int] = []
+
+    @torch.no_grad()
+    def call_unless(self, skip: Tensor, function: Callable[[], object]) -> None:
+        """Call a function so that it changes none of the parameters if the device flag `skip` is true."""
+        if self._have_moved():
+            self._homes = [parameter.data for parameter in self._movable]
+            self._addresses = list(map(_ADDRESS, self._homes))
+        with _Undoing(self._parameters, self._homes, skip):
+            function()
+        if self._have_moved():
+            self._bring_home(skip)
+
+    def _have_moved(self) -> bool:
+        return list(map(_ADDRESS, self._movable)) != self._addresses
+
+    def _bring_home(self, skip: Tensor) -> None:
+        for parameter, home in zip(self._movable, self._homes, strict=True):
+            if parameter.data_ptr() != home.data_ptr() and parameter.shape == home.shape:  # the caller notices others
+                parameter.data = home.copy_(torch.where(skip, home, parameter))
+
+
+class _Undoing(compat.OperatorMode):
+    """Undoes writes to the parameters' memory where `skip` is true."""
+
+    def __init__(self, parameters: list[nn.Parameter], homes: list[Tensor], skip: Tensor) -> None:
         super().__init__()
-        self.storages, self.skip = storages, skip
+        self._parameters, self._homes, self.skip = parameters, homes, skip
+        self._is_sharded = len(homes) < len(parameters)
+
+    @functools.cached_property
+    def storages(self) -> set[int]:
+        """A plain EMA never asks for them."""
+        return set(map(_storage, [*self._homes, *filter(is_sharded, self._parameters)]))
 
     def __torch_dispatch__(self, func: compat.Operator, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func in (compat.LERP_EACH_BY_TENSORS, compat.LERP_EACH_BY_NUMBER):
-            targets, sources, weight = args
-            self._average(targets, sources, weight if isinstance(weight, list | tuple) else [weight] * len(targets))
+            self._average(*args)
             return None
         written = tensors(compat.written_arguments(func, args, kwargs))
         guarded = [local(tensor) for tensor in written if _storage(tensor) in self.storages]
@@ -46,13 +72,15 @@ class _Gate(compat.OperatorMode):
             tensor.copy_(torch.where(self.skip, old, tensor))
         return result
 
-    def _average(self, targets: list[Tensor], sources: list[Tensor], weights: Sequence[Tensor | float]) -> None:
+    def _average(self, targets: list[Tensor], sources: list[Tensor], weight: Sequence[Tensor] | float) -> None:
         """An EMA is called off by a weight of zero, with no copy of the model."""
-        gated: dict[int, Tensor] = {}
-        for target, source, weight in zip(targets, sources, weights, strict=True):
-            if id(weight) not in gated:
-                gated[id(weight)] = local(torch.where(self.skip, 0.0, weight))
-            local(target).lerp_(local(source), gated[id(weight)])
+        if self._is_sharded:
+            targets, sources = list(map(local, targets)), list(map(local, sources))
+        if not isinstance(weight, Sequence):
+            compat.lerp_each(targets, sources, torch.where(self.skip, 0.0, weight))
+            return
+        gated = {each: local(torch.where(self.skip, 0.0, each)) for each in set(weight)}
+        compat.lerp_each(targets, sources, [gated[each] for each in weight])
 
 
 def _storage(tensor: Tensor) -> int:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.runtime.buffers import Kept, has_same_form, is_dense, writable
-from accel_train.runtime.compat import copy_each, listed, own_buffers, refill, write_count
+from accel_train.runtime.compat import copy_each, own_buffers, refill, write_count
+from accel_train.runtime.listing import Listing
 
 LARGE_BYTES = 2**18
 _SHAPE = operator.attrgetter("shape")
@@ -32,7 +33,7 @@ class BufferGuard:
         self.module = module
         self._tables: list[dict[str, Tensor | None]] = []
         self._entries: list[dict[str, Tensor | None]] = []  # the tables as remembered
-        self._listed: list[Tensor | None] = []  # and their values, end to end
+        self._listing: Listing | None = None
         self._aliases: dict[Tensor, Tensor] = {}
         self._shapes: list[torch.Size] = []
         self._packs: list[_Pack] = []
@@ -45,7 +46,7 @@ class BufferGuard:
     def find_modules(self) -> None:
         """Call this when submodules have been added or replaced."""
         self._tables = [own_buffers(owner) for owner in self.module.modules()]
-        self._listed = [torch.empty(0)]  # matches nothing
+        self._listing = None
 
     def remember(self) -> None:
         self._steps += 1
@@ -126,14 +127,13 @@ class BufferGuard:
             self._shapes = []  # so that the next step takes stock
 
     def _is_as_listed(self) -> bool:
-        now = listed(self._tables)
-        is_same = len(now) == len(self._listed) and all(map(operator.is_, now, self._listed))
+        is_same = self._listing is not None and self._listing.is_current()
         return is_same and list(map(_SHAPE, self._aliases)) == self._shapes
 
     def _take_stock(self) -> None:
         self._entries = [dict(table) for table in self._tables]
-        self._listed = listed(self._tables)
-        self._aliases = {b: b.data for b in self._listed if b is not None and not nn.parameter.is_lazy(b)}
+        self._listing = Listing(self._tables)
+        self._aliases = {b: b.data for b in self._listing.members if b is not None and not nn.parameter.is_lazy(b)}
         self._shapes = list(map(_SHAPE, self._aliases))
         self._moving = {buffer for buffer in self._moving if buffer in self._aliases}
         constants = {}

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.compat import listed, own_members, refill
+from accel_train.runtime.compat import own_members, refill
+from accel_train.runtime.listing import Listing
 from accel_train.runtime.names import named_parameters
 
 _TRAITS = operator.attrgetter("shape", "dtype", "requires_grad")
@@ -39,13 +40,11 @@ class Form:
         self._shapes = list(map(_SHAPE, self._parameters))
         self._tables = [table for owner in module.modules() for table in own_members(owner)]
         self._entries = [dict(table) for table in self._tables]
-        self._members = listed(self._tables)
+        self._listing = Listing(self._tables)
 
     def is_unchanged(self) -> bool:
         """Quick enough for every step. It also notices a new submodule, which `check` may then allow."""
-        members = listed(self._tables)
-        is_same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return is_same and list(map(_TRAITS, self._parameters)) == self._traits
+        return self._listing.is_current() and list(map(_TRAITS, self._parameters)) == self._traits
 
     def check_shapes(self) -> None:
         """For just before an update: a fused optimizer would write past its moments."""

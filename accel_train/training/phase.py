@@ -16,11 +16,11 @@ from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Draw
 from accel_train.data.seeds import derive_seed, seed_all
-from accel_train.optim.clipping import clip_gradients
+from accel_train.optim.clipping import Clipper
 from accel_train.optim.freezing import set_requires_grad
 from accel_train.optim.scheduling import ScheduledOptimizer
 from accel_train.runtime.collectives import Evenness, refusing_collectives
-from accel_train.runtime.gate import call_unless
+from accel_train.runtime.gate import Gate
 from accel_train.runtime.guard import BufferGuard
 from accel_train.task import enter_phase
 from accel_train.training.nonfinite import Judge
@@ -75,7 +75,7 @@ class Phase:
         self.parameters = [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
         self._others, self._outside, self._judge = parts.others, parts.outside, parts.judge
         self._weigher = Weigher(self.parameters, parts.config.batch_size, self.processes)
-        self._clip_norm = self.optimizers[0].settings.clip_norm
+        self._clipper = Clipper(self.parameters, self.optimizers[0].settings.clip_norm)
         self._evenness = self.split.evenness  # until a first forward pass has shown that this does no harm
         self._due = self.optimizers  # those that take part in the present step
         self._resting: list[Tensor] = []  # trainable parameters that get no gradient for the moment
@@ -131,7 +131,7 @@ class Phase:
         if (scaler := self.processes.accelerator.scaler) is not None:
             for optimizer in self._due:
                 scaler.unscale_(optimizer.inner)
-        return clip_gradients(self.parameters, self._clip_norm)
+        return self._clipper.clip()
 
     def judge(self, grad_norm: Tensor) -> Verdict[Tensor]:
         """Whether to skip the update. Every process must call this, and gets the same answer."""
@@ -204,14 +204,14 @@ class AfterUpdate:
     def __init__(self, phases: list[Phase]) -> None:
         self._model, self._buffers = phases[0].model, phases[0].buffers
         self._hook = getattr(self._model.task, "after_update", None)
-        self._parameters = list(self._model.task.parameters())
+        self._gate = Gate(list(self._model.task.parameters()))
         # What a helper keeps on the host cannot be put back by a flag on the device.
         self._reads_on_host = bool(find_helpers(self._model.task)) or any(
             optimizer.reads_on_host for phase in phases for optimizer in phase.optimizers
         )
 
     def find_parameters(self) -> None:
-        self._parameters = list(self._model.task.parameters())
+        self._gate = Gate(list(self._model.task.parameters()))
 
     def __bool__(self) -> bool:
         return self._hook is not None
@@ -220,5 +220,5 @@ class AfterUpdate:
         if self._hook is None or (self._reads_on_host and skip):
             return
         self._model.reshard()
-        call_unless(skip, self._hook, self._parameters)
+        self._gate.call_unless(skip, self._hook)
         self._buffers.restore_if(skip)

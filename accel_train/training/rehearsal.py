@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from accel_train.data.seeds import undisturbed
 from accel_train.runtime.attributes import host_state, put_back
 from accel_train.runtime.compat import BUFFER_TABLE
-from accel_train.runtime.gate import call_unless
+from accel_train.runtime.gate import Gate
 from accel_train.runtime.host_reads import HostReads, noting_waits
 from accel_train.runtime.nested import graph_nodes, leaves, map_leaves
 from accel_train.runtime.processes import Processes
@@ -46,7 +46,7 @@ def rehearse(task: Task, processes: Processes, data: Any) -> Rehearsal:
         with processes.accelerator.autocast():
             loss = loss_terms(task, map_leaves(stand_in, data))["loss"]
         if hasattr(task, "after_update"):
-            call_unless(always, task.after_update, list(task.parameters()))  # type: ignore[arg-type]
+            Gate(list(task.parameters())).call_unless(always, task.after_update)  # type: ignore[arg-type]
         return _leaves_of([part.total for part in loss.parts])
 
     with put_back(task), undisturbed(device):
