@@ -2,7 +2,6 @@
 
 import ast
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -125,17 +124,15 @@ def test_workers_are_killed():
     assert not worker.is_alive()
 
 
-def warn_from_ddp():
-    Accelerator(cpu=True)
-    wrapped = nn.parallel.DistributedDataParallel(nn.PReLU(), find_unused_parameters=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = compat.call_with_python_warnings(lambda: wrapped(torch.ones(1)))
-    return result.requires_grad, [str(warning.message)[:41] for warning in caught]
-
-
-def test_ddps_advice_reaches_pythons_filters():
-    assert Job(warn_from_ddp, count=2).results() == [(True, ["find_unused_parameters=True was specified"])] * 2
+def test_a_gradient_can_be_kept_from_a_tensors_hooks():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda gradient: seen.append("before"))
+    weight.register_post_accumulate_grad_hook(lambda tensor: seen.append("after"))
+    with compat.without_gradient_hooks([weight]):
+        weight.backward(torch.ones(1))
+    assert not seen
+    weight.backward(torch.ones(1))
+    assert (seen, weight.grad.item()) == (["before", "after"], 2)
 
 
 def with_two_states():

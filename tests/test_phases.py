@@ -139,7 +139,8 @@ def count_what_is_reduced():
 
 
 def test_a_phase_reduces_only_its_own_gradients():
-    sizes = [sum(p.numel() for p in network.parameters()) for network in Gan().children()]
+    """With one more number for each parameter, and one for the loss."""
+    sizes = [1 + sum(p.numel() + 1 for p in network.parameters()) for network in Gan().children()]
     assert on_ranks(2, count_what_is_reduced) == [sizes] * 2
 
 

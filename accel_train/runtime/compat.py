@@ -11,7 +11,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-T = TypeVar("T")
 _VALUES = operator.methodcaller("values")
 
 # Modules
@@ -89,6 +88,20 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def write_count(tensor: Tensor) -> int:
     """A number that grows with each in-place write, other than through `.data`. Reading it never waits for a device."""
     return tensor._version
+
+
+@contextlib.contextmanager
+def without_gradient_hooks(tensors: list[Tensor]) -> Iterator[None]:
+    """Keep a gradient from the hooks that were registered on these tensors. DDP's own lie elsewhere."""
+    tables = [table for t in tensors for table in (t._backward_hooks, t._post_accumulate_grad_hooks) if table]
+    hooks = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
 
 
 # One kernel launch for a list of tensors. torch's own optimizers are built on these, and there is no public form.
@@ -211,25 +224,6 @@ def collectives_replaced(stand_in: Callable[..., object], only_gathers: bool) ->
 def rendezvous_store() -> dist.Store:
     """The key-value store through which the processes met. It answers even while a collective is stuck."""
     return dist.distributed_c10d._get_default_store()
-
-
-# Warnings
-
-
-def call_with_python_warnings(function: Callable[[], T]) -> T:
-    """Call a function so that Python's warning filters apply to what torch's C++ code warns of in it.
-
-    DDP's own bindings print such warnings directly. They go through Python only below one of torch's tensor methods,
-    and `apply_` is the one that calls back.
-    """
-    results: list[T] = []
-
-    def call(element: float) -> float:
-        results.append(function())
-        return element
-
-    torch.zeros(1, device="cpu").apply_(call)
-    return results[0]
 
 
 # Accelerate

@@ -17,7 +17,7 @@ from accelerate import Accelerator, DistributedType
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
-from accel_train.runtime import launcher, nested
+from accel_train.runtime import launcher, neighbours, nested
 from accel_train.runtime.compat import SeparateState, copy_each
 from accel_train.runtime.console import in_notebook, say
 from accel_train.runtime.packing import laid_out, outline_of, packed_bytes
@@ -48,6 +48,7 @@ class Processes:
         self._check(launched, precision)
         self.host_group = _host_group(dist.group.WORLD) if self.count > 1 else None
         self.watchdog = _watchdog(self.host_group, self.rank, self.count)
+        self._neighbours = _neighbours(self.host_group, self.rank, self.count) if self.count > 1 else None
         launcher.note_launcher()
 
     def _build(self, launched: int, precision: str | None) -> Accelerator:
@@ -143,8 +144,10 @@ class Processes:
         """The maximum of each number over all processes."""
         if self.count == 1:
             return numbers
-        shared = torch.tensor(numbers)
         self.watchdog.arrive()
+        if self._neighbours is not None:
+            return self._neighbours.largest(numbers, timeout_s)
+        shared = torch.tensor(numbers)
         work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
         if timeout_s is None:
             work.wait()
@@ -216,6 +219,16 @@ def _host_group(world: object) -> dist.ProcessGroup:
 def _watchdog(group: object, rank: int, count: int) -> Watchdog:
     """One for all Trainers of a process, as they share its group."""
     return Watchdog(rank, count)
+
+
+@functools.lru_cache(maxsize=1)
+def _neighbours(group: dist.ProcessGroup, rank: int, count: int) -> neighbours.Neighbours | None:
+    def gather(value: object) -> list[object]:
+        values: list[object] = [None] * count
+        dist.all_gather_object(values, value, group=group)
+        return values
+
+    return neighbours.connect(rank, count, gather)
 
 
 @functools.cache

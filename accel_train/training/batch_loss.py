@@ -53,7 +53,7 @@ class BatchLossPhase(Phase):
         self._samples = np.empty(0)  # of the latest batch
         self._is_first_step = True  # of this start, in which the Task is watched
 
-    def backward(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
+    def _passes(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
         *earlier, last = batch
         frozen_before = self._frozen_sums() if self._is_first_step and earlier else []
         kept = [self._keep_outputs(micro_batch.copy()) for micro_batch in earlier]
@@ -106,7 +106,7 @@ class BatchLossPhase(Phase):
             losses = self._forward(micro_batch, functools.partial(self._loss, kept=kept, draw=micro_batch.draw))
             if not kept:
                 self.processes.watchdog.arrive()
-            self.processes.accelerator.backward(losses.totals[0])
+            self.model.backward(losses.totals[0], reduces=not kept)
         self._judge.note(losses.totals[0])
         terms = take_terms(losses.terms, {}, self.processes.device)
         return MicroBatchReading(self._samples if self.processes.is_main else self._samples[:0], terms)
@@ -157,7 +157,7 @@ class BatchLossPhase(Phase):
         with self.model.reducing(reduces):
             if reduces:
                 self.processes.watchdog.arrive()
-            self._forward(micro_batch, product).totals[0].backward()
+            self.model.backward(self._forward(micro_batch, product).totals[0], reduces, is_scaled=True)
 
 
 def _share_of(outputs: Any, draw: Draw, prepare: Callable[[object], object] = lambda leaf: leaf) -> _Share:

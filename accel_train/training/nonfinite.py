@@ -35,11 +35,14 @@ class Judge:
     def note(self, loss: Tensor) -> None:
         self._poison.add_(loss.detach() * 0)
 
-    def decide(self, phase: str, grad_norm: Tensor, spoiled_buffers: list[Tensor]) -> Verdict[Tensor]:
-        """Every process must call this. `spoiled_buffers` holds flags, of which any may be true."""
+    def own_poison(self, spoiled_buffers: list[Tensor]) -> Tensor:
+        """NaN if a loss of this process was non-finite or any of these flags is true, and else zero."""
         for is_spoiled in spoiled_buffers:
             self._poison.masked_fill_(is_spoiled.to(self.processes.device), torch.nan)
-        poison = self.processes.sum(self._poison)
+        return self._poison
+
+    def decide(self, phase: str, grad_norm: Tensor, poison: Tensor) -> Verdict[Tensor]:
+        """`poison` is that of all processes together."""
         has_halted, failures_in_a_row = self._has_halted, self._failures_of[phase]
         skip = (grad_norm * 0 + poison).isnan() | has_halted
         has_failed = skip

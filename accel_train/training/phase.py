@@ -82,6 +82,7 @@ class Phase:
         self.draw: Draw | None = None  # of the micro-batch that is, or last was, in the networks
         self._turns_taken = 0
         self._samples_taken = 0
+        self._shared_poison: Tensor | None = None  # where it has come with the gradients
 
     def is_due(self, step: int) -> bool:
         return any(optimizer.settings.is_due(step) for optimizer in self.optimizers)
@@ -122,9 +123,12 @@ class Phase:
 
     def backward(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
         """Leave the whole batch's gradient in the parameters. Every process must call this."""
-        if declares_counts(self.model.task):
-            return [self._take_turn(*counted) for counted in with_counts(self.model.task, batch, self.processes)]
-        return [self._take_turn(data, draw, None) for data, draw in batch]
+        readings = self._passes(batch)
+        if self.model.reduction is not None:
+            self._shared_poison = self.model.reduction.finish(self._own_poison())
+        if self.split.may_drop_samples:
+            self._weigher.make_up_for_dropped(self._samples_taken)
+        return readings
 
     def clip(self) -> Tensor:
         """Clip the gradient if the config asks for it, and return its norm from before."""
@@ -135,7 +139,10 @@ class Phase:
 
     def judge(self, grad_norm: Tensor) -> Verdict[Tensor]:
         """Whether to skip the update. Every process must call this, and gets the same answer."""
-        return self._judge.decide(self.name, grad_norm, self.buffers.spoiled())
+        poison = self._shared_poison
+        if poison is None:
+            poison = self.processes.sum(self._own_poison())
+        return self._judge.decide(self.name, grad_norm, poison)
 
     def update_unless(self, skip: Tensor) -> None:
         """Step the optimizers, or put the buffers back."""
@@ -149,6 +156,14 @@ class Phase:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def _own_poison(self) -> Tensor:
+        return self._judge.own_poison(self.buffers.spoiled())
+
+    def _passes(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
+        if declares_counts(self.model.task):
+            return [self._take_turn(*counted) for counted in with_counts(self.model.task, batch, self.processes)]
+        return [self._take_turn(data, draw, None) for data, draw in batch]
+
     def _take_turn(self, data: Any, draw: Draw, counts: Counts | None) -> MicroBatchReading:
         """Add one micro-batch's share to the gradient. The process's last turn also averages over the processes."""
         self.draw = draw
@@ -157,8 +172,6 @@ class Phase:
             terms = self._accumulate(data, draw.size, counts)
         self._turns_taken += 1
         self._samples_taken += draw.size
-        if self.split.may_drop_samples and self._turns_taken == self.split.turns:
-            self._weigher.make_up_for_dropped(self._samples_taken)
         return MicroBatchReading(np.array(draw.indices[: draw.size]), terms)
 
     def _seed(self, seed: int) -> None:
@@ -176,7 +189,7 @@ class Phase:
             if reduces:
                 self.processes.watchdog.arrive()
             loss = self._weigher.weigh(losses, size, counts, reduces)
-            self.processes.accelerator.backward(loss.value)
+            self.model.backward(loss.value, reduces)
         self._judge.note(loss.value)
         return take_terms(losses.terms, loss.assumed_counts, self.processes.device)
 

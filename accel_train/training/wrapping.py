@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from accelerate import DistributedDataParallelKwargs
+from accelerate import DDPCommunicationHookType, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from accel_train.errors import InputError
@@ -21,6 +20,7 @@ from accel_train.runtime.compiling import Compiled, compile_backend, is_compiled
 from accel_train.runtime.guard import BufferGuard, is_large
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task, has_batch_loss, loss_terms, outputs_of
+from accel_train.training.reducing import Carrier, Reduction, copy_sparse_gradients
 
 T = TypeVar("T")
 
@@ -49,11 +49,15 @@ class WrappedTask:
         self._has_two_passes = has_batch_loss(task)
         self._is_launcher_compiling = is_compiled(None, processes)
         backend = compile_backend(compile, processes)
-        objective = _Predictor(task, backend) if self._has_two_passes else _Objective(task, backend)
+        objective: nn.Module = _Predictor(task, backend) if self._has_two_passes else _Objective(task, backend)
+        carrier = Carrier(objective) if _can_carry_notes(processes) else None
         if processes.count > 1:
             self._own_broadcast = [name for name, buffer in task.named_buffers() if self._is_ours_to_share(buffer)]
-            compat.keep_from_ddp(objective, [f"task.{name}" for name in self._own_broadcast])
-        self.module = _shard(objective, processes) if processes.is_sharded else _replicate(objective, processes)
+            prefix = "task" if carrier is None else "inner.task"
+            compat.keep_from_ddp(carrier or objective, [f"{prefix}.{name}" for name in self._own_broadcast])
+        self.module = (_shard if processes.is_sharded else _replicate)(carrier or objective, processes)
+        with uncompiled() if self._is_launcher_compiling else contextlib.nullcontext():
+            self.reduction = None if carrier is None else Reduction(carrier, self.module)
         if getattr(self.module, "broadcast_buffers", True):
             processes.copy_from_main([writable(buffer) for buffer in self._buffers_to_share()])
         else:  # the user's Accelerator says so
@@ -94,10 +98,7 @@ class WrappedTask:
 
     def _forward(self, *arguments: object) -> Losses:
         with contextlib.nullcontext() if self._may_compile else uncompiled():
-            if self.processes.count > 1:
-                totals, terms = compat.call_with_python_warnings(lambda: self.module(*arguments))
-            else:
-                totals, terms = self.module(*arguments)
+            totals, terms = self.module(*arguments)
         return Losses(totals, terms.value)
 
     def reducing(self, reduces: bool) -> contextlib.AbstractContextManager[None]:
@@ -105,6 +106,14 @@ class WrappedTask:
         if reduces or self.processes.count == 1:
             return contextlib.nullcontext()
         return self.processes.accelerator.no_sync(self.module)
+
+    def backward(self, loss: Tensor, reduces: bool, is_scaled: bool = False) -> None:
+        """Within `reducing`. `is_scaled` says that the loss has fp16's scale in it already."""
+        with self.reduction.last_pass(loss) if reduces and self.reduction else contextlib.nullcontext():
+            if is_scaled:
+                loss.backward()
+            else:
+                self.processes.accelerator.backward(loss)
 
     def call(self, method: str, batch: Any) -> Any:
         """Any other method of the Task. A sharded one gathers its weights only inside its wrapper."""
@@ -179,22 +188,30 @@ class _Opaque(Generic[T]):
         self.value = value
 
 
-def _replicate(objective: nn.Module, processes: Processes) -> nn.Module:
-    """Prepare for one process or for DDP, which always looks for unused parameters.
+def _can_carry_notes(processes: Processes) -> bool:
+    """Under DDP, unless the user's Accelerator sets it up to search the graph, to record it, or to compress."""
+    theirs = processes.accelerator.ddp_handler or DistributedDataParallelKwargs()
+    is_special = theirs.find_unused_parameters or theirs.static_graph or theirs.comm_hook != DDPCommunicationHookType.NO
+    return processes.count > 1 and not processes.is_sharded and not is_special
 
-    That also stops DDP from rebuilding its buckets after the first step, which would make a resumed run sum in another
-    order than an unbroken one. So its advice to turn the search off is not for our users.
+
+def _replicate(objective: nn.Module, processes: Processes) -> nn.Module:
+    """Prepare for one process or for DDP.
+
+    Without a Carrier, DDP has to look for unused parameters itself. That also stops it from rebuilding its buckets
+    after the first step, which would make a resumed run sum in another order than an unbroken one.
     """
-    if processes.count > 1:
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-    accelerator = processes.accelerator
+    accelerator, searches = processes.accelerator, not isinstance(objective, Carrier)
     theirs = accelerator.ddp_handler
-    ours = dataclasses.replace(theirs or DistributedDataParallelKwargs(), find_unused_parameters=True)
+    ours = dataclasses.replace(theirs or DistributedDataParallelKwargs(), find_unused_parameters=searches)
     accelerator.ddp_handler = ours
     try:
-        return accelerator.prepare(objective)
+        module = accelerator.prepare(objective)
     finally:
         accelerator.ddp_handler = theirs
+    if processes.count > 1:
+        copy_sparse_gradients(module)
+    return module
 
 
 def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
