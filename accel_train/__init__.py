@@ -8,7 +8,7 @@ from accel_train.runtime import launcher as _launcher  # noqa: F401 (it notes th
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from accel_train.checkpoint.plain import load_checkpoint, save_checkpoint
+    from accel_train.checkpoint.plain import load_checkpoint, save_checkpoint, wait_for_checkpoint
     from accel_train.checkpoint.tasks import load
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config.settings import TrainConfig
@@ -67,11 +67,12 @@ __all__ = [
     "predict",
     "save_checkpoint",
     "surface_scores",
+    "wait_for_checkpoint",
 ]
 
 # Names are imported on first use, so that `accel-train --help` does not wait for torch.
 _HOMES = {
-    "checkpoint.plain": ["load_checkpoint", "save_checkpoint"],
+    "checkpoint.plain": ["load_checkpoint", "save_checkpoint", "wait_for_checkpoint"],
     "checkpoint.tasks": ["load"],
     "checkpoint.weights": ["load_weights"],
     "config.settings": ["TrainConfig"],

@@ -23,9 +23,17 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees the GPUs. The other tests start more ranks than there are cards, and expect a CPU's bits."""
+    if "gpu" not in config.getoption("markexpr").replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if torch.backends.mps.is_available():
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and -m gpu")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow: run with --slow")
 

@@ -88,7 +88,6 @@ def with_a_lonely_accelerator():
     fit(Regression(), accelerator=Accelerator())
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Accelerate joins the processes itself where there is a GPU")
 def test_two_independent_runs_are_refused():
     job = Job(with_a_lonely_accelerator, count=2)
     assert job.exit_codes() == [1, 1] and "cpu=True" in job.output
@@ -98,17 +97,18 @@ def test_two_independent_runs_are_refused():
 def test_the_slurm_script_requeues_after_its_signal():
     """With stand-ins for SLURM's two commands, as there is no cluster to test on."""
     scripts = {
-        "srun": 'shift; echo $$ > pid; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
+        "srun": 'echo $2 > cpus; shift 2; echo $$ > pid; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
     }
     for name, body in scripts.items():
         Path(name).write_text(f"#!/bin/bash\n{body}\n")
         Path(name).chmod(0o755)
     command = ["bash", bundled()["launch/slurm"], "c.yaml", "--steps", "1e6", "--log_every", "1"]
-    job = subprocess.Popen(command, env=os.environ | {"SLURM_JOB_ID": "7"})
+    job = subprocess.Popen(command, env=os.environ | {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "8"})
     while not Path("run/metrics.jsonl").exists():
         assert job.poll() is None
         time.sleep(0.1)
     os.kill(int(Path("pid").read_text()), signal.SIGUSR1)
     assert job.wait(60) == 128 + signal.SIGUSR1
     assert Path("requeued").read_text() == "requeue 7\n" and saved_steps()
+    assert Path("cpus").read_text() == "--cpus-per-task=8\n"

@@ -12,18 +12,29 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from accelerate.state import PartialState
 from plain import PAIRS, supervised
 from ranks import Job, on_ranks
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from toys import EVERYTHING, Averaged, Points, Regression, assert_same_run, fit, rows, saved
 
 import accel_train as at
 
 
-def sharding_accelerator(precision, gpu):
-    wrap = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Linear"]}
+def gathered_plainly(tensor, full_tensor=DTensor.full_tensor):
+    """Gloo has no CUDA variant of the coalesced all-gather that torch would use."""
+    if not tensor.placements[0].is_shard():
+        return full_tensor(tensor)
+    shards = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shards, tensor.to_local().detach().cpu())
+    return torch.cat(shards).to(tensor.device)
+
+
+def sharding_accelerator(precision, gpu, blocks=("Linear",)):
+    wrap = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": list(blocks)}
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True, **wrap)
-    if gpu:  # two shards on one card
+    if gpu and torch.cuda.device_count() == 1:  # two shards on one card, which NCCL refuses
         os.environ["LOCAL_RANK"] = "0"
         torch.distributed.init_process_group("gloo")
+        DTensor.full_tensor = gathered_plainly
     accelerator = Accelerator(cpu=not gpu, mixed_precision=precision, fsdp_plugin=plugin)
     if not gpu:
         accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
@@ -60,8 +71,6 @@ DEVICES = [False, pytest.param(True, marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_sharded_runs_resume_exactly_and_move_to_and_from_unsharded_ones(gpu):
-    if torch.cuda.is_available() and not gpu:
-        pytest.skip("the unsharded half would run on the GPU, with other noise")
     train("alone")
     train("moved", 3)
     on_ranks(2, sharded, [("unbroken", None), ("run", 4), ("run", None), ("moved", 6)], gpu)
@@ -132,3 +141,17 @@ def test_several_optimizers_ema_and_save_frozen_work_when_sharded_and_the_rest_i
     for file in ("model.safetensors", "ema.safetensors"):
         torch.testing.assert_close(saved("run", file), saved("alone", file), rtol=0, atol=2e-3)  # Muon works in bf16
     assert rows()[-1] == pytest.approx(rows("alone")[-1], rel=1e-2)
+
+
+def clip_with_nothing_frozen():
+    DTensor.full_tensor = gathered_plainly  # so that a machine with no GPU tries it too
+    accelerator = sharding_accelerator("no", gpu=False, blocks=["Linear", "DecoderBlock"])
+    fit(task := Regression(), accelerator=accelerator, clip_norm=0.1, micro_batch_size=4)
+    return isinstance(task.net[0], FSDPModule)
+
+
+def test_clipping_with_nothing_frozen_and_a_block_that_the_task_lacks():
+    job = Job(clip_with_nothing_frozen, count=2)
+    assert job.results() == [True, True] and "has no DecoderBlock" in job.output
+    fit(Regression(), run_dir="alone", clip_norm=0.1, micro_batch_size=4)
+    torch.testing.assert_close(saved("run"), saved("alone"))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,22 @@ from accel_train.runtime.console import warn
 Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
 
+@dataclass
+class _Background:
+    """The one writer of this process's background saves. It lives on, so that its buffers are used again."""
+
+    writer: Writer | None = None
+
+    def wait(self) -> None:
+        if self.writer is not None:
+            self.writer.wait()
+
+
+_background = _Background()
+atexit.register(_background.wait)  # the thread has ended by then, but nobody has heard of its error
+os.register_at_fork(after_in_child=lambda: setattr(_background, "writer", None))  # which may be another rank
+
+
 def save_checkpoint(
     run_dir: str | os.PathLike[str],
     module: nn.Module,
@@ -35,6 +53,7 @@ def save_checkpoint(
     step: int,
     extra: Any = None,
     keep: int | None = None,
+    background: bool = False,
 ) -> Path:
     """Write `run_dir/checkpoints/step-<step>` so that a kill at any moment loses nothing, and return its path.
 
@@ -47,6 +66,7 @@ def save_checkpoint(
         step: the number of finished steps. It must be later than any in the folder.
         extra: any nesting of plain values and tensors, such as a GradScaler's state dict.
         keep: how many of the newest checkpoints remain. Default: all.
+        background: return once the state is copied, and write on a thread. See `wait_for_checkpoint`.
 
     Example:
         >>> import torch, accel_train as at
@@ -57,16 +77,44 @@ def save_checkpoint(
     if step < 0 or (keep is not None and keep < 1):
         raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
     folder = folder_to_write(run_dir)
-    distributed = dist.is_available() and dist.is_initialized()
-    writer = Writer(folder, is_main=not distributed or dist.get_rank() == 0)
+    writer = _background.writer or Writer(folder, is_main=not _is_distributed() or dist.get_rank() == 0)
+    writer.turn_to(folder)
+    if background:
+        _background.writer = writer
     contents = writer.snapshot(collect(module, _by_name(optimizer), step, extra))
-    if writer.is_main:
+
+    def write() -> None:
         with folder.claim(checkpoints_only=True):
             _make_way(folder, step)
             writer.write(contents, lambda: folder.prune(keep))
-    if distributed:
-        dist.barrier()
+
+    if writer.is_main:
+        writer.run(write, background)
+    if not background:
+        writer.wait()
+        wait_for_checkpoint()
     return folder.checkpoint(step)
+
+
+def wait_for_checkpoint() -> None:
+    """Return once a `save_checkpoint(..., background=True)` is on the disk, or raise its error.
+
+    Every process must call this. The next save, a load and the end of the program wait by themselves.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> path = at.save_checkpoint("runs/mine", torch.nn.Linear(2, 1), step=100, background=True)
+        >>> at.wait_for_checkpoint()
+        >>> path.is_dir()
+        True
+    """
+    _background.wait()
+    if _is_distributed():
+        dist.barrier()
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _make_way(folder: RunFolder, step: int) -> None:
@@ -107,6 +155,7 @@ def load_checkpoint(
         >>> at.load_checkpoint("runs/mine", net).extra
         {'epoch': 3}
     """
+    _background.wait()
     folder, is_one = folder_to_read(path), format.is_checkpoint(Path(path).expanduser())
     if missing_ok and not is_one and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, None, None)

@@ -14,6 +14,7 @@ from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.left_out import without_unchanged
 from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.slabs import Need, carve
 from accel_train.errors import RunError, abridged
 from accel_train.runtime.sharding import unsharded
 
@@ -28,6 +29,18 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
+    def prepare(self, contents: Contents) -> None:
+        """Make the buffers for such contents on a thread, so that the first save takes no longer than the others."""
+        needs = _needs(contents)
+
+        def allocate() -> None:
+            self._buffers = carve(needs)
+            for buffer in self._buffers.values():
+                buffer.zero_()  # the system hands memory over only when it is first written to
+
+        if self.is_main:
+            self.run(allocate, in_background=True)
+
     @torch.no_grad()
     def snapshot(self, contents: Contents) -> Contents:
         """A copy that training cannot change. With a sharded model, every process must call this.
@@ -36,8 +49,8 @@ class Writer:
         """
         self.wait()
         written, self._written = self._written, None
-        earlier, self._buffers = self._buffers, {}
-        is_unchanged = written is not None and written.step == contents.manifest.step
+        has_same_form = self._fit_buffers(_needs(contents) if self.is_main else {})
+        is_unchanged = has_same_form and written is not None and written.step == contents.manifest.step
         copies: dict[str, dict[str, Tensor]] = {file: {} for file in contents.tensors}
         devices = set()
         for file, tensors in contents.tensors.items():
@@ -45,22 +58,33 @@ class Writer:
                 tensor = unsharded(tensor)
                 if not self.is_main:
                     continue
-                buffer = earlier.pop((file, name), None)
-                if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                    is_unchanged = False
+                buffer = copies[file][name] = self._buffers[file, name]
                 is_unchanged = is_unchanged and torch.equal(buffer, tensor.cpu())
                 if not is_unchanged:
                     buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-                copies[file][name] = self._buffers[file, name] = buffer
                 devices.add(tensor.device)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
         manifest = dataclasses.replace(contents.manifest, files={})
-        if written and is_unchanged and not earlier:
+        if written and is_unchanged:
             manifest = dataclasses.replace(manifest, files=written.files, left_out=written.left_out)
         return Contents(manifest, copies, contents.frozen)
+
+    def _fit_buffers(self, needs: dict[tuple[str, str], Need]) -> bool:
+        """Returns whether they did fit already."""
+        count_before = len(self._buffers)
+        self._buffers = {
+            key: self._buffers[key] for key, need in needs.items() if need.is_met_by(self._buffers.get(key))
+        }
+        missing = {key: need for key, need in needs.items() if key not in self._buffers}
+        self._buffers |= carve(missing)
+        return not missing and count_before == len(needs)
+
+    def turn_to(self, folder: RunFolder) -> None:
+        """Write to another folder from now on, through the same buffers."""
+        self.wait()
+        self.folder, self._written = folder, None
 
     def write(self, snapshot: Contents, then: Callable[[], None]) -> None:
         """Write a snapshot, and call `then` only once it is safe on the disk.
@@ -80,14 +104,18 @@ class Writer:
         then()
 
     def start(self, snapshot: Contents, then: Callable[[], None], in_background: bool) -> None:
-        """`write`, with any error kept for `check` and `wait` to raise."""
+        self.run(lambda: self.write(snapshot, then), in_background)
+
+    def run(self, function: Callable[[], None], in_background: bool) -> None:
+        """Call a function that uses the buffers, with any error kept for `check` and `wait` to raise."""
 
         def work() -> None:
             try:
-                self.write(snapshot, then)
+                function()
             except Exception as error:
                 self._error = error
 
+        self.join()
         if in_background:
             self._thread = threading.Thread(target=work, name="checkpoint writer")
             self._thread.start()
@@ -112,6 +140,10 @@ class Writer:
     def wait(self) -> None:
         self.join()
         self._raise_own_error()
+
+
+def _needs(contents: Contents) -> dict[tuple[str, str], Need]:
+    return {(file, name): Need.of(t) for file, tensors in contents.tensors.items() for name, t in tensors.items()}
 
 
 def _refuse_nonfinite(snapshot: Contents) -> None:

@@ -24,7 +24,7 @@ from accel_train.evaluation.tables import GroupTable, csv_name, without_details,
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
-from accel_train.reporting.trackers import TensorBoard, Tracker, UsersOwn, Wandb, wandb_run_id
+from accel_train.reporting.trackers import Ending, TensorBoard, Tracker, UsersOwn, Wandb, wandb_run_id
 from accel_train.runtime.console import in_notebook, is_terminal, say, warn
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class SilentReporter:
     def upload(self, checkpoint: Path, best: Best) -> None:
         """The best weights of a finished run."""
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
         """The run has stopped."""
 
 
@@ -133,10 +133,10 @@ class Reporter(SilentReporter):
     def upload(self, checkpoint: Path, best: Best) -> None:
         self._tell_trackers("upload", lambda tracker: tracker.upload(checkpoint, best))
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._tell_trackers("finish", lambda tracker: tracker.finish(failed))
+        self._tell_trackers("finish", lambda tracker: tracker.finish(ending))
 
     def _record(self, step: int, values: dict[str, float]) -> None:
         self._own_keys.update(values)

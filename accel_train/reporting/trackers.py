@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
 import math
 import netrc
@@ -24,9 +25,17 @@ from accel_train.evaluation.tables import GroupTable, SampleTable
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, as_pixels
-from accel_train.runtime.console import say
+from accel_train.runtime.console import say, warn
 
 MAX_TABLE_ROWS = 10_000
+
+
+class Ending(enum.Enum):
+    """How a start of the run ended. FINISHED includes a stop that the user's config or loop asked for."""
+
+    FINISHED = enum.auto()
+    PREEMPTED = enum.auto()
+    FAILED = enum.auto()
 
 
 def wandb_run_id(run_dir: Path, saved: str | None) -> str:
@@ -65,34 +74,47 @@ class Tracker:
     def upload(self, checkpoint: Path, best: Best) -> None:
         """The best weights of a finished run."""
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, ending: Ending) -> None:
         """The run has stopped."""
+
+
+def _start_wandb(
+    options: WandbOptions, run_dir: Path, run_id: str, config: JsonObject, mode: str | None
+) -> WandBTracker:
+    tracker = WandBTracker(
+        options.project or os.environ.get("WANDB_PROJECT") or "accel-train",
+        id=run_id,
+        name=options.name or os.environ.get("WANDB_NAME") or run_dir.name,
+        dir=os.environ.get("WANDB_DIR") or run_dir,
+        mode=mode,
+        resume="allow" if mode in (None, "online") else None,
+        config=config,
+        allow_val_change=True,
+        reinit="create_new",  # a run that the user has open is theirs
+        **{key: value for key in ("entity", "group", "tags") if (value := getattr(options, key))},
+    )
+    tracker.start()
+    return tracker
 
 
 class Wandb(Tracker):
     def __init__(self, options: WandbOptions, run_dir: Path, run_id: str, config: JsonObject) -> None:
         import wandb
 
-        self.wandb, self.upload_best, environment = wandb, options.upload_best, os.environ
-        mode = environment.get("WANDB_MODE")
+        self.wandb, self.upload_best = wandb, options.upload_best
+        mode = os.environ.get("WANDB_MODE")
         if mode not in ("offline", "disabled", "dryrun"):  # the variable can only keep a run off the network
             mode = options.mode or mode
         if mode in (None, "online") and not _has_credentials():  # settled now, or the client would prompt
             mode = "offline"
             say("W&B: no API key was found, so the run is logged offline. Upload it later with `wandb sync`.")
-        self.tracker = WandBTracker(
-            options.project or environment.get("WANDB_PROJECT") or "accel-train",
-            id=run_id,
-            name=options.name or environment.get("WANDB_NAME") or run_dir.name,
-            dir=environment.get("WANDB_DIR") or run_dir,
-            mode=mode,
-            resume="allow" if mode in (None, "online") else None,
-            config=config,
-            allow_val_change=True,
-            reinit="create_new",  # a run that the user has open is theirs
-            **{key: value for key in ("entity", "group", "tags") if (value := getattr(options, key))},
-        )
-        self.tracker.start()
+        try:
+            self.tracker = _start_wandb(options, run_dir, run_id, config, mode)
+        except wandb.Error as error:
+            if mode not in (None, "online"):
+                raise
+            warn(f"W&B could not start online ({error}), so the run is logged offline. Upload it with `wandb sync`.")
+            self.tracker = _start_wandb(options, run_dir, run_id, config, "offline")
         self.run = self.tracker.tracker
         # W&B drops a row whose own step is lower than the last, as replayed steps' are. So we bring our own axis.
         self.run.define_metric("*", step_metric="step")
@@ -139,8 +161,10 @@ class Wandb(Tracker):
                     artifact.add_file(str(checkpoint / name))
             self.run.log_artifact(artifact, aliases=["best"])
 
-    def finish(self, failed: bool) -> None:
-        self.run.finish(exit_code=int(failed))
+    def finish(self, ending: Ending) -> None:
+        if ending is Ending.PREEMPTED:  # which W&B shows only with an exit code that is not 0
+            self.run.mark_preempting()
+        self.run.finish(exit_code=int(ending is not Ending.FINISHED))
 
 
 class UsersOwn(Tracker):
@@ -166,5 +190,5 @@ class TensorBoard(Tracker):
         pictures = {n: as_pixels(item)[None] for n, item in evaluation.previews.items() if not isinstance(item, Mesh)}
         self.tracker.log_images(pictures, step=axes["step"], dataformats="NHWC")
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, ending: Ending) -> None:
         self.tracker.finish()

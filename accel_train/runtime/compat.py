@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -102,6 +103,13 @@ def without_gradient_hooks(tensors: list[Tensor]) -> Iterator[None]:
     finally:
         for table, own in zip(tables, hooks, strict=True):
             table.update(own)
+
+
+def mark_varying(tensor: Tensor, dim: int) -> Tensor:
+    """Tell compiled code that this length changes from call to call. Where nothing compiles, it costs no import."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
 
 
 # One kernel launch for a list of tensors. torch's own optimizers are built on these, and there is no public form.

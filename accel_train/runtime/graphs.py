@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from accel_train.errors import RunError
 from accel_train.runtime.console import say
 from accel_train.runtime.host_reads import noting_waits
 from accel_train.runtime.nested import map_leaves, map_tensors, tensors
@@ -122,9 +123,22 @@ class Graphs:
             with self._while_recording():
                 replay, result = self._backend.record(lambda: function(*static))
         except RuntimeError as error:  # nothing has run, so the uncaptured call does it all, or fails in its own right
+            _check_generator(self.device, error)
             self.give_up(f"capture failed: {str(error).strip().splitlines()[0]}")
         else:
             self._graphs[key] = _Graph(inputs, replay, result)
+
+
+def _check_generator(device: torch.device, cause: RuntimeError) -> None:
+    """A failed capture can leave CUDA's generator believing that it is still being captured."""
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.rand((), device=device)
+    except RuntimeError as error:
+        raise RunError(
+            f"cuda_graph: capture failed ({cause}), and the device's random generator no longer works. "
+            "Turn cuda_graph off, and run the same command again."
+        ) from error
 
 
 def say_uncaptured(reason: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.manifest import SavedOptimizer
 from accel_train.errors import abridged
 from accel_train.optim.scheduling import ScheduledOptimizer
@@ -14,8 +15,11 @@ from accel_train.training.state import RunState
 from accel_train.training.validation import try_validation
 
 
-def check_first_step(state: RunState, generators_before: dict[str, object], try_evaluation: bool) -> None:
-    """Every process must call this. `generators_before` is the Task's `generator_states` from before the step."""
+def check_first_step(state: RunState, generators_before: dict[str, object], try_evaluation: bool) -> Contents:
+    """Returns what a checkpoint would hold. Every process must call this.
+
+    `generators_before` is the Task's `generator_states` from before the step.
+    """
     with state.in_trained_form():
         contents = contents_of(state)  # which refuses wrong counts, and state that cannot be saved
     for optimizer in state.optimizers if state.processes.is_sharded else ():
@@ -24,6 +28,7 @@ def check_first_step(state: RunState, generators_before: dict[str, object], try_
     _warn_of_own_generators(state, generators_before)
     if try_evaluation and state.job.val_sets:
         try_validation(state)
+    return contents
 
 
 def _warn_of_unshardable_state(state: RunState, optimizer: ScheduledOptimizer, saved: SavedOptimizer) -> None:

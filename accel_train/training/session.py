@@ -12,6 +12,7 @@ from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
 from accel_train.reporting.pace import Pace, Profiler
 from accel_train.reporting.reporter import Reporter, SilentReporter
+from accel_train.reporting.trackers import Ending
 from accel_train.runtime import launcher
 from accel_train.runtime.attributes import generator_states
 from accel_train.runtime.signals import Signals, leave
@@ -119,7 +120,8 @@ class Session:
         if state.status is Status.ON_TRIAL:
             with self._pace.paused():
                 try_evaluation = not self._has_evaluated and not state.due.evaluation
-                check_first_step(state, self._generators_at_start, try_evaluation)
+                contents = check_first_step(state, self._generators_at_start, try_evaluation)
+                self.saver.writer.prepare(contents)
             self._start_writing(owes_evaluation=False)
             state.pass_trial()
         if state.ledger.is_full:
@@ -200,7 +202,13 @@ class Session:
                 self._reporter.log_best(best)
                 if state.is_finished and not state.due.evaluation:
                     self._reporter.upload(self.folder.checkpoint(best.step), best)
-            self._reporter.close(failed=isinstance(error, Exception))
+            self._reporter.close(self._ending(error))
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if isinstance(error, Exception):
+            return Ending.FAILED
+        is_cut_short = bool(self._signal) and (not self.state.is_finished or self.state.due.evaluation)
+        return Ending.PREEMPTED if is_cut_short else Ending.FINISHED
 
     def _is_save_due(self) -> bool:
         return self.state.due.save or any(self.processes.largest([int(self.saver.is_overdue)]))

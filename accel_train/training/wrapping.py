@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from accelerate import DDPCommunicationHookType, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
-from accel_train.errors import InputError
+from accel_train.errors import InputError, abridged
 from accel_train.mean import Mean
 from accel_train.runtime import compat
 from accel_train.runtime.buffers import is_dense, writable
@@ -233,8 +233,24 @@ def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
     plugin.mixed_precision_policy = MixedPrecisionPolicy(cast_forward_inputs=False)
     # Accelerate insists on an optimizer. The real one is built afterwards, over the shards.
     try:
-        module, stand_in = accelerator.prepare(objective, torch.optim.SGD(objective.parameters(), lr=0))
+        with _without_absent_blocks(plugin, objective, processes):
+            module, stand_in = accelerator.prepare(objective, torch.optim.SGD(objective.parameters(), lr=0))
     except ValueError as error:
         raise InputError(f"FSDP cannot shard this Task: {error} Check the launcher's fsdp_config.") from error
     compat.forget_optimizer(accelerator, stand_in)
     return module
+
+
+@contextlib.contextmanager
+def _without_absent_blocks(plugin: Any, objective: nn.Module, processes: Processes) -> Iterator[None]:
+    """So that one launcher config can name the blocks of several models. Accelerate refuses a name that it misses."""
+    present = {type(module).__name__ for module in objective.modules()}
+    named = plugin.transformer_cls_names_to_wrap or []
+    found = [name for name in named if name in present]
+    if found and len(found) < len(named):
+        processes.say(f"FSDP: the Task has no {abridged(name for name in named if name not in present)} to wrap")
+        plugin.transformer_cls_names_to_wrap = found
+    try:
+        yield
+    finally:
+        plugin.transformer_cls_names_to_wrap = named or None

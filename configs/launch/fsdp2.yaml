@@ -8,7 +8,7 @@ fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   # Name the classes of your own blocks. They must be used by calling them, as only that gathers their weights.
-  fsdp_transformer_layer_cls_to_wrap: Block
+  fsdp_transformer_layer_cls_to_wrap: Block,DecoderBlock
   fsdp_reshard_after_forward: true
   fsdp_offload_params: false
   fsdp_cpu_ram_efficient_loading: false

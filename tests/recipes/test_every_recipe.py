@@ -31,9 +31,7 @@ def test_no_recipe_is_left_out():
 
 
 @pytest.mark.parametrize("config", SMALLER)
-def test_exact_resume_and_two_processes(config, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # a GPU's kernels need not repeat themselves
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_exact_resume_and_two_processes(config):
     if "--task.vae" in SMALLER[config]:
         train("triplane-vae-tiny", "vae")
     train(config, "unbroken")

@@ -33,7 +33,6 @@ class BlockMasks:
             if not 0 < low <= high <= limit:
                 raise InputError(f"{name} must be [low, high] with 0 < low <= high <= {limit}, not {[low, high]}")
 
-    @torch.compiler.disable
     def draw(self, count: int, grid: Grid, generator: Generator | None = None) -> tuple[Tensor, Tensor]:
         """Ascending patch indices for `count` images: context [count, K] and targets [targets, count, T]."""
         room = math.prod(_block_size(grid, self.context_scale, (1, 1), 0))

@@ -22,6 +22,7 @@ from accel_train.recipes.jepa.model import Encoder, Predictor, pick, resize_posi
 from accel_train.recipes.jepa.probes import effective_rank, probe_scores
 from accel_train.recipes.sheets import sheet
 from accel_train.reporting.previews import write_png
+from accel_train.runtime.compat import mark_varying
 from accel_train.task import Task
 
 
@@ -106,16 +107,18 @@ class IJEPA(Task):
         self.predictor = Predictor(self.side, width, predictor_width, predictor_depth or usual.predictor_depth, heads)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
 
+    @torch.compiler.disable
     def _indices(self, batch: Mapping[str, Tensor], grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        if "context_indices" in batch:
-            return batch["context_indices"], batch["target_indices"].transpose(0, 1)
+        """Their lengths change with each batch, which compiled code has to be told."""
         count, device = len(batch["image"]), batch["image"].device
-        if self.training:
+        if "context_indices" in batch:
+            seen, hidden = batch["context_indices"], batch["target_indices"].transpose(0, 1)
+        elif self.training:
             seen, hidden = self.masks.draw(count, grid)
         else:  # One mask for all, so that the loss does not depend on how the set is split into batches.
             seen, hidden = self.masks.draw(1, grid, torch.Generator().manual_seed(0))
         seen, hidden = seen.to(device, non_blocking=True), hidden.to(device, non_blocking=True)
-        return seen.expand(count, -1), hidden.expand(-1, count, -1)
+        return mark_varying(seen.expand(count, -1), 1), mark_varying(hidden.expand(-1, count, -1), 2)
 
     def predict(self, batch: Any) -> dict[str, Tensor]:
         """`context` [B, K, D], `prediction` and `target` [blocks * B, T, D], and the images' `features` [B, D]."""
