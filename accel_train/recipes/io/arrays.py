@@ -24,6 +24,12 @@ def list_npz(path: Path, *required: str, max_bytes: float = MAX_BYTES) -> dict[s
     return {key: member.file_size for key, member in members.items()}
 
 
+def npz_checksums(path: Path) -> dict[str, int]:
+    """The CRC-32 of each array by its key, as the archive records it. No array is read."""
+    with reading(path), zipfile.ZipFile(path) as archive:
+        return {key: member.CRC for key, member in _members(archive, path, (), MAX_BYTES).items()}
+
+
 def read_npz(
     path: Path,
     *required: str,

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from accel_train.errors import InputError
@@ -13,17 +13,25 @@ def _natural(name: str) -> tuple[list[str | int], str]:
     return [int(run) if i % 2 else run for i, run in enumerate(runs)], name
 
 
-def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file at any depth, with 9 before 10. Links are followed, and hidden files and folders are left out."""
+def files_under(
+    folder: Path, stop_at: Callable[[Path], object] | None = None, _above: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Every file at any depth, with 9 before 10. Links are followed, and hidden files and folders are left out.
+
+    A folder for which `stop_at` holds is given in place of its files.
+    """
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}. Check the path.")
     if (real := folder.resolve()) in _above:  # a link to a folder that contains it
+        return
+    if stop_at and stop_at(folder):
+        yield folder
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: _natural(entry.name)):
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
             continue
         if entry.is_dir():
-            yield from files_under(folder / entry.name, _above | {real})
+            yield from files_under(folder / entry.name, stop_at, _above | {real})
         else:
             yield folder / entry.name
 

@@ -3,16 +3,17 @@
 Text formats are parsed here because trimesh fails on ordinary files: polygons in OFF, a BOM, UTF-16, comments.
 """
 
-import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from accel_train.errors import InputError, require
+from accel_train.errors import InputError
 from accel_train.recipes.io.arrays import read_npy
 from accel_train.recipes.io.files import MAX_BYTES, reading
+from accel_train.recipes.io.gltf import read_gltf
 from accel_train.recipes.io.ply import parse_ply
 from accel_train.recipes.io.polygons import Polygons, triangulate
 from accel_train.recipes.io.tables import read_table
@@ -49,6 +50,8 @@ def _parse_obj(data: bytes) -> Parsed:
             except ValueError:
                 raise ValueError(f"line {number} should list a face's vertices, not {line[:60]!r}") from None
             polygons.append([index + len(vertices) if index < 0 else index - 1 for index in indices])
+        elif kind == "surf":
+            raise ValueError(f"line {number} gives a free-form surface (surf). Export it as polygons.")
     return np.array(vertices).reshape(-1, 3), polygons
 
 
@@ -73,6 +76,8 @@ def _parse_off(data: bytes) -> Parsed:
             if not words[0].isdigit() or len(words) <= int(words[0]):
                 raise ValueError(f"line {number} should give a count and that many vertices, not {line[:60]!r}")
             polygons.append([int(word) for word in words[1 : int(words[0]) + 1]])
+        elif len(words) > 3 and words[0].isdigit():  # shorter lines are edges
+            raise ValueError(f"line {number} is a face beyond the {face_count} that it announces. Correct that count.")
     if len(vertices) < vertex_count or len(polygons) < face_count:
         raise ValueError(f"it ends before its {vertex_count} vertices and {face_count} faces. Copy or export it again.")
     return np.array(vertices).reshape(-1, 3), polygons
@@ -82,6 +87,8 @@ def _parse_stl(data: bytes) -> Parsed:
     # Binary files may start with "solid" too. Read from text, this count would ask for gigabytes.
     count = int.from_bytes(data[80:84], "little")
     if count and 84 + 50 * count <= len(data) and not re.search(rb"f\0a\0c\0e\0t", data[:4096]):
+        if len(surplus := data[84 + 50 * count :]) % 50 == 0 and surplus.strip(b"\0 "):
+            raise ValueError(f"it holds {len(surplus) // 50} facets beyond the {count} it announces. Export it again.")
         facets = np.frombuffer(data, [("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")], count, 84)
         vertices = facets["corners"].reshape(-1, 3).astype(np.float64)
     else:
@@ -93,24 +100,30 @@ def _parse_stl(data: bytes) -> Parsed:
     return vertices, np.arange(len(vertices)).reshape(-1, 3)
 
 
-def _parse_glb(data: bytes) -> Parsed:
-    trimesh = require("trimesh", "triplane")
-    if b"KHR_draco_mesh_compression" in data or b"_meshopt_compression" in data:
-        raise ValueError("its geometry is compressed. Export it without Draco or meshopt.")
-    try:
-        mesh = trimesh.load(io.BytesIO(data), file_type="glb", force="mesh", process=False, skip_materials=True)
-    except Exception as error:  # trimesh raises whatever a damaged file leads it to
-        raise ValueError(f"it is truncated, or not a GLB file ({error!r})") from error
-    return np.asarray(mesh.vertices, np.float64), np.asarray(mesh.faces)
-
-
-_MESH_PARSERS = {".obj": _parse_obj, ".off": _parse_off, ".ply": parse_ply, ".stl": _parse_stl, ".glb": _parse_glb}
+_MESH_PARSERS = {".obj": _parse_obj, ".off": _parse_off, ".ply": parse_ply, ".stl": _parse_stl}
 _TABLE_SUFFIXES = (".xyz", ".txt", ".csv", ".pts")
-MESH_FORMATS = "OBJ, OFF, PLY, STL or GLB"
+GLTF_SUFFIXES = (".glb", ".gltf")
+MESH_FORMATS = "OBJ, OFF, PLY, STL, GLB or glTF"
+_OTHER_MESH_NAME = re.compile(
+    r"\.(3dm|3ds|3mf|abc|amf|blend|brep|c4d|coff|dae|drc|dxf|fbx|ifc|ige?s|lwo|max|mesh|msh|skp|sldprt|ste?p"
+    r"|usd[acz]?|vrml?|vt[kpu]|wrl|wrz|x3d|(obj|off|ply|stl|glb|gltf)\.(gz|bz2|xz|zst|zip|7z|bak|txt))$",
+    re.IGNORECASE,
+)
+_MESH_START = re.compile(rb"\A(glTF|ply\s+format|C?OFF\s*\d|solid.*\s+facet)|^v( +[-+.\deE]+){3}", re.MULTILINE)
 
 
 def is_mesh(path: Path) -> bool:
-    return path.suffix.lower() in _MESH_PARSERS
+    return path.suffix.lower() in (*_MESH_PARSERS, *GLTF_SUFFIXES)
+
+
+def is_unread_mesh(path: Path) -> bool:
+    """Whether a file looks like a mesh, but is in another format, is packed, or has lost its extension."""
+    if _OTHER_MESH_NAME.search(path.name):
+        return True
+    if path.suffix.lower() not in ("", ".txt") or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return bool(_MESH_START.search(file.read(1024)))
 
 
 def is_geometry(path: Path) -> bool:
@@ -127,6 +140,8 @@ def read_geometry(path: Path) -> Mesh:
         elif suffix in _TABLE_SUFFIXES:
             table = read_table(path, ("x", "y", "z"), max_bytes=MAX_BYTES)
             vertices = np.array(table.columns, np.float64).T.copy()
+        elif suffix in GLTF_SUFFIXES:
+            vertices, polygons = read_gltf(path)
         elif suffix in _MESH_PARSERS:
             vertices, polygons = _MESH_PARSERS[suffix](path.read_bytes())
         else:

@@ -1,6 +1,8 @@
 """PLY files, text or binary. trimesh cannot read binary ones that mix triangles and quads, as Blender's do."""
 
 import re
+from array import array
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accel_train.recipes.io.polygons import Polygons
-from accel_train.recipes.io.text import plain_text
+from accel_train.recipes.io.text import plain_numbers, plain_text
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -42,10 +44,15 @@ def parse_ply(data: bytes) -> tuple[np.ndarray, Polygons]:
     order, elements = _header(plain_text(data[: end.start()]))
     body = data[end.end() :]
     if order == "=":  # once parsed, text is a binary body in which every value is a float64
-        body = np.array(re.sub(r"(#|comment\b).*", "", plain_text(body)).split(), np.float64).tobytes()
+        first_line = plain_text(data[: end.end()]).count("\n") + 1
+        body = _text_values(plain_text(body), elements, first_line).tobytes()
     tables, offset = {}, 0
     for element in elements:
         tables[element.name], offset = _table(element, body, offset)
+    if body[offset:].strip(b"\0\x1a \t\r\n"):
+        raise ValueError(f"it holds {len(body) - offset} bytes more than its header announces. Export it again.")
+    if any(element.name == "tristrips" and element.rows for element in elements):
+        raise ValueError("it holds triangle strips (tristrips). Export it with faces.")
     vertex, face = tables.get("vertex", {}), tables.get("face", {})
     if not {"x", "y", "z"} <= vertex.keys():
         raise ValueError("it has no vertices with x, y and z")
@@ -78,6 +85,47 @@ def _header(text: str) -> tuple[str, list[_Element]]:
         except (LookupError, TypeError, ValueError, SyntaxError) as error:
             raise ValueError(f"its header has a line that makes no sense: {line!r}") from error
     return order, elements
+
+
+def _text_values(text: str, elements: list[_Element], first_line: int) -> np.ndarray:
+    """The values that the header announces. Each line is a row, and whatever follows a row's values is left out.
+
+    Where lines and rows differ in number, a row may take several whole lines, or a line hold several whole rows.
+    """
+    bare = plain_numbers(re.sub(r"(#|comment\b).*", "", text))
+    lines = [(number, line) for number, line in enumerate(bare.split("\n"), first_line) if line.strip()]
+    elements = [element for element in elements if element.columns]
+    spare_lines = len(lines) - sum(element.rows for element in elements)
+    unread, values = iter(lines), array("d")
+    words: deque[str] = deque()
+    number = first_line
+
+    def take(may_start_a_line: bool) -> float:
+        nonlocal number
+        if not words:
+            if not may_start_a_line:
+                raise ValueError(f"line {number} has fewer values than its header announces. Export it again.")
+            number, line = next(unread, (0, ""))
+            if not line:
+                raise ValueError(_TRUNCATED)
+            words.extend(line.split())
+        try:
+            values.append(float((word := words.popleft()).replace(",", ".")))
+        except ValueError:
+            raise ValueError(f"line {number} should hold numbers, not {word[:60]!r}. Correct it.") from None
+        return values[-1]
+
+    for element in elements:
+        for _ in range(element.rows):
+            for position, column in enumerate(element.columns):
+                value = take(may_start_a_line=position == 0 or spare_lines > 0)
+                for _ in range(0 if column.length_dtype is None else int(value)):
+                    take(may_start_a_line=spare_lines > 0)
+            if spare_lines >= 0:
+                words.clear()
+    if words or (number := next(unread, (0, ""))[0]):
+        raise ValueError(f"line {number} lies beyond the rows that its header announces. Correct the header's counts.")
+    return np.array(values)
 
 
 def _row(element: _Element, body: bytes, offset: int) -> Iterator[tuple[str, np.ndarray, int]]:

@@ -1,6 +1,7 @@
 """Tables of numbers that people type or export: matrices, point clouds and event streams."""
 
 import csv
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from accel_train.errors import InputError
 from accel_train.recipes.io.text import MAX_TEXT_BYTES, numbered_lines, plain_numbers, read_text
+from accel_train.runtime.console import warn_once
 
 Cell = int | float | str
 
@@ -52,7 +54,7 @@ def read_table(
         aliases: other words that a header may use, each with its name.
         max_bytes: the largest file to read.
     """
-    headers, rows = _parse(plain_numbers(read_text(path, max_bytes)), names, aliases or {})
+    headers, rows = _parse(path, plain_numbers(read_text(path, max_bytes)), names, aliases or {})
     if not rows:
         return Table([], is_named=False, width=0)
     _make_rectangular(rows, path)
@@ -69,11 +71,12 @@ def read_table(
     return Table(columns, is_named=bool(named), width=len(filled))
 
 
-def _parse(text: str, names: Sequence[str], aliases: Mapping[str, str]) -> tuple[list[_Header], list[_Row]]:
+def _parse(path: Path, text: str, names: Sequence[str], aliases: Mapping[str, str]) -> tuple[list[_Header], list[_Row]]:
     """The headers that have all of `names`, and the rows."""
     headers: list[_Header] = []
     above: list[_Row] = []
     rows: list[_Row] = []
+    header_line = math.inf
     for number, line in numbered_lines(text):
         comment = _COMMENT.search(line)
         data = line[: comment.start()].strip() if comment else line
@@ -88,7 +91,9 @@ def _parse(text: str, names: Sequence[str], aliases: Mapping[str, str]) -> tuple
             readings = _as_headers(remark, aliases, may_be_partial=comment[0] == "//")  # as CloudCompare writes it
         else:
             readings = _as_headers(data, aliases, may_be_partial=True)
-        headers += [header for header in readings if names and set(names) <= set(header.names)]
+        if fitting := [header for header in readings if names and set(names) <= set(header.names)]:
+            headers += fitting
+            header_line = number
         if not is_empty:
             above.append(row)
 
@@ -96,8 +101,22 @@ def _parse(text: str, names: Sequence[str], aliases: Mapping[str, str]) -> tuple
         start = next((i for i, row in enumerate(above) if _is_meant_as_number(row.cells[0])), len(above))
         return headers, above[start:]
     width = len(rows[0].cells)
-    damaged = [row for row in above if len(row.cells) == width and all(map(_is_meant_as_number, row.cells))]
+    damaged = []
+    for row in above:
+        if len(row.cells) == width and (isinstance(row.cells[0], float) or all(map(_is_meant_as_number, row.cells))):
+            damaged.append(row)  # to be refused by its line
+        elif row.line != header_line and _may_be_data(row.cells, width, is_below_header=row.line > header_line):
+            warn_once(f"{path}, line {row.line} is taken for a title. Correct it if it is data, or start it with #.")
     return headers, damaged + rows
+
+
+def _may_be_data(cells: list[Cell], width: int, is_below_header: bool) -> bool:
+    """Whether a line above the numbers could be a damaged row as well as a title."""
+    filled = [cell for cell in cells if cell != ""]
+    if len(filled) == 1 and isinstance(filled[0], int):  # a count of rows
+        return False
+    has_number = not all(isinstance(cell, str) for cell in filled)
+    return not isinstance(filled[0], str) or (len(filled) == width and (has_number or is_below_header))
 
 
 def _split(line: str) -> list[str]:
