@@ -2,11 +2,9 @@
 
 from accel_train.config.describing import JsonObject
 from accel_train.config.specs import check_arguments
-from accel_train.errors import require
 
 
 def label(meshes: str, out: str, options: JsonObject) -> None:
-    require("trimesh", "triplane")
     from accel_train.recipes.triplane.label import label_folder
 
     print(label_folder(**check_arguments(label_folder, {"meshes": meshes, "out": out} | options, "")))

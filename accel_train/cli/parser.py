@@ -17,9 +17,12 @@ _RUN = "a run's folder, or one of its checkpoints"
 _LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
 
 further options:
-  --points N    how many volume, near-surface and surface points to store for each mesh (default: 100000)
-  --workers N   how many processes to use; 0 is one for each core (default: 0)
-  --seed N      decides where the points fall (default: 0)"""
+  --points N            how many volume, near-surface and surface points to store for each mesh (default: 100000)
+  --workers N           how many processes to use; 0 is one for each core (default: 0)
+  --seed N              decides where the points fall (default: 0)
+  --open_surfaces HOW   fill closes holes; shell takes sheets for thin walls (default: fill)
+  --shell_thickness T   how far such a wall reaches to either side, in a shape of length 2 (default: 0.02)
+  --skip_doubtful BOOL  leave out meshes that are too open to be filled with confidence (default: False)"""
 
 
 class Call(NamedTuple):

@@ -1,17 +1,21 @@
 """The dataset of shapes on disk."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from accel_train.errors import InputError, require
-from accel_train.recipes.io.arrays import list_npz, read_npy, read_npz
+from accel_train.errors import InputError, abridged, require, suggest
+from accel_train.recipes.io.arrays import list_npz, npz_checksums, read_npy, read_npz
 from accel_train.recipes.io.meshes import check_points, is_mesh, read_geometry
-from accel_train.recipes.triplane.label import cached_labels
-from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes
+from accel_train.recipes.triplane.categories import LASA_FOLDERS
+from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, cached_labels
+from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes, is_lasa, is_onet
+from accel_train.recipes.triplane.leaks import Contents, warn_of_leaks
 from accel_train.recipes.triplane.samples import Shape, ShapeSamples
-from accel_train.runtime.console import warn
+from accel_train.recipes.triplane.splits import Split
+from accel_train.runtime.console import warn, warn_once
 
 spatial = require("scipy.spatial", "triplane")
 
@@ -22,11 +26,15 @@ class Shapes(ShapeSamples):
 
     Args:
         root: 3DShape2VecSet, LASA or Occupancy Networks data, the output of `label`, or meshes.
-        split: the list or subfolder to read, where there are such. Default: train in training, else val.
-        categories: the category folders to read. Default: all.
-        views: posed image features for each sample, padded to this many (LASA only).
-        stored_scans: use LASA's own partial scans where it lists any, and do not simulate them.
+        split: the name of the lists or folders to read, or a list's path. Default: train in training, else val.
+        categories: the categories, or their folders, to read. Default: all.
+        category_map: the category of each folder that is not one of its own. It is laid over LASA's.
+        views: posed image features for each sample, padded to this many. Shapes without any are left out.
+        stored_scans: use LASA's own partial scans, and leave out the shapes without one. Otherwise simulate them.
         label_points: for meshes, how many points of each kind to label and cache.
+        open_surfaces: for meshes. "fill" closes holes; "shell" takes sheets for thin walls.
+        shell_thickness: how far such a wall reaches to either side of the surface.
+        skip_doubtful: leave out the meshes that were too open to be filled with confidence.
 
     Example:
         >>> from pathlib import Path
@@ -45,9 +53,14 @@ class Shapes(ShapeSamples):
     _: KW_ONLY
     split: str | None = None
     categories: list[str] | None = None
+    category_map: dict[str, str] | None = None
     views: int = 0
     stored_scans: bool = True
     label_points: int = 100_000
+    open_surfaces: OpenSurfaces = "fill"
+    shell_thickness: float = SHELL_THICKNESS
+    skip_doubtful: bool = False
+    _merged: dict[str, str] = field(init=False, repr=False)
     _entries: list[Entry] = field(init=False, repr=False)
     _has_surfaces: bool = field(init=False, repr=False)
     _feature_shape: tuple[int, ...] = field(init=False, repr=False, default=())
@@ -57,13 +70,15 @@ class Shapes(ShapeSamples):
         if not 0 <= self.views <= 1000:
             raise InputError(f"views must be between 0 and 1,000, not {self.views}")
         root = Path(self.root).expanduser().absolute()
-        split = self.split or ("train" if self.training else "val")
-        entries = find_shapes(root, split, self.categories, prefer_json=bool(self.partial_points or self.views))
-        meshes = [entry.path for entry in entries if is_mesh(entry.path)]
-        labelled = dict(zip(meshes, cached_labels(meshes, self.label_points), strict=True))
-        self._entries = [e._replace(path=path) for e in entries if (path := labelled.get(e.path, e.path))]
-        if not self._entries:
-            raise InputError(f"no mesh in {root} could be labelled. The warnings above say why.")
+        name = self.split or ("train" if self.training else "val")
+        split = Split(name, is_default=not self.split, prefers_json=bool(self.partial_points or self.views))
+        self._merged = (LASA_FOLDERS if is_lasa(root) else {}) | (self.category_map or {})
+        entries = find_shapes(root, split, self.categories, self._merged)
+        folders = dict.fromkeys(entry.folder for entry in entries)
+        for folder in self.category_map or ():
+            if folder not in folders and not self.categories:
+                warn(f"category_map names {folder!r}, but no shape in {root} is from it. {suggest(folder, folders)}")
+        self._entries = self._sure(self._labelled(self._complete(entries, root), root), root)
 
         # A file that is truncated or lacks a key is found now, and not hours into the run.
         surfaces = [_surface_file(entry.path) for entry in self._entries]
@@ -73,13 +88,53 @@ class Shapes(ShapeSamples):
             raise InputError(f"{missing[0]} is missing. Restore it, or take that shape off the split list.")
         if missing:
             warn(f"found no surface points such as {missing[0]}, so they are estimated, roughly, from the labels")
+        first = self._entries[0]
+        if self.training and "near_points" not in list_npz(first.path):
+            warn(f"{first.path} has no queries near the surface, so volume queries take their place")
         if self.views:
-            if not (first := next((entry for entry in self._entries if entry.images), None)):
-                raise InputError(
-                    f"{root} lists no images for {split!r}. Set views to 0, and the Task's image_width too."
-                )
-            self._feature_shape = _view(first, first.images[0])[0].shape
+            self._feature_shape = _view(first, first.extras.images[0])[0].shape
         self._shape(0)
+        names = {_checksum(entry.path): entry.name for entry in self._entries}
+        warn_of_leaks(self, Contents(root, self.training or split.is_called("train"), names))
+
+    def _complete(self, entries: list[Entry], root: Path) -> list[Entry]:
+        """Those that have the scans and images that are asked for."""
+        needs_scans = bool(self.partial_points and self.stored_scans)
+        if needs_scans and not any(entry.extras.scans for entry in entries):
+            needs_scans = False
+            if is_lasa(root):
+                warn(f"{root} lists no scans, so they are simulated from the true surfaces")
+        if needs_scans:
+            remedy = "Set stored_scans to false to simulate all scans."
+            entries = _without(entries, [not entry.extras.scans for entry in entries], f"list no scan. {remedy}", root)
+        if self.views:
+            remedy = "To do without, set views to 0, and the Task's image_width too."
+            entries = _without(
+                entries, [not entry.extras.images for entry in entries], f"list no images. {remedy}", root
+            )
+        return entries
+
+    def _labelled(self, entries: list[Entry], root: Path) -> list[Entry]:
+        """With each mesh replaced by its labels."""
+        how = Labelling(self.label_points, self.open_surfaces, self.shell_thickness)
+        meshes = [entry.path for entry in entries if is_mesh(entry.path)]
+        if self.open_surfaces == "shell" and not meshes:
+            warn(f"open_surfaces changes nothing, as {root} holds labels. Give it to `accel-train label`.")
+        labelled = dict(zip(meshes, cached_labels(meshes, how), strict=True))
+        entries = [entry._replace(path=path) for entry in entries if (path := labelled.get(entry.path, entry.path))]
+        if not entries:
+            raise InputError(f"no mesh in {root} could be labelled. The warnings above say why.")
+        return entries
+
+    def _sure(self, entries: list[Entry], root: Path) -> list[Entry]:
+        """Without the doubtful ones, or else with a warning of them."""
+        is_doubtful = ["doubtful" in list_npz(entry.path) for entry in entries]
+        reason = "are doubtful: too open to be filled. If they are made of sheets, label with open_surfaces shell."
+        if self.skip_doubtful:
+            return _without(entries, is_doubtful, reason, root)
+        if any(is_doubtful):
+            warn(f"{_counted(entries, is_doubtful, root)} {reason} To leave them out, set skip_doubtful.")
+        return entries
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -91,7 +146,7 @@ class Shapes(ShapeSamples):
         entry = self._entries[index]
         path = entry.path
         normals_keys = () if self.training else ("normals", "surface_normals")  # only scores need them
-        if _is_onet(path):  # its shapes span ±0.5, and it has no near queries
+        if is_onet(path):  # its shapes span ±0.5, and it has no near queries
             points, labels = _queries(read_npz(path, "points", "occupancies"), "points", "occupancies", path)
             points, arrays = 2 * points, {}
         else:
@@ -108,19 +163,25 @@ class Shapes(ShapeSamples):
             surface, normals = _points(arrays["points"], file, "points") * _scale(path), arrays.get("normals")
         else:
             surface = _between_labels(*near, path)
+        category = self._merged.get(entry.folder, entry.folder)
+        folder = None if entry.folder in (self.category_map or ()) else entry.folder
+        shape = Shape(points, labels, *near, surface, category, folder=folder)
         if normals is None:
-            return Shape(points, labels, *near, surface, entry.category)
+            return shape
         if normals.shape != surface.shape:
             raise InputError(f"{file} has {len(normals)} normals for {len(surface)} points. Make the file again.")
-        return Shape(points, labels, *near, surface, entry.category, normals.astype(np.float32, copy=False))
+        return shape._replace(normals=normals.astype(np.float32, copy=False))
 
     def _stored_scan(self, index: int, rng: np.random.Generator) -> np.ndarray | None:
         entry = self._entries[index]
-        if not (self.stored_scans and entry.scans):
+        scans = entry.extras.scans
+        if not (self.stored_scans and scans):
             return None
-        listed = _extras(entry, "5_partial_points") / entry.scans[int(rng.integers(len(entry.scans)))]
+        listed = _extras(entry, "5_partial_points") / scans[int(rng.integers(len(scans)))]
         augmented = listed.with_name(f"aug7_{listed.name}")
         use_augmented = augmented.exists() and (not listed.exists() or (self.training and rng.random() < 0.5))
+        if use_augmented and not listed.exists():
+            warn_once(f"{listed.parent.parent} lacks listed scans, so their augmented copies (aug7_) are read")
         file = augmented if use_augmented else listed
         return _points(read_geometry(file).vertices, file, "points") * _scale(entry.path)
 
@@ -128,21 +189,36 @@ class Shapes(ShapeSamples):
         if not self.views:
             return {}
         entry = self._entries[index]
-        count = min(len(entry.images), int(rng.integers(1, self.views + 1)) if self.training else self.views)
+        images = entry.extras.images
+        count = min(len(images), int(rng.integers(1, self.views + 1)) if self.training else self.views)
         image = np.zeros((self.views, *self._feature_shape), np.float32)
-        projection = np.zeros((self.views, 4, 4), np.float32)
-        for slot, chosen in enumerate(rng.permutation(len(entry.images))[:count].tolist()):
-            image[slot], projection[slot] = _view(entry, entry.images[chosen], self._feature_shape)
+        projection = np.tile(np.eye(4, dtype=np.float32), (self.views, 1, 1))  # the original divides by its padding
+        for slot, chosen in enumerate(rng.permutation(len(images))[:count].tolist()):
+            image[slot], projection[slot] = _view(entry, images[chosen], self._feature_shape)
         return {"image": image, "proj_mat": projection, "valid_frames": np.arange(self.views) < count}
 
 
-def _is_onet(path: Path) -> bool:
-    return path.name == "points.npz" and "vol_points" not in list_npz(path)
+def _counted(entries: list[Entry], marked: list[bool], root: Path) -> str:
+    names = [entry.name for entry in compress(entries, marked)]
+    return f"{len(names)} of the {len(entries)} shapes in {root} ({abridged(names, 3)})"
+
+
+def _without(entries: list[Entry], marked: list[bool], reason: str, root: Path) -> list[Entry]:
+    """The entries that are not marked. The others are counted in a warning."""
+    if all(marked):
+        raise InputError(f"{_counted(entries, marked, root)} {reason}")
+    if any(marked):
+        warn(f"left out: {_counted(entries, marked, root)} {reason}")
+    return [entry for entry, is_marked in zip(entries, marked, strict=True) if not is_marked]
+
+
+def _checksum(path: Path) -> int:
+    return hash(frozenset(npz_checksums(path).items()))
 
 
 def _surface_file(path: Path) -> Path:
     """Where the surface points of this file of queries belong. Its own keys are checked on the way."""
-    if _is_onet(path):
+    if is_onet(path):
         list_npz(path, "points", "occupancies")
         return path.with_name("pointcloud.npz")
     names = list_npz(path, "vol_points", "vol_label")
@@ -161,7 +237,7 @@ def _points(points: np.ndarray, path: Path, name: str) -> np.ndarray:
 
 def _scale(path: Path) -> np.float32:
     """What brings the surface and the scans of this file of queries into the frame where it spans [-1, 1]."""
-    if _is_onet(path):
+    if is_onet(path):
         return np.float32(2)
     scale = read_npy(file := path.with_suffix(".npy"))
     if scale.size != 1 or not 0 < scale.item() < np.inf:

@@ -6,9 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -17,16 +19,42 @@ from accel_train.errors import InputError
 from accel_train.mesh import Mesh, sample_cloud
 from accel_train.recipes.io.files import reading, writing
 from accel_train.recipes.io.folders import files_under
-from accel_train.recipes.io.meshes import MESH_FORMATS, is_mesh, read_geometry
-from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries, sample_surface
+from accel_train.recipes.io.meshes import GLTF_SUFFIXES, MESH_FORMATS, is_mesh, is_unread_mesh, read_geometry
+from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries
 from accel_train.recipes.triplane.repair import repair, winding_numbers
+from accel_train.recipes.triplane.shell import Shell
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import warn
 
 MIN_FILL = 0.001
 MIN_CONFIDENCE = 0.9
 MAX_POINTS = 10_000_000
-_CACHE_VERSION = 2  # raise it when the file of a given mesh changes
+SHELL_THICKNESS = 0.02
+_CACHE_VERSION = 3  # raise it when the file of a given mesh changes
+_IF_SHEETS = "If it is made of sheets, use --open_surfaces shell."
+
+OpenSurfaces = Literal["fill", "shell"]
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How meshes are labelled. `label_folder` explains each field."""
+
+    points: int
+    open_surfaces: OpenSurfaces
+    shell_thickness: float
+    seed: int = 0
+    skip_doubtful: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1000 <= self.points <= MAX_POINTS:
+            raise InputError(f"the points to label must be between 1,000 and {MAX_POINTS:,}, not {self.points}")
+        if self.open_surfaces not in ("fill", "shell"):
+            raise InputError(f"open_surfaces must be fill or shell, not {self.open_surfaces!r}")
+        if not 0.005 <= self.shell_thickness <= 0.1:
+            raise InputError(f"shell_thickness must be between 0.005 and 0.1, not {self.shell_thickness}")
+        if self.open_surfaces == "fill" and self.shell_thickness != SHELL_THICKNESS:
+            raise InputError("shell_thickness is for shells. Set open_surfaces to shell, or leave it out.")
 
 
 class Prepared(NamedTuple):
@@ -49,10 +77,7 @@ class Report(NamedTuple):
     repairs: dict[str, int] | None = None
     fill: float | None = None
     confidence: float | None = None
-
-    @property
-    def is_written(self) -> bool:
-        return self.status in ("ok", "doubtful")
+    is_written: bool = False
 
 
 def prepare_mesh(path: Path, given: Mesh) -> Prepared:
@@ -70,17 +95,20 @@ def prepare_mesh(path: Path, given: Mesh) -> Prepared:
     return Prepared(mesh, loc, scale, {"non_finite_faces": len(given.faces) - len(faces), **done})
 
 
-def _label(source: Path, target: Path, points: int, seed: int) -> Report:
+def _label(source: Path, target: Path, how: Labelling) -> Report:
     """Write one occupancy file, unless the mesh has to be left out, and say what happened."""
     try:
         mesh, loc, scale, done = prepare_mesh(source, read_geometry(source))
     except InputError as error:
         return Report("unreadable", str(error))
-    rng = np.random.default_rng(seed)
-    volume = rng.uniform(-BOUND, BOUND, (points, 3)).astype(np.float32)
-    winding = np.abs(winding_numbers(mesh, volume))
-    inside = winding > 0.5
-    confidence = round(float((winding >= 0.75).sum() / max((winding > 0.25).sum(), 1)), 4)
+    rng = np.random.default_rng(how.seed)
+    volume = rng.uniform(-BOUND, BOUND, (how.points, 3)).astype(np.float32)
+    if shell := Shell(mesh, how.shell_thickness) if how.open_surfaces == "shell" else None:
+        inside, confidence = shell.contains(volume), None
+    else:
+        winding = np.abs(winding_numbers(mesh, volume))
+        inside = winding > 0.5
+        confidence = round(float((winding >= 0.75).sum() / max((winding > 0.25).sum(), 1)), 4)
     open_edges = done.pop("open_edges")
     report = Report(
         "ok",
@@ -92,19 +120,27 @@ def _label(source: Path, target: Path, points: int, seed: int) -> Report:
         confidence=confidence,
     )
     if inside.mean() < MIN_FILL:
-        reason = f"{source} is too thin: it fills {inside.mean():.3%} of its cube, and the least is {MIN_FILL:.1%}"
-        return report._replace(status="too_thin", reason=reason)
+        reason = f"{source} is too thin: it fills {inside.mean():.3%} of its cube, and the least is {MIN_FILL:.1%}."
+        return report._replace(
+            status="too_thin", reason=f"{reason} {'Raise shell_thickness.' if shell else _IF_SHEETS}"
+        )
+    arrays: dict[str, Any] = {"vol_points": volume, "vol_label": inside, "loc": loc, "scale": scale}
+    if confidence is not None and confidence < MIN_CONFIDENCE:
+        reason = f"{source} is doubtful: it is so open that only {confidence:.1%} of its inside is sure. {_IF_SHEETS}"
+        report = report._replace(status="doubtful", reason=reason)
+        if how.skip_doubtful:
+            return report
+        arrays["doubtful"] = confidence
 
-    surface, normals = (array.astype(np.float32) for array in sample_cloud(mesh, points, rng))
-    near = near_queries(sample_surface(mesh, points, rng), rng)
-    near_label = np.abs(winding_numbers(mesh, near)) > 0.5
+    sample = shell.sample if shell else partial(sample_cloud, mesh)
+    surface, normals = (array.astype(np.float32) for array in sample(how.points, rng))
+    near = near_queries(sample(how.points, rng).points.astype(np.float32), rng)
+    near_label = shell.contains(near) if shell else np.abs(winding_numbers(mesh, near)) > 0.5
     with writing(target) as file:
-        queries = {"vol_points": volume, "vol_label": inside, "near_points": near, "near_label": near_label}
-        np.savez(file, **queries, surface_points=surface, surface_normals=normals, loc=loc, scale=scale)
-    if confidence < MIN_CONFIDENCE:
-        reason = f"{source} is doubtful: it is so open that only {confidence:.1%} of its inside is sure"
-        return report._replace(status="doubtful", reason=reason)
-    return report
+        np.savez(
+            file, **arrays, near_points=near, near_label=near_label, surface_points=surface, surface_normals=normals
+        )
+    return report._replace(is_written=True)
 
 
 def _in_parallel(
@@ -118,12 +154,6 @@ def _in_parallel(
         return list(progress(map(job, sources, targets), mininterval=interval))
     with ProcessPoolExecutor(workers) as pool:
         return list(progress(pool.map(job, sources, targets), mininterval=interval))
-
-
-def _warn(reports: Sequence[Report]) -> None:
-    for report in reports:
-        if report.reason:
-            warn(report.reason if report.is_written else f"left out: {report.reason}")
 
 
 def _distinct_stems(paths: Sequence[Path]) -> list[Path]:
@@ -140,13 +170,18 @@ def _distinct_stems(paths: Sequence[Path]) -> list[Path]:
             stems[index] = paths[index]
 
 
-def _check_count(name: str, points: int) -> None:
-    if not 1000 <= points <= MAX_POINTS:
-        raise InputError(f"{name} must be between 1,000 and {MAX_POINTS:,}, not {points}")
-
-
-def label_folder(meshes: Path, out: Path, *, points: int = 100_000, workers: int = 0, seed: int = 0) -> str:
-    """Turn a folder of OBJ, OFF, PLY, STL and GLB meshes into occupancy files, and describe each in report.json.
+def label_folder(
+    meshes: Path,
+    out: Path,
+    *,
+    points: int = 100_000,
+    workers: int = 0,
+    seed: int = 0,
+    open_surfaces: OpenSurfaces = "fill",
+    shell_thickness: float = SHELL_THICKNESS,
+    skip_doubtful: bool = False,
+) -> str:
+    """Turn a folder of OBJ, OFF, PLY, STL and glTF meshes into occupancy files, and describe each in report.json.
 
     Args:
         meshes: The folder of meshes. Subfolders are mirrored.
@@ -154,51 +189,66 @@ def label_folder(meshes: Path, out: Path, *, points: int = 100_000, workers: int
         points: How many volume, near-surface and surface points to store for each mesh.
         workers: How many processes to use; 0 is one for each core.
         seed: Decides where the points fall.
+        open_surfaces: "fill" closes holes. With "shell", inside is what lies near the surface or is enclosed by it.
+        shell_thickness: How far a shell reaches to either side of the surface, in a shape that spans [-1, 1].
+        skip_doubtful: Leave out the meshes that are too open to be filled with confidence.
     """
-    _check_count("points", points)
+    how = Labelling(points, open_surfaces, shell_thickness, seed, skip_doubtful)
     if workers < 0 or seed < 0:
         raise InputError(f"workers and seed must be 0 or more, not {workers} and {seed}")
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the labels.")
-    single = meshes.is_file()
-    sources = [path for path in ([meshes] if single else files_under(meshes)) if is_mesh(path)]
-    if not sources:
+    folder, files = (meshes.parent, [meshes]) if meshes.is_file() else (meshes, list(files_under(meshes)))
+    sources, unread = list(filter(is_mesh, files)), list(filter(is_unread_mesh, files))
+    if not sources and not unread:
         raise InputError(f"found no {MESH_FORMATS} file in {meshes}")
-    names = [source.relative_to(meshes.parent if single else meshes) for source in sources]
-    outputs = [f"{stem.as_posix()}.npz" for stem in _distinct_stems(names)]
-    reports = _in_parallel(partial(_label, points=points, seed=seed), sources, [out / o for o in outputs], workers)
-    _warn(reports)
+    targets = [out / f"{stem}.npz" for stem in _distinct_stems([source.relative_to(folder) for source in sources])]
+    reports = _in_parallel(partial(_label, how=how), sources, targets, workers)
+    remedy = f"Unpack, convert or rename it to {MESH_FORMATS}."
+    reports += [
+        Report("unreadable", f"{file} looks like a mesh, in a form that is not read. {remedy}") for file in unread
+    ]
 
     entries = []
-    for name, output, report in zip(names, outputs, reports, strict=True):
+    for source, target, report in zip_longest([*sources, *unread], targets, reports):
         fields = {key: value for key, value in report._asdict().items() if value is not None}
-        entries.append({"mesh": name.as_posix(), "output": output if report.is_written else None, **fields})
+        output = target.relative_to(out).as_posix() if fields.pop("is_written") else None
+        entries.append({"mesh": source.relative_to(folder).as_posix(), "output": output, **fields})
+        if report.reason:
+            warn(report.reason if output else f"left out: {report.reason}")
+        if target and not output and target.exists():
+            warn(f"{target} is from an earlier run, and would still be trained on. Delete it.")
     written = sum(report.is_written for report in reports)
     doubtful = sum(report.status == "doubtful" for report in reports)
-    totals = {"written": written, "doubtful": doubtful, "left_out": len(sources) - written}
+    totals = {"written": written, "doubtful": doubtful, "left_out": len(reports) - written}
     with writing(out / "report.json") as file:
         text = json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False)
         file.write(text.encode(errors="backslashreplace"))
     if not written:
         raise InputError(f"no mesh in {meshes} could be labelled. The reasons are in {out / 'report.json'}.")
     return (
-        f"Labelled {written} of {len(sources)} meshes ({doubtful} doubtful, {totals['left_out']} left out). "
+        f"Labelled {written} of {len(reports)} meshes ({doubtful} doubtful, {totals['left_out']} left out). "
         f"Details: {out / 'report.json'}"
     )
 
 
-def cached_labels(sources: Sequence[Path], points: int) -> list[Path | None]:
+def cached_labels(sources: Sequence[Path], how: Labelling) -> list[Path | None]:
     """Each mesh's occupancy file in the cache, made now if its content is new. None for a mesh that is left out."""
-    _check_count("label_points", points)
-    targets = []
-    for source in sources:
-        try:
-            with reading(source), source.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        except InputError:  # labelling meets the same fault, and reports it
-            digest = "unreadable"
-        targets.append(cache_folder("labels") / f"{digest}-{points}-v{_CACHE_VERSION}.npz")
+    kind = f"shell{how.shell_thickness}" if how.open_surfaces == "shell" else "fill"
+    ending = f"{how.points}-{kind}-v{_CACHE_VERSION}.npz"
+    targets = [cache_folder("labels") / f"{_digest(source)}-{ending}" for source in sources]
     new = [i for i, target in enumerate(targets) if not target.exists()]
-    job = partial(_label, points=points, seed=0)
-    _warn(_in_parallel(job, [sources[i] for i in new], [targets[i] for i in new], workers=0))
+    for report in _in_parallel(partial(_label, how=how), [sources[i] for i in new], [targets[i] for i in new], 0):
+        if not report.is_written:
+            warn(f"left out: {report.reason}")
     return [target if target.exists() else None for target in targets]
+
+
+def _digest(source: Path) -> str:
+    try:
+        if source.suffix.lower() in GLTF_SUFFIXES:  # whose geometry may lie in other files
+            return hashlib.sha256(b"".join(array.tobytes() for array in read_geometry(source))).hexdigest()[:32]
+        with reading(source), source.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except InputError:  # labelling meets the same fault, and reports it
+        return "unreadable"

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, default_collate
 from accel_train.errors import InputError
 from accel_train.recipes.io.arrays import read_npy
 from accel_train.recipes.io.files import writing
+from accel_train.recipes.triplane.categories import category_code
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
 from accel_train.recipes.triplane.vae import TriplaneVAE, fingerprint, load_vae
@@ -32,6 +33,7 @@ class Shape(NamedTuple):
     surface: np.ndarray
     category: str
     normals: np.ndarray = np.empty((0, 3), np.float32)  # at the surface points, where they are known
+    folder: str | None = None  # where LASA's table gave the category, since a Task may name the folder instead
 
 
 def shape_seed(labels: np.ndarray) -> int:
@@ -144,6 +146,8 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
             sample["vae_id"] = np.array(int(self._vae_fingerprint, 16), np.int64)
         sample |= {"labels": shape.labels[volume], "near_labels": shape.near_labels[near]}
         sample["category_id"] = np.array(category_id(shape.category), np.int64)
+        sample["folder_id"] = np.array(category_id(shape.folder or shape.category), np.int64)
+        sample["category_code"] = category_code(shape.category)
         names = {"category": shape.category} if self.category_names else {}
         return {key: torch.as_tensor(value) for key, value in sample.items()} | names
 
