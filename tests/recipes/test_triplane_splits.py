@@ -227,7 +227,7 @@ def test_lasa_folders_make_up_its_categories():
     assert codes == {"chair": one_hot[0], "cabinet": one_hot[3], "bed": one_hot[4], "lamps": [0] * 6}
     own = shapes(categories=["sofa"], category_map={"arkit_stool": "sofa", "lamps": "sofa"})
     assert len(own) == 6 and all(sample["category_code"].tolist() == one_hot[1] for sample in own)
-    assert all(sample["folder_id"] == category_id("sofa") for sample in own)
+    assert all(sample["folder_id"] == 0 for sample in own)
 
 
 def test_shapenet_keeps_its_own_categories():

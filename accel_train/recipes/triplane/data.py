@@ -13,7 +13,7 @@ from accel_train.recipes.triplane.categories import LASA_FOLDERS
 from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, cached_labels
 from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes, is_lasa, is_onet
 from accel_train.recipes.triplane.leaks import Contents, warn_of_leaks
-from accel_train.recipes.triplane.samples import Shape, ShapeSamples
+from accel_train.recipes.triplane.samples import Shape, ShapeSamples, category_id
 from accel_train.recipes.triplane.splits import Split
 from accel_train.runtime.console import warn, warn_once
 
@@ -164,8 +164,8 @@ class Shapes(ShapeSamples):
         else:
             surface = _between_labels(*near, path)
         category = self._merged.get(entry.folder, entry.folder)
-        folder = None if entry.folder in (self.category_map or ()) else entry.folder
-        shape = Shape(points, labels, *near, surface, category, folder=folder)
+        is_merged = category_id(category) != category_id(entry.folder) and entry.folder not in (self.category_map or ())
+        shape = Shape(points, labels, *near, surface, category, folder=entry.folder if is_merged else "")
         if normals is None:
             return shape
         if normals.shape != surface.shape:

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     surface: np.ndarray
     category: str
     normals: np.ndarray = np.empty((0, 3), np.float32)  # at the surface points, where they are known
-    folder: str | None = None  # where LASA's table gave the category, since a Task may name the folder instead
+    folder: str = ""  # only if LASA's table has merged it into the category, since a Task may name either
 
 
 def shape_seed(labels: np.ndarray) -> int:
@@ -146,7 +146,7 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
             sample["vae_id"] = np.array(int(self._vae_fingerprint, 16), np.int64)
         sample |= {"labels": shape.labels[volume], "near_labels": shape.near_labels[near]}
         sample["category_id"] = np.array(category_id(shape.category), np.int64)
-        sample["folder_id"] = np.array(category_id(shape.folder or shape.category), np.int64)
+        sample["folder_id"] = np.array(category_id(shape.folder), np.int64)
         sample["category_code"] = category_code(shape.category)
         names = {"category": shape.category} if self.category_names else {}
         return {key: torch.as_tensor(value) for key, value in sample.items()} | names
