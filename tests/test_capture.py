@@ -251,3 +251,23 @@ class SometimesUnused(Regression):
 def test_a_parameter_that_only_some_shapes_use_does_not_decay_in_the_others(replays, micro, capsys):
     both_ways(SometimesUnused, Ragged(), val_data=None, micro_batch_size=micro, weight_decay=0.5)
     assert "batches of different shapes use different parameters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("spoils_the_generator", [False, True])
+def test_after_a_failed_capture_it_goes_on_or_saves_and_says_why_not(replays, monkeypatch, spoils_the_generator):
+    def refuse(*arguments, **options):
+        raise RuntimeError("offset increment outside graph capture")
+
+    def record(self, function):
+        if spoils_the_generator:
+            monkeypatch.setattr(torch, "rand", refuse)
+        raise RuntimeError("operation not permitted")
+
+    for backend in graphs.BACKENDS.values():
+        monkeypatch.setattr(backend, "record", record)
+    if spoils_the_generator:
+        with pytest.raises(at.RunError, match=r"operation not permitted.*Turn cuda_graph off"):
+            fit(Regression(), cuda_graph=True)
+        assert at.Run("run").step == graphs.WARMUP_CALLS
+    else:
+        both_ways(lambda: Regression(dropout=0.2))

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import struct
 from pathlib import Path
 
@@ -113,6 +114,45 @@ def test_with_no_key_it_goes_offline_and_says_so():
     job = Job(without_a_key)
     job.results()
     assert "no API key was found" in job.output and len(offline_runs()) == 1
+
+
+def with_no_server():
+    """The client's refusal is staged, so that nothing goes online."""
+    import wandb
+
+    from accel_train.reporting import trackers
+
+    init = wandb.init
+
+    def only_offline(**arguments):
+        if arguments["mode"] != "offline":
+            raise wandb.errors.CommError("no route")
+        return init(**arguments)
+
+    wandb.setup()
+    del os.environ["WANDB_MODE"]
+    wandb.init, trackers._has_credentials = only_offline, lambda: True
+    tracked()
+
+
+def test_if_it_cannot_start_online_it_goes_offline_and_says_so():
+    job = Job(with_no_server)
+    job.results()
+    assert "could not start online (no route)" in job.output and len(offline_runs()[0]["history"]) >= 3
+
+
+def stopped_by_a_signal():
+    from toys import trainer
+
+    for step in trainer(Regression(), wandb=True).steps():
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_run_that_a_signal_stops_is_preempted_and_one_that_ends_is_finished():
+    assert Job(stopped_by_a_signal).exit_codes() == [128 + signal.SIGTERM]
+    Job(stopped_by_a_signal).results()
+    assert [("preempting" in run, run["exit"][0].exit_code) for run in offline_runs()] == [(True, 1), (False, 0)]
 
 
 def failing():

@@ -16,6 +16,7 @@ from accel_train.checkpoint.left_out import without_unchanged
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.slabs import Need, carve
 from accel_train.errors import RunError, abridged
+from accel_train.runtime.console import warn
 from accel_train.runtime.sharding import unsharded
 
 
@@ -34,7 +35,10 @@ class Writer:
         needs = _needs(contents)
 
         def allocate() -> None:
-            self._buffers = carve(needs)
+            try:
+                self._buffers = carve(needs)
+            except RuntimeError as error:
+                warn(f"there is no host memory for a copy of the state ({error}). The first save will try again.")
             for buffer in self._buffers.values():
                 buffer.zero_()  # the system hands memory over only when it is first written to
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from ranks import Job
 from recipes.vision import assert_continues, batch_of, bundled, refusal, run, scores, trained_optimizer
 from safetensors.torch import load_file, save_file
 from scipy.optimize import minimize
@@ -248,3 +249,18 @@ def test_a_jepa_checkpoint_converts_and_continues():
         for part, network in task.named_children()
     } | {"opt": optimizer.state_dict(), "scaler": None, "epoch": 3, "loss": 0.1, "batch_size": 2, "world_size": 1}
     assert_continues(task, optimizer, samples, checkpoint, weight_decay=0.4, schedules={"ema_momentum": 0.99})
+
+
+def compile_and_count_graphs():
+    from torch._dynamo.utils import counters
+
+    task = IJEPA(image_size=32, patch_size=4, width=24, depth=1, heads=2, predictor_width=8, predictor_depth=1)
+    data = [{"image": image} for image in torch.randn(16, 3, 32, 32)]
+    config = at.TrainConfig(steps=15, batch_size=4, compile="aot_eager", schedules={"ema_momentum": 0.9})
+    return [counters["stats"]["unique_graphs"] for _ in at.Trainer(task, data, config).steps()]
+
+
+@pytest.mark.slow
+def test_masks_of_new_lengths_are_not_compiled_again():
+    [graphs] = Job(compile_and_count_graphs).results()
+    assert graphs[0] == graphs[-1] > 0

@@ -1,0 +1,80 @@
+"""Where the step goes round torch's own Python code, it gives the same bits and misses no change."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from plain import PAIRS, X, Y, assert_same_state, mlp, seeded, supervised
+from torch import nn
+from toys import assert_identical, fit
+
+import accel_train as at
+from accel_train.optim.clipping import Clipper
+from accel_train.optim.fused import FusedStep
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}, {"lr": torch.tensor(0.02)}])
+def test_the_kernel_alone_equals_torchs_clipping_and_step(kind, options):
+    ours, theirs = seeded(), seeded()
+    optimizers = [kind(net.parameters(), weight_decay=0.1, fused=True, **options) for net in (ours, theirs)]
+    clipper, fused = Clipper(list(ours.parameters()), 0.3), FusedStep(optimizers[0])
+    for step in range(8):
+        for net in (ours, theirs):
+            net.zero_grad()
+            nn.functional.mse_loss(net(X), Y).backward()
+            if step in (0, 1, 5):  # its state begins late, and then falls behind
+                net[2].weight.grad = None
+        assert_identical(clipper.clip(), nn.utils.clip_grad_norm_(theirs.parameters(), 0.3))
+        fused.take_unless(torch.tensor(step == 4))
+        if step != 4:
+            optimizers[1].step()
+    assert_same_state(ours, theirs)
+    assert_identical(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+
+
+def test_an_optimizers_hooks_still_see_every_step():
+    calls = []
+
+    def hooked(groups):
+        optimizer = torch.optim.AdamW(groups, fused=True, weight_decay=0.01)
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        return optimizer
+
+    fit(supervised(), PAIRS, optimizer=hooked, weight_decay=0.01)
+    assert len(calls) == 6
+
+
+CHANGES = {
+    "a new parameter": lambda net: setattr(net[0], "weight", nn.Parameter(torch.ones(8, 4))),
+    "a new layer": lambda net: net.__setitem__(0, nn.Linear(4, 8)),
+    "new memory": lambda net: setattr(net[0].weight, "data", torch.ones(8, 4)),
+    "a cast": lambda net: net.double(),
+    "freezing": lambda net: net.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("side", [0, 1])
+def test_ema_update_notices(change, side):
+    average, net = pair = mlp(), mlp()
+    at.ema_update(average, net, 0.5)
+    CHANGES[change](pair[side])
+    wanted = [
+        (0.5 * (old + new)).to(old.dtype) for old, new in zip(average.parameters(), net.parameters(), strict=True)
+    ]
+    at.ema_update(average, net, 0.5)
+    torch.testing.assert_close(list(average.parameters()), wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_ema_update_follows_another_source_and_keeps_no_module_alive():
+    average, first, second = mlp(), mlp(), mlp()
+    at.ema_update(average, first, 0.5)
+    at.ema_update(average, second, 0.0)
+    assert_same_state(average, copy.deepcopy(second))
+    weights = [weakref.ref(net[0].weight) for net in (average, first, second)]
+    del average, first, second
+    gc.collect()
+    assert [weight() for weight in weights] == [None] * 3
