@@ -20,6 +20,7 @@ from accel_train.checkpoint.optimizers import placed
 from accel_train.checkpoint.sources import (
     WEIGHT_KEYS,
     read_pickle,
+    read_stated,
     read_weights,
     state_dicts_in,
     strip_wrappers,
@@ -104,13 +105,13 @@ def for_task(
 ) -> Contents:
     """The checkpoint from which this Task and optimizer go on. Epochs count first, so schedules keep their place."""
     current = plain_state(task)
-    owners = [f"{name}.".lstrip(".") for name, _ in task.named_modules() if name.count(".") < 2]
-    lead = max(owners, key=lambda owner: sum(owner + name in current for name in legacy.weights))
-    weights = {lead + name: tensor for name, tensor in legacy.weights.items()}
     aliases = named_parameters(task, aliases=True)
-    stored = {aliases[name]: weights[name] for name in weights if name in aliases}
-    weights |= {name: stored[p] for name, p in aliases.items() if p in stored}  # tied ones may be stored once
-    weights |= {n: t for n, t in current.items() if n not in weights and matches(n, "*num_batches_tracked")}
+    lead, weights = _lined_up(legacy.weights, task)
+    if weights.keys() != current.keys() and hasattr(task, "adapt_weights"):  # as when the file lacks a frozen network
+        lead, weights = _lined_up(task.adapt_weights(dict(legacy.weights)), task)  # type: ignore[operator]
+    if hasattr(task, "check_source_config"):
+        fitting = [name for name in weights if name in current and weights[name].shape == current[name].shape]
+        task.check_source_config(read_stated(legacy.path), fitting)  # type: ignore[operator]
     restore_module(Contents(Manifest(step=0), {MODEL: weights, EXTRA: {}}), task)
 
     if step is None:
@@ -128,6 +129,18 @@ def for_task(
     scaler = dict(legacy.scaler) if legacy.scaler else None
     manifest = dataclasses.replace(contents.manifest, converted=_origin(legacy), scaler=scaler)
     return dataclasses.replace(contents, manifest=manifest)
+
+
+def _lined_up(given: dict[str, Tensor], task: nn.Module) -> tuple[str, dict[str, Tensor]]:
+    """The start of the names under which the weights fit best, and the weights so named, with what a file may omit."""
+    current, aliases = plain_state(task), named_parameters(task, aliases=True)
+    owners = [f"{name}.".lstrip(".") for name, _ in task.named_modules() if name.count(".") < 2]
+    lead = max(owners, key=lambda owner: sum(owner + name in current for name in given))
+    weights = {lead + name: tensor for name, tensor in given.items()}
+    stored = {aliases[name]: weights[name] for name in weights if name in aliases}
+    weights |= {name: stored[p] for name, p in aliases.items() if p in stored}  # tied ones may be stored once
+    weights |= {n: t for n, t in current.items() if n not in weights and matches(n, "*num_batches_tracked")}
+    return lead, weights
 
 
 def _adopt(legacy: Legacy, every: dict[str, nn.Parameter], task: nn.Module, optimizer: Optimizer, lead: str) -> None:

@@ -24,8 +24,10 @@ from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.left_out import LeftOut
 from accel_train.checkpoint.opening import open_checkpoint
 from accel_train.checkpoint.state import module_state
+from accel_train.config.text import decode_text
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.compat import WRAPPER_SEGMENTS
+from accel_train.runtime.console import warn
 from accel_train.runtime.stores import is_url
 
 _WEIGHT_FILES = (
@@ -34,6 +36,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_HUB_CONFIG = "config.json"
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
@@ -61,12 +64,55 @@ def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, 
     return _read_file(path, prefix)
 
 
+def read_stated(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """What a source that `read_weights` has read says of its model: a Hub model's config.json, or a pickle's `args`."""
+    path = Path(source).expanduser()
+    if is_url(os.fspath(source)):
+        return {}
+    if not path.exists():
+        return _stated_on_hub(os.fspath(source))
+    if path.is_dir() or path.name in _WEIGHT_FILES:
+        file = (path if path.is_dir() else path.parent) / _HUB_CONFIG
+        if file.is_file():
+            return _read_config(file)
+    if path.is_dir() or path.suffix == ".json" or _is_safetensors(path):
+        return {}
+    arguments = read_pickle(path).get("args")
+    if isinstance(arguments, argparse.Namespace):
+        return vars(arguments)
+    return dict(arguments) if isinstance(arguments, Mapping) else {}
+
+
+def _stated_on_hub(name: str) -> dict[str, Any]:
+    import huggingface_hub
+
+    try:
+        file = huggingface_hub.hf_hub_download(name, _HUB_CONFIG)
+    except Exception as error:  # the client raises the errors of whichever HTTP library it uses
+        warn(f"the Hub gave no {_HUB_CONFIG} for {name} ({type(error).__name__}), so only shapes are checked")
+        return {}
+    return _read_config(Path(file))
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(decode_text(file.read_bytes()))
+    except ValueError as error:
+        raise InputError(f"{file} is not JSON ({error}). Download it again, or remove it.") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{file} does not hold a model's settings by name. Download it again, or remove it.")
+    return config
+
+
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".safetensors" or file.read(9)[8:] == b"{"
+
+
 def _read_file(path: Path, prefix: str = "") -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist")
-    with path.open("rb") as file:
-        is_safetensors = path.suffix.lower() == ".safetensors" or file.read(9)[8:] == b"{"
-    if not is_safetensors:
+    if not _is_safetensors(path):
         return weights_in(read_pickle(path), path, prefix)
     try:
         return dict(load_file(path))

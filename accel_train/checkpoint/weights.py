@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from accel_train.checkpoint.left_out import LeftOut, filled_in
 from accel_train.checkpoint.modules import compare, copy_into
-from accel_train.checkpoint.sources import read_weights, strip_wrappers
+from accel_train.checkpoint.sources import read_stated, read_weights, strip_wrappers
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
 from accel_train.runtime.compat import EXTRA_STATE
@@ -59,6 +59,7 @@ def load_weights(
 
     Args:
         module: any module, wrapped or not. Its `adapt_weights(weights)`, if it has one, sees the weights first.
+            Its `check_source_config(stated, loaded)` gets the source's config.json or `args`, and the names that fit.
         path: a run, a checkpoint, a safetensors file, a sharded one's folder or index, a `.pth`, or a Hub name.
         into: the submodule that receives the weights.
         prefix: take only what lies under this name in the file, and drop it from the names.
@@ -104,6 +105,8 @@ def load_weights(
     missing = [name for name in absent if tied[name] not in filled and not _is_optional(name)]
     unexpected = [name for name in weights if name in wanted and name not in current]
 
+    if copy and hasattr(target, "check_source_config"):
+        target.check_source_config(read_stated(path), loaded)  # type: ignore[operator]
     if unknown := [name for name in missing if name in offered and isinstance(offered[name], LeftOut)]:
         raise InputError(
             f"{path} was saved with save_frozen: false and lacks {abridged(unknown)}, for which the module has other "
