@@ -17,4 +17,5 @@ workers: 8
 optimizer: {class_path: AdamW, init_args: {betas: [0.9, 0.95]}}
 lr: {class_path: Cosine, init_args: {start: 1e-4, end: 1e-6, warmup_epochs: 10}}
 weight_decay: 0.05
+freeze: [mask] # mask_token is unused, and DDP would wait for its gradient at every step
 eval_every: 5000

@@ -10,4 +10,5 @@ batch_size: 8
 optimizer: {class_path: AdamW, init_args: {betas: [0.9, 0.95]}}
 lr: {class_path: Cosine, init_args: {start: 3e-3, end: 1e-5, warmup_fraction: 0.05}}
 weight_decay: 0.05
+freeze: [mask] # mask_token is unused, and DDP would wait for its gradient at every step
 eval_every: 400

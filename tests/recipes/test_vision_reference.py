@@ -29,12 +29,19 @@ def test_jepa_matches_the_original(test_data):
 
 
 def test_pointmap_matches_the_original(test_data):
-    sizes, weights, case = reference_case(test_data, "pointmap")
-    task = DUSt3R(sizes["patch_size"], sizes["encoder"], sizes["decoder"])
+    assert_pointmap_matches(*reference_case(test_data, "pointmap"), "linear")
+
+
+def test_the_dpt_head_matches_the_original(test_data):
+    assert_pointmap_matches(*reference_case(test_data, "pointmap-dpt"), "dpt", "true_shape")
+
+
+def assert_pointmap_matches(sizes, weights, case, head, *more_given):
+    task = DUSt3R(sizes["patch_size"], sizes["encoder"], sizes["decoder"], head=head)
     load_in_order(task, weights)
     batch = [
         {key: case[f"{view}.{key}"] for key in ("img", "pts3d")}
-        | {key: case[f"given.{view}.{key}"] for key in ("camera_pose", "valid_mask")}
+        | {key: case[f"given.{view}.{key}"] for key in ("camera_pose", "valid_mask", *more_given)}
         for view in ("view1", "view2")
     ]
     outputs = task.predict(batch)

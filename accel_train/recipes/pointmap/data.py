@@ -30,8 +30,13 @@ class _Pairs(Dataset[tuple[View, View]]):
         max_gap: int,
         zoom: float,
         color_jitter: float,
+        sizes: Sequence[tuple[int, int]],
     ) -> None:
-        views.check_size(size)
+        for each in (size, *sizes):
+            views.check_size(each)
+        self.sizes = list(sizes)
+        if self.sizes:  # without the hook, a run is read and stored as it always was
+            self.set_step = self._draw_size
         if max_gap < 1 or zoom < 1 or color_jitter < 0:
             raise InputError(
                 f"max_gap and zoom start at 1 and color_jitter at 0: got {max_gap}, {zoom}, {color_jitter}"
@@ -41,6 +46,10 @@ class _Pairs(Dataset[tuple[View, View]]):
         self.starts = np.cumsum([0] + [len(items) for _, items in self.sequences])
         if not self.sequences:
             raise InputError(f"{root} has no sequence of two or more frames. {self.layout}")
+
+    def _draw_size(self, step: int) -> None:
+        """The loader seeds this call by the step, so all processes, and all sources of a Mix, draw the same."""
+        self.size = random.choice(self.sizes)
 
     def read(self, folder: Path, pair: Sequence[Frame]) -> Iterator[Shot]:
         raise NotImplementedError
@@ -97,6 +106,7 @@ class PosedFrames(_Pairs):
         max_gap: the two frames of a pair are at most this many frames apart.
         zoom: for training, the greatest random magnification.
         color_jitter: for training, the strength of random colour changes.
+        sizes: for training, several [height, width] in place of `size`. Each step draws one for its whole batch.
 
     Example:
         >>> from pathlib import Path
@@ -127,11 +137,13 @@ class PosedFrames(_Pairs):
         max_gap: int = 30,
         zoom: float = 1.0,
         color_jitter: float = 0.0,
+        sizes: Sequence[tuple[int, int]] = (),
     ) -> None:
         if not depth_scale > 0:
             raise InputError(f"depth_scale must be positive, not {depth_scale}")
         root = Path(root).absolute()
-        super().__init__(root, frames.find_sequences(root, split and Path(split)), size, max_gap, zoom, color_jitter)
+        sequences = frames.find_sequences(root, split and Path(split))
+        super().__init__(root, sequences, size, max_gap, zoom, color_jitter, sizes)
         self.depth_scale = depth_scale
         self.cameras: dict[Path, tuple[np.ndarray, np.ndarray | None]] = {}  # of the images, and of the depth
         given = frames.as_intrinsics(np.array(intrinsics, float), "intrinsics") if intrinsics else None
@@ -163,6 +175,7 @@ class Co3D(_Pairs):
         max_gap: the two frames of a pair are at most this many frames apart.
         zoom: for training, the greatest random magnification.
         color_jitter: for training, the strength of random colour changes.
+        sizes: for training, several [height, width] in place of `size`. Each step draws one for its whole batch.
 
     Example:
         >>> from pathlib import Path
@@ -193,6 +206,7 @@ class Co3D(_Pairs):
         max_gap: int = 30,
         zoom: float = 1.0,
         color_jitter: float = 0.0,
+        sizes: Sequence[tuple[int, int]] = (),
     ) -> None:
         root = Path(root)
         path = root / f"selected_seqs_{split}.json"
@@ -206,7 +220,7 @@ class Co3D(_Pairs):
             }
         except (ValueError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read {path}: {error}. {self.layout}") from error
-        super().__init__(root, sequences, size, max_gap, zoom, color_jitter)
+        super().__init__(root, sequences, size, max_gap, zoom, color_jitter, sizes)
         self.mask_background = mask_background
 
     def read(self, folder: Path, pair: Sequence[Frame]) -> Iterator[Shot]:

@@ -1,12 +1,11 @@
 """The DUSt3R Task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_train.errors import InputError
@@ -14,8 +13,9 @@ from accel_train.mean import Mean
 from accel_train.recipes.io.folders import spare_inputs
 from accel_train.recipes.io.images import find_images, read_image
 from accel_train.recipes.io.ply import write_ply
-from accel_train.recipes.pointmap import geometry, views
+from accel_train.recipes.pointmap import geometry, original, views
 from accel_train.recipes.pointmap.clouds import depth_colors
+from accel_train.recipes.pointmap.heads import DPT_PATCH_SIZE, DPTHead, LinearHead, transpose_patches
 from accel_train.recipes.pointmap.views import View
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.transformer import Block, DecoderBlock, PatchEmbed, Rotary, grid_positions, layer_norm
@@ -34,30 +34,13 @@ def _transposed(view: View) -> Tensor:
     return view["true_shape"][:, 0] != images.shape[2]
 
 
-def _transpose_patches(maps: Tensor, transposed: Tensor, size: int) -> Tensor:
-    """Transpose the inside of each patch of `maps` [B, C, H, W], for the samples that are marked.
+class _Encoded(NamedTuple):
+    """A batch of images after the encoder."""
 
-    With its tokens' rows and columns swapped too, a transposed image is then seen upright, as attention ignores order.
-    """
-    patches = maps.unflatten(3, (-1, size)).unflatten(2, (-1, size))
-    return torch.where(transposed.view(-1, 1, 1, 1, 1, 1), patches.transpose(3, 5), patches).reshape(maps.shape)
-
-
-class LinearHead(nn.Module):
-    """Tokens to points [B, H, W, 3] and confidences [B, H, W], always in float32."""
-
-    def __init__(self, width: int, patch_size: int) -> None:
-        super().__init__()
-        self.patch_size = patch_size
-        self.proj = nn.Linear(width, 4 * patch_size**2)
-
-    def forward(self, tokens: Tensor, rows: int, transposed: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(tokens.device.type, enabled=False):
-            maps = F.pixel_shuffle(self.proj(tokens.float()).mT.unflatten(2, (rows, -1)), self.patch_size)
-            maps = _transpose_patches(maps, transposed, self.patch_size).permute(0, 2, 3, 1)
-            vectors = maps[..., :3].contiguous()
-            length = vectors.norm(dim=-1, keepdim=True)
-            return vectors * (length.expm1() / length.clamp(min=1e-8)), 1 + maps[..., 3].exp()
+    features: Tensor  # [B, N, encoder width]
+    tokens: Tensor  # [B, N, decoder width]
+    positions: Tensor  # [B, N, 2], in the upright image
+    transposed: Tensor  # [B]
 
 
 class DUSt3R(Task):
@@ -73,6 +56,7 @@ class DUSt3R(Task):
         swap: also train on each pair in the other order. The encoder still runs once.
         confidence_weight: the weight of -ln(confidence) in the loss.
         image_size: [height, width] to which `infer` scales images.
+        head: `linear` makes each patch from its own token. `dpt` is convolutional, and needs a patch_size of 16.
 
     Example:
         >>> import torch
@@ -97,6 +81,7 @@ class DUSt3R(Task):
         swap: bool = False,
         confidence_weight: float = 0.2,
         image_size: tuple[int, int] = (224, 224),
+        head: Literal["linear", "dpt"] = "linear",
     ) -> None:
         super().__init__()
         for name, sizes in (("encoder", encoder), ("decoder", decoder)):
@@ -105,6 +90,14 @@ class DUSt3R(Task):
                     f"{name} must be [width, depth, heads], with a width that 4 × heads divides, and patch_size "
                     f"positive: got {list(sizes)} and {patch_size}"
                 )
+        if head not in ("linear", "dpt"):
+            raise InputError(f"head must be linear or dpt, not {head!r}")
+        if head == "dpt" and (patch_size != DPT_PATCH_SIZE or decoder[1] < 2):
+            raise InputError(
+                f"the dpt head needs a patch_size of {DPT_PATCH_SIZE} and two or more decoder blocks, "
+                f"not {patch_size} and {decoder[1]}"
+            )
+        self._sizes, self._head_kind = {"encoder": encoder, "decoder": decoder}, head
         self.swap, self.confidence_weight, self.image_size = swap, confidence_weight, image_size
         encoder_width, encoder_depth, encoder_heads = encoder
         width, depth, heads = decoder
@@ -123,19 +116,27 @@ class DUSt3R(Task):
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 nn.init.xavier_uniform_(layer.weight.flatten(1))
                 nn.init.zeros_(layer.bias)
-        self.downstream_head1 = LinearHead(width, patch_size)
-        self.downstream_head2 = LinearHead(width, patch_size)
+        self.downstream_head1, self.downstream_head2 = (
+            DPTHead(encoder_width, width) if head == "dpt" else LinearHead(width, patch_size) for _ in range(2)
+        )
 
-    def _encode(self, view: View) -> tuple[Tensor, Tensor, Tensor]:
-        """The decoder's input tokens, their positions in the upright image, and which images are transposed."""
+    def _encode(self, view: View) -> _Encoded:
         images, transposed = view["img"], _transposed(view)
         positions = grid_positions(*self.patch_embed.grid(images), images.device)
         positions = torch.where(transposed[:, None, None], positions.flip(1), positions)
         rotary = Rotary(positions, self.encoder_head_width)
-        x = self.patch_embed(_transpose_patches(images, transposed, self.patch_embed.patch_size))
+        x = self.patch_embed(transpose_patches(images, transposed, self.patch_embed.patch_size))
         for block in self.enc_blocks:
             x = block(x, rotary)
-        return self.decoder_embed(self.enc_norm(x)), positions, transposed
+        features = self.enc_norm(x)
+        return _Encoded(features, self.decoder_embed(features), positions, transposed)
+
+    def _head_input(self, features: Tensor, layers: list[Tensor]) -> Tensor | list[Tensor]:
+        """What a head reads, from the encoder's output and that of each block of a decoder."""
+        last, depth = self.dec_norm(layers[-1]), len(layers)
+        if self._head_kind == "linear":
+            return last
+        return [features, layers[depth // 2 - 1], layers[3 * depth // 4 - 1], last]
 
     def _with_swapped(
         self, first: Sequence[Tensor], second: Sequence[Tensor]
@@ -157,13 +158,17 @@ class DUSt3R(Task):
     def predict(self, batch: Any) -> Outputs:
         """`{pts3d, conf}` and `{pts3d_in_other_view, conf}`. In training with `swap`, the swapped pairs follow."""
         pair = self._views(batch, "img")
-        (x, at_x, transposed_x), (y, at_y, transposed_y) = self._with_swapped(*map(self._encode, pair))
-        rotary_x, rotary_y = Rotary(at_x, self.decoder_head_width), Rotary(at_y, self.decoder_head_width)
+        one, two = map(_Encoded._make, self._with_swapped(*map(self._encode, pair)))
+        rotary_x, rotary_y = (Rotary(view.positions, self.decoder_head_width) for view in (one, two))
+        x, y = one.tokens, two.tokens
+        layers_x, layers_y = [], []
         for first, second in zip(self.dec_blocks, self.dec_blocks2, strict=True):
             x, y = first(x, y, rotary_x, rotary_y), second(y, x, rotary_y, rotary_x)
+            layers_x.append(x)
+            layers_y.append(y)
         rows_x, rows_y = (self.patch_embed.grid(view["img"])[0] for view in pair)
-        points_x, confidence_x = self.downstream_head1(self.dec_norm(x), rows_x, transposed_x)
-        points_y, confidence_y = self.downstream_head2(self.dec_norm(y), rows_y, transposed_y)
+        points_x, confidence_x = self.downstream_head1(self._head_input(one.features, layers_x), rows_x, one.transposed)
+        points_y, confidence_y = self.downstream_head2(self._head_input(two.features, layers_y), rows_y, two.transposed)
         return {"pts3d": points_x, "conf": confidence_x}, {"pts3d_in_other_view": points_y, "conf": confidence_y}
 
     def _truth(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -207,6 +212,10 @@ class DUSt3R(Task):
             return dict(weights)
         first = {name: value for name, value in weights.items() if name.startswith("dec_blocks.")}
         return dict(weights) | {name.replace("dec_blocks.", "dec_blocks2."): value for name, value in first.items()}
+
+    def check_source_config(self, stated: Mapping[str, Any], loaded: Collection[str]) -> None:
+        """No tensor's shape shows the number of heads, so a wrong one would load."""
+        original.check_stated(stated, loaded, self._sizes, self._head_kind)
 
     def preview(self, batch: Any) -> dict[str, Tensor]:
         """One row per pair. For each view: the image, and the predicted and true depth in camera 1's frame."""
