@@ -16,7 +16,7 @@ LARGEST_ATTENDING = 32  # the images are read at this resolution and below: the 
 
 
 class Views(NamedTuple):
-    """Posed image features. Invalid views hold zeros."""
+    """Posed image features."""
 
     features: Tensor  # [B, V, width, patches, patches]
     projections: Tensor  # [B, V, 3, 4], to coordinates in which the image spans [-1, 1]
@@ -37,6 +37,23 @@ class Condition(NamedTuple):
             None if self.category is None else self.category * keep[:, None],
             self.views and self.views._replace(valid=self.views.valid & (keep & keep_views)[:, None]),
         )
+
+
+def patch_maps(tokens: Tensor) -> Tensor:
+    """The square of patches in which tokens [B, V, T, width] end, as [B, V, width, side, side]."""
+    side = math.isqrt(tokens.shape[2])
+    return tokens[:, :, -side * side :].mT.unflatten(-1, (side, side))
+
+
+def voxels_of(planes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three planes, shaped to broadcast to voxels [B, C, z, y, x]."""
+    xz, xy, yz = planes.unflatten(0, (-1, 3)).unbind(1)
+    return xz[:, :, :, None], xy[:, :, None], yz[..., None]
+
+
+def onto_planes(voxels: Tensor) -> Tensor:
+    """Voxels [B, C, z, y, x], averaged over the axis that each plane lacks."""
+    return torch.stack([voxels.mean(3), voxels.mean(2), voxels.mean(4)], 1).flatten(0, 1)
 
 
 def _activation(width: int) -> nn.Module:
@@ -70,12 +87,12 @@ class ViewAttention(nn.Module):
     def forward(self, planes: Tensor, views: Views) -> Tensor:
         size = planes.shape[-1]
         seen, visible = look_up(views, size)
-        xz, xy, yz = self.query(planes).unflatten(0, (-1, 3)).unbind(1)
-        query = (xz[:, :, :, None] + xy[:, :, None] + yz[..., None]).flatten(2)  # voxels in the order z, y, x
+        xz, xy, yz = voxels_of(self.query(planes))
+        query = (xz + xy + yz).flatten(2)
         scores = (seen * query[:, None]).sum(2) / math.sqrt(seen.shape[2])
         weights = scores.float().masked_fill(~visible, -1e9).softmax(1) * visible
         voxels = (seen * weights[:, :, None]).sum(1).unflatten(2, (size, size, size))
-        return planes + self.out(torch.stack([voxels.mean(3), voxels.mean(2), voxels.mean(4)], 1).flatten(0, 1))
+        return planes + self.out(onto_planes(voxels))
 
 
 def look_up(views: Views, size: int) -> tuple[Tensor, Tensor]:
@@ -145,7 +162,7 @@ class Denoiser(nn.Module):
         assert self.image is not None
         side, valid = math.isqrt(tokens.shape[2]), valid.bool()
         tokens, projections = (torch.where(valid[..., None, None], x.float(), 0) for x in (tokens, projections))
-        features = self.image(tokens[:, :, -side * side :]).mT.unflatten(-1, (side, side))
+        features = patch_maps(self.image(tokens[:, :, -side * side :]))
         depth = projections[..., 2:3, :]
         return Views(features, torch.cat([projections[..., :2, :] * (2 / self.image_size) - depth, depth], -2), valid)
 

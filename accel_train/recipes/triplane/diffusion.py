@@ -19,6 +19,7 @@ from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
 from accel_train.recipes.triplane.denoiser import Condition, Denoiser
+from accel_train.recipes.triplane.disco_denoiser import DisCoDenoiser
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
@@ -28,15 +29,18 @@ from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.recipes.triplane.vae import (
     PREVIEW_SHAPES,
     Batch,
+    Network,
     TriplaneVAE,
     check_settings,
     draw,
     fingerprint,
+    is_disco,
     load_vae,
     mean_scores,
     truth_pictures,
 )
 
+AnyDenoiser = Denoiser | DisCoDenoiser
 MAX_SAMPLES = 64
 _LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level
 
@@ -72,6 +76,10 @@ class TriplaneDiffusion(at.Task):
         mesh_resolution: grid points along each axis for marching cubes. Default: the VAE's.
         threshold: the probability from which a point counts as occupied, in scores and meshes. Default: the VAE's.
         threshold_sweep: more thresholds at which to evaluate the IoU, to find the best.
+        network: "disco" is the original's own network, whose checkpoints then load.
+        scan_channels: of the planes that a scan is encoded as.
+        scan_frequencies: octaves in the Fourier features of a scan's points.
+        scan_unet: the width and depth of the U-Net that DisCo's network runs on those planes.
 
     Example:
         >>> import torch
@@ -104,9 +112,14 @@ class TriplaneDiffusion(at.Task):
         mesh_resolution: int | None = None,
         threshold: float | None = None,
         threshold_sweep: Sequence[float] = (),
+        network: Network = "default",
+        scan_channels: int = 32,
+        scan_frequencies: int = 8,
+        scan_unet: tuple[int, int] = (32, 3),
     ) -> None:
         super().__init__()
         sizes = {"each of widths": min(widths, default=0), "partial_points": partial_points, "image_size": image_size}
+        sizes |= {"scan_channels": scan_channels, "scan_frequencies": scan_frequencies}
         chances = {"condition_dropout": condition_dropout, "image_dropout": image_dropout}
         check_settings(sizes | {"noise_std": noise_std}, chances | {"ema_momentum": ema_momentum or 0})
         self.partial_points, self.categories, self.image_width = partial_points, list(categories), image_width
@@ -132,12 +145,22 @@ class TriplaneDiffusion(at.Task):
         if size % 2 ** (len(widths) - 1):
             raise InputError(f"latents of {size} cells cannot be halved {len(widths) - 1} times. Give fewer widths.")
         self.latent_shape = (self.vae.channels, 3 * size, size)
-        encoder = (
-            PointEncoder(32, size, 2 * widths[0])
-            if scan_encoder == "points"
-            else VoxelEncoder(32, size, 2 * widths[0], self.vae.resolution)
-        )
-        self.denoiser = Denoiser(self.vae.channels, size, widths, encoder, 32, len(categories), image_width, image_size)
+        conditions = len(categories), image_width, image_size
+        self.is_disco = is_disco(network)
+        self.denoiser: AnyDenoiser
+        if self.is_disco:
+            if scan_encoder != "points":
+                raise InputError("network disco needs scan_encoder points")
+            self.denoiser = DisCoDenoiser(
+                self.vae.channels, size, widths, scan_channels, scan_frequencies, scan_unet, *conditions
+            )
+        else:
+            encoder = (
+                PointEncoder(scan_channels, size, 2 * widths[0], frequencies=scan_frequencies)
+                if scan_encoder == "points"
+                else VoxelEncoder(scan_channels, size, 2 * widths[0], self.vae.resolution)
+            )
+            self.denoiser = Denoiser(self.vae.channels, size, widths, encoder, scan_channels, *conditions)
         self.ema = None if ema_momentum is None else copy.deepcopy(self.denoiser).requires_grad_(False)
         ids = torch.tensor([category_id(name) for name in categories], dtype=torch.int64)
         self.register_buffer("category_ids", ids, persistent=False)
@@ -177,13 +200,26 @@ class TriplaneDiffusion(at.Task):
 
     def adapt_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Refuse to start from a run on another VAE: its denoiser knows other latents."""
+        if any(name.startswith("denoise_model.") for name in weights):
+            weights = self._from_original(weights)
         own = self.vae.state_dict(prefix="vae.")
         differences = (not torch.equal(own[name].cpu(), weights[name].cpu()) for name in own.keys() & weights)
         if not self._vae_is_blank and any(differences):
             raise InputError("load_weights names a run that was trained on another VAE. Set task.vae to that one.")
         return weights
 
-    def _condition(self, network: Denoiser, batch: Batch) -> Condition:
+    def _from_original(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The original's checkpoint holds the denoiser alone: the VAE stays as it is, and an average starts afresh."""
+        if not (self.is_disco and self.vae.is_disco):
+            raise InputError(
+                "these weights are of DisCo's own network. Set task.network to disco, and task.vae to a run that was "
+                "converted from the checkpoint of its VAE."
+            )
+        networks = ["denoiser"] if self.ema is None else ["denoiser", "ema"]
+        named = {f"{network}.{name}": tensor for network in networks for name, tensor in weights.items()}
+        return named if self._vae_is_blank else named | self.vae.state_dict(prefix="vae.")
+
+    def _condition(self, network: AnyDenoiser, batch: Batch) -> Condition:
         category = views = None
         if network.category is not None:
             category = network.category((batch["category_id"][:, None] == self.get_buffer("category_ids")).float())
@@ -213,7 +249,7 @@ class TriplaneDiffusion(at.Task):
 
     def after_update(self) -> None:
         if self.ema is not None and self.ema_momentum is not None:
-            at.ema_update(self.ema, self.denoiser, self.ema_momentum, buffers=False)
+            at.ema_update(self.ema, self.denoiser, self.ema_momentum, buffers=self.is_disco)  # it has batch norms
 
     @torch.no_grad()
     def sample(
@@ -237,7 +273,7 @@ class TriplaneDiffusion(at.Task):
         """Noise that depends on each shape alone, and not on its batch, its position or the device."""
         seeds = (derive_seed(self.sampling_seed, purpose, seed) for seed in shape_seeds)
         noise = [torch.randn(self.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        return torch.stack(noise).to(self.denoiser.position.device)
+        return torch.stack(noise).to(self.get_buffer("category_ids").device)
 
     def _held_out_loss(self, batch: Batch, seeds: list[int]) -> Tensor:
         network = self.ema or self.denoiser
@@ -308,7 +344,7 @@ class TriplaneDiffusion(at.Task):
             raise InputError(f"this model needs --category, one of: {', '.join(self.categories)}")
         if category is not None and category not in self.categories:
             raise InputError(f"this model has no category {category!r}. {suggest(category, self.categories)}")
-        device = self.denoiser.position.device
+        device = self.get_buffer("category_ids").device
         noise = torch.randn(samples, *self.latent_shape)  # shared, so that no input's result depends on the others
         jobs = plan_outputs(inputs, out, samples)
         for source, outputs in jobs:
@@ -328,7 +364,7 @@ def _shape_seeds(batch: Batch) -> list[int]:
     return [shape_seed(labels.cpu().numpy()) for labels in batch["labels"]]
 
 
-def _denoise(network: Denoiser, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
+def _denoise(network: AnyDenoiser, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
     return edm.denoise(lambda scaled, level: network(scaled, level, condition), noisy, sigma)
 
 

@@ -1,10 +1,11 @@
 """From points to planes, and from planes to occupancy logits."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from accel_train.recipes.triplane.planes import (
-    UNet,
     bins,
     cells,
     conv3x3,
@@ -14,6 +15,8 @@ from accel_train.recipes.triplane.planes import (
     unstack,
     zeroed,
 )
+
+FIRST_LOGVAR = -6.0  # of a new posterior: at a variance of 1, noise drowns the first steps
 
 
 class ResidualMLP(nn.Module):
@@ -26,14 +29,22 @@ class ResidualMLP(nn.Module):
         return self.shortcut(features) + self.branch(features)
 
 
-class PointEncoder(nn.Module):
+class _OnPoints(nn.Module):
+    """The parts in which DisCo's networks differ from ours."""
+
+    block: Callable[[int, int], nn.Module] = ResidualMLP
+    coordinates: Callable[[Tensor], Tensor] = staticmethod(plane_coordinates)
+    aligns_corners = False
+
+
+class PointEncoder(_OnPoints):
     """A PointNet that pools within plane cells (Peng et al., 2020): points [B, N, 3] to planes [3B, channels, R, R]."""
 
     def __init__(self, channels: int, resolution: int, width: int, blocks: int = 5, frequencies: int = 8) -> None:
         super().__init__()
         self.resolution, self.frequencies = resolution, frequencies
         self.fc_pos = nn.Linear(6 * frequencies, 2 * width)
-        self.blocks = nn.ModuleList(ResidualMLP(2 * width, width) for _ in range(blocks))
+        self.blocks = nn.ModuleList(self.block(2 * width, width) for _ in range(blocks))
         self.fc_c = nn.Linear(width, channels)
 
     def _pool(self, features: Tensor, cell: Tensor, how: str) -> Tensor:
@@ -42,7 +53,7 @@ class PointEncoder(nn.Module):
         return empty.scatter_reduce(1, cell.expand_as(features), features, how, include_self=False)
 
     def forward(self, points: Tensor) -> Tensor:
-        cell = cells(plane_coordinates(points), self.resolution)[..., None]
+        cell = cells(self.coordinates(points), self.resolution)[..., None]
         features = self.fc_pos(fourier_features(points, self.frequencies))
         for number, block in enumerate(self.blocks):
             if number:
@@ -71,26 +82,26 @@ class VoxelEncoder(nn.Module):
         return self.layers(torch.cat([hit, between.to(hit.dtype)], -1).permute(0, 3, 1, 2))
 
 
-class Decoder(nn.Module):
+class Decoder(_OnPoints):
     """`features` runs once for a triplane, and `logits` for any number of queries."""
 
     def __init__(
-        self, channels: int, width: int, blocks: int, frequencies: int, unet: UNet | None, depth_basis: bool
+        self, channels: int, width: int, blocks: int, frequencies: int, unet: nn.Module | None, depth_basis: bool
     ) -> None:
         super().__init__()
         self.frequencies, self.depth_basis = frequencies, depth_basis
         self.unet = unet or nn.Identity()
         self.fc_p = nn.Linear(6 * frequencies, width)
         self.fc_c = nn.ModuleList(nn.Linear(3 * channels, width) for _ in range(blocks))
-        self.blocks = nn.ModuleList(ResidualMLP(width, width) for _ in range(blocks))
+        self.blocks = nn.ModuleList(self.block(width, width) for _ in range(blocks))
         self.fc_out = nn.Linear(width, 1)
 
     def features(self, triplanes: Tensor) -> Tensor:
         return self.unet(unstack(triplanes))
 
     def logits(self, features: Tensor, points: Tensor) -> Tensor:
-        coordinates = plane_coordinates(points)
-        reads = read(features, coordinates)
+        coordinates = self.coordinates(points)
+        reads = read(features, coordinates, self.aligns_corners)
         if self.depth_basis:  # a cell's channels are a cosine series of the occupancy along its depth
             orders = torch.arange(reads.shape[1], device=reads.device)[:, None]
             reads = reads * (orders * (torch.pi / 2 * (coordinates[:, None, :, 2] + 1))).cos()

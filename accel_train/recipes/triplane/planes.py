@@ -26,9 +26,9 @@ def resize(triplanes: Tensor, resolution: int) -> Tensor:
     return stack(F.interpolate(unstack(triplanes), (resolution, resolution), mode="bilinear"))
 
 
-def plane_coordinates(points: Tensor) -> Tensor:
+def plane_coordinates(points: Tensor, bound: float = BOUND) -> Tensor:
     """Points [B, N, 3] as (column, row, depth) of each plane, [3B, N, 3], with the cube spanning [-1, 1]."""
-    x, y, z = (points / BOUND).unbind(-1)
+    x, y, z = (points / bound).unbind(-1)
     return torch.stack([torch.stack(axes, -1) for axes in ((x, z, y), (x, y, z), (y, z, x))], 1).flatten(0, 1)
 
 
@@ -42,10 +42,10 @@ def cells(coordinates: Tensor, resolution: int) -> Tensor:
     return bins(coordinates[..., 1], resolution) * resolution + bins(coordinates[..., 0], resolution)
 
 
-def read(planes: Tensor, coordinates: Tensor) -> Tensor:
+def read(planes: Tensor, coordinates: Tensor, align_corners: bool = False) -> Tensor:
     """Bilinear reads [3B, C, N] at `plane_coordinates`."""
     grid = coordinates[:, None, :, :2]
-    return F.grid_sample(planes.to(grid.dtype), grid, padding_mode="border", align_corners=False)[:, :, 0]
+    return F.grid_sample(planes.to(grid.dtype), grid, padding_mode="border", align_corners=align_corners)[:, :, 0]
 
 
 def fourier_features(points: Tensor, frequencies: int) -> Tensor:
@@ -64,6 +64,21 @@ def zeroed(layer: nn.Conv2d | nn.Linear) -> nn.Module:
     return layer
 
 
+def start_for_relu(network: nn.Module) -> None:
+    """With torch's default weights, the signal fades over many plain convolutions."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+
+
+def with_profiles(planes: Tensor) -> Tensor:
+    """Each plane's channels, then the other two planes' profiles along its columns and along its rows."""
+    xz, xy, yz = planes.unflatten(0, (-1, 3)).unbind(1)
+    by_column = torch.stack([xy.mean(2), xz.mean(2), xy.mean(3)], 1).flatten(0, 1)[:, :, None]
+    by_row = torch.stack([yz.mean(3), yz.mean(2), xz.mean(3)], 1).flatten(0, 1)[:, :, :, None]
+    return torch.cat([planes, by_column.expand_as(planes), by_row.expand_as(planes)], 1)
+
+
 class RolloutConv(nn.Module):
     """Convolves each plane with the other two, averaged over the axis that it lacks (Wang et al., 2023)."""
 
@@ -72,10 +87,7 @@ class RolloutConv(nn.Module):
         self.conv = conv3x3(3 * width, width)
 
     def forward(self, planes: Tensor) -> Tensor:
-        xz, xy, yz = planes.unflatten(0, (-1, 3)).unbind(1)
-        by_column = torch.stack([xy.mean(2), xz.mean(2), xy.mean(3)], 1).flatten(0, 1)[:, :, None]
-        by_row = torch.stack([yz.mean(3), yz.mean(2), xz.mean(3)], 1).flatten(0, 1)[:, :, :, None]
-        return self.conv(torch.cat([planes, by_column.expand_as(planes), by_row.expand_as(planes)], 1))
+        return self.conv(with_profiles(planes))
 
 
 def _stage(inputs: int, width: int) -> nn.Module:
@@ -94,9 +106,7 @@ class UNet(nn.Module):
         self.upsample = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
         self.up = nn.ModuleList(_stage(2 * width, width) for width in widths[-2::-1])
         self.out = nn.Conv2d(base, outputs, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):  # with torch's default, the signal fades over so many plain layers
-                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        start_for_relu(self)
 
     def forward(self, planes: Tensor) -> Tensor:
         skips: list[Tensor] = []

@@ -17,16 +17,20 @@ from accel_train.evaluation.overlap import Thresholds, score_shapes
 from accel_train.mesh import Mesh
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
+from accel_train.recipes.triplane import disco_vae
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.label import prepare_mesh
-from accel_train.recipes.triplane.networks import Decoder, PointEncoder, VoxelEncoder
+from accel_train.recipes.triplane.networks import FIRST_LOGVAR, Decoder, PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import UNet, resize, stack
 from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
 from accel_train.recipes.triplane.surfaces import surface_rows
+from accel_train.runtime.console import warn
 
 Batch = Mapping[str, Any]
+Network = Literal["default", "disco"]
 PREVIEW_SHAPES = 6
+_LOGVAR_RANGE = (-30, 20)
 
 
 def check_settings(positive: Mapping[str, float], fractions: Mapping[str, float]) -> None:
@@ -38,6 +42,12 @@ def check_settings(positive: Mapping[str, float], fractions: Mapping[str, float]
             raise InputError(f"{name} must be between 0 and 1, not {value}")
 
 
+def is_disco(network: Network) -> bool:
+    if network not in ("default", "disco"):
+        raise InputError(f"network must be default or disco, not {network!r}")
+    return network == "disco"
+
+
 def draw(mean: Tensor, logvar: Tensor, noise: Tensor | None = None) -> Tensor:
     """A latent from the posterior."""
     return mean + (logvar / 2).exp() * (torch.randn(mean.shape, device=mean.device) if noise is None else noise)
@@ -46,7 +56,7 @@ def draw(mean: Tensor, logvar: Tensor, noise: Tensor | None = None) -> Tensor:
 class TriplaneVAE(at.Task):
     """Encodes a shape's surface as a triplane [B, channels, 3R, R], and decodes occupancy at any point.
 
-    The defaults are the published model.
+    The defaults are the published sizes.
 
     Args:
         channels: of the latent.
@@ -66,6 +76,7 @@ class TriplaneVAE(at.Task):
         threshold: the probability from which a point counts as occupied, in scores and meshes.
         threshold_sweep: more thresholds at which to evaluate the IoU, to find the best.
         surface_metrics: also evaluate Chamfer distances, F-score and normal consistency.
+        network: "disco" is the original's own network, whose checkpoints then load.
 
     Example:
         >>> import torch
@@ -96,6 +107,7 @@ class TriplaneVAE(at.Task):
         threshold: float = 0.5,
         threshold_sweep: Sequence[float] = (),
         surface_metrics: bool = False,
+        network: Network = "default",
     ) -> None:
         super().__init__()
         sizes = {"channels": channels, "resolution": resolution, "width": width, "blocks": blocks}
@@ -112,6 +124,21 @@ class TriplaneVAE(at.Task):
         self.thresholds = Thresholds(threshold, threshold_sweep)
         self.diffusion_resolution = resolution // 2 if halve_probability else resolution
 
+        self.is_disco = is_disco(network)
+        self.resize = disco_vae.resize if self.is_disco else resize
+        self.encoder: nn.Module
+        self.posterior: nn.Module
+        self.decoder: Decoder
+        if self.is_disco:
+            if encoder != "points" or depth_basis or not unet_depth:
+                raise InputError("network disco needs encoder points, depth_basis false and a unet_depth of 1 or more")
+            self.point_embedder = disco_vae.PointEmbedder(frequencies)
+            first = disco_vae.UNet(channels, 2 * channels, unet_width, unet_depth)
+            self.encoder = disco_vae.Encoder(channels, resolution, width, blocks, frequencies, first)
+            self.posterior = nn.Identity()
+            second = disco_vae.UNet(channels, channels, 2 * unet_width, unet_depth)
+            self.decoder = disco_vae.Decoder(channels, width, blocks, frequencies, second, depth_basis)
+            return
         self.encoder = nn.Sequential(
             PointEncoder(channels, resolution, width, blocks, frequencies)
             if encoder == "points"
@@ -121,27 +148,28 @@ class TriplaneVAE(at.Task):
             self.encoder.append(UNet(channels, 2 * channels, unet_width, unet_depth))
         self.posterior = nn.Conv2d(2 * channels if unet_depth else channels, 2 * channels, 1)
         assert self.posterior.bias is not None
-        nn.init.constant_(self.posterior.bias[channels:], -6.0)  # at a variance of 1, noise drowns the first steps
+        nn.init.constant_(self.posterior.bias[channels:], FIRST_LOGVAR)
         unet = UNet(channels, channels, 2 * unet_width, unet_depth) if unet_depth else None
         self.decoder = Decoder(channels, width, blocks, frequencies, unet, depth_basis)
 
     def encode(self, surface: Tensor, resolution: int | None = None) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log-variance in float32, from surface points [B, N, 3] in random order.
 
-        At a lower `resolution`, they are those of the resized latent.
+        At a lower `resolution`, they are those of the resized latent. DisCo's log-variance is otherwise not clamped.
         """
         mean, logvar = stack(self.posterior(self.encoder(surface[:, : self.surface_points]))).float().chunk(2, 1)
-        logvar = logvar.clamp(-30, 20)
+        clamped = logvar.clamp(*_LOGVAR_RANGE)
         if resolution is None or resolution == self.resolution:
-            return mean, logvar
-        return resize(mean, resolution), (resize(logvar.exp(), resolution) * (resolution / self.resolution) ** 2).log()
+            return mean, logvar if self.is_disco else clamped
+        variance = self.resize(clamped.exp(), resolution) * (resolution / self.resolution) ** 2
+        return self.resize(mean, resolution), variance.log()
 
     def decode(self, triplanes: Tensor, points: Tensor) -> Tensor:
         """Logits [B, Q] at points [B, Q, 3]. Smaller triplanes are upsampled first."""
         return self.decoder.logits(self._features(triplanes), points)
 
     def _features(self, triplanes: Tensor) -> Tensor:
-        return self.decoder.features(resize(triplanes, self.resolution))
+        return self.decoder.features(self.resize(triplanes, self.resolution))
 
     @torch.no_grad()
     def mesh(self, triplane: Tensor, resolution: int | None = None, threshold: float | None = None) -> Mesh:
@@ -159,10 +187,11 @@ class TriplaneVAE(at.Task):
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
         mean, logvar = self.encode(batch["surface"])
-        latent = draw(mean, logvar)
+        latent = draw(mean, logvar.clamp(*_LOGVAR_RANGE))
         if self.halve_probability:
             halved = torch.rand(len(latent), 1, 1, 1, device=latent.device) < self.halve_probability
-            latent = torch.where(halved, resize(resize(latent, self.resolution // 2), self.resolution), latent)
+            blurred = self.resize(self.resize(latent, self.resolution // 2), self.resolution)
+            latent = torch.where(halved, blurred, latent)
         if not isinstance(batch["points"], Tensor):
             remedy = "train_data must have `training: true`" if self.training else "use an eval_batch_size of 1"
             raise InputError(f"the shapes of a batch have different numbers of queries: {remedy}")
@@ -176,7 +205,8 @@ class TriplaneVAE(at.Task):
         targets = torch.cat([labels, batch["near_labels"]], 1).float()
         errors = F.binary_cross_entropy_with_logits(outputs["logits"], targets, reduction="none")
         volume, near = errors[:, : labels.shape[1]].mean(1), errors[:, labels.shape[1] :].mean(1)
-        kl = (outputs["mean"] ** 2 + outputs["logvar"].exp() - 1 - outputs["logvar"]).flatten(1).mean(1) / 2
+        logvar = outputs["logvar"].clamp(*_LOGVAR_RANGE)
+        kl = (outputs["mean"] ** 2 + logvar.exp() - 1 - logvar).flatten(1).mean(1) / 2
         return {
             "loss": volume + self.near_weight * near + self.kl_weight * kl,
             "volume": volume,
@@ -198,6 +228,11 @@ class TriplaneVAE(at.Task):
 
     def summarize(self, rows: Batch) -> dict[str, float]:
         return mean_scores(rows, self.thresholds)
+
+    def adapt_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "encoder.mean_fc.weight" in weights and not self.is_disco:
+            warn("these weights are of DisCo's own network. To take them, set task.network to disco.")
+        return weights
 
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         meshes = [self.mesh(mean) for mean in self.encode(batch["surface"][:PREVIEW_SHAPES])[0]]
@@ -225,7 +260,7 @@ class TriplaneVAE(at.Task):
             else:
                 loc, scale = frame_of(check_points(given.vertices, source), source)
                 truth = surface = (pick(given.vertices, self.surface_points, rng) - loc) / scale
-            mean, _ = self.encode(torch.from_numpy(surface[None]).float().to(self.posterior.weight.device))
+            mean, _ = self.encode(torch.from_numpy(surface[None]).float().to(self.decoder.fc_out.weight.device))
             write_outputs(outputs, truth, TRUTH, [self.mesh(mean[0], resolution)], (loc, scale))
         return [path for _, outputs in jobs for path in outputs]
 
