@@ -1,4 +1,4 @@
-"""Frames, flow and events in the layout of FlyingChairs2."""
+"""Samples that are a few files each, and their layout in FlyingChairs2."""
 
 import random
 import re
@@ -42,7 +42,56 @@ def _files_by_sample(folders: list[Path]) -> dict[str, dict[str, Path]]:
     return found
 
 
-class FlyingChairs2(Dataset[samples.Sample]):
+class FilePairs(Dataset[samples.Sample]):
+    """Reads, crops and augments. `files` has each sample's paths by their kind."""
+
+    def __init__(
+        self, files: dict[str, dict[str, Path]], crop: tuple[int, int] | None, augment: bool, color_jitter: float
+    ) -> None:
+        if color_jitter < 0 or (crop and min(crop) < 1):
+            raise InputError(f"color_jitter starts at 0 and crop at 1: got {color_jitter}, {crop}")
+        self.files, self.names = files, list(files)
+        self.crop, self.augment, self.color_jitter = crop, augment, color_jitter
+        self.directions, self.events, self.threshold = ["flow_01"], "none", 0.0
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def sample_name(self, index: int) -> str:
+        return self.names[index]
+
+    def __getitem__(self, index: int) -> samples.Sample:
+        files = self.files[self.names[index]]
+        frames = [np.asarray(read_image(files[name]), np.float32) for name in ("img_0", "img_1")]
+        flows = [read_flow(files[name]) for name in self.directions]
+        height, width = frames[0].shape[:2]
+        for name, array in zip(("img_1", *self.directions), (frames[1], *(valid for _, valid in flows)), strict=True):
+            if array.shape[:2] != (height, width):
+                raise InputError(
+                    f"{files[name]} must be {width}×{height} like its image, not {array.shape[1]}×{array.shape[0]}"
+                )
+        if self.crop and (self.crop[0] > height or self.crop[1] > width):
+            raise InputError(
+                f"{files['img_0']} is too small for the crop {list(self.crop)}. Set at most [{height}, {width}]."
+            )
+
+        images, voxels = np.stack(frames), None
+        if self.events == "files":
+            voxels = voxelize(read_events(files["event"], height, width), height, width)
+        elif self.events == "simulate":
+            voxels = voxelize(simulate(images, flows[0][0], self.threshold), height, width)
+        if self.augment and self.color_jitter:
+            images = jitter_colors(images, self.color_jitter)
+        sample = samples.make_sample(images, flows, voxels)
+        if self.crop:
+            sample = samples.crop(sample, self.crop, self.augment)
+        for component, probability in enumerate((0.5, 0.1)):
+            if self.augment and random.random() < probability:
+                sample = samples.mirror(sample, component)
+        return sample
+
+
+class FlyingChairs2(FilePairs):
     """`<split>/<id>-img_0.png`, `-img_1.png`, `-flow_01.flo` and, for bidirectional training, `-flow_10.flo`.
 
     Images may have any usual format, and flow may be .pfm or KITTI .png too.
@@ -81,14 +130,12 @@ class FlyingChairs2(Dataset[samples.Sample]):
         augment: bool = False,
         color_jitter: float = 0.3,
     ) -> None:
-        if not threshold >= 0.01 or color_jitter < 0 or (crop and min(crop) < 1):
-            raise InputError(
-                f"threshold starts at 0.01, color_jitter at 0 and crop at 1: got {threshold}, {color_jitter}, {crop}"
-            )
+        if not threshold >= 0.01:
+            raise InputError(f"threshold starts at 0.01: got {threshold}")
         folder, event_folder = Path(root) / split, Path(root) / f"events_{split}"
         found = _files_by_sample([folder, event_folder] if event_folder.is_dir() else [folder])
-        self.files = {name: files for name, files in found.items() if files.keys() != {"event"}}
-        self.names = list(self.files)
+        with_frames = {name: files for name, files in found.items() if files.keys() != {"event"}}
+        super().__init__(with_frames, crop, augment, color_jitter)
         if not self.names:
             raise InputError(f"{folder} has no samples. Name their files <id>-img_0.png, -img_1.png and -flow_01.flo.")
         present = {kind for files in found.values() for kind in files}
@@ -107,40 +154,3 @@ class FlyingChairs2(Dataset[samples.Sample]):
                         f"{place / name}-{kind}.* is missing. Add it, or remove that sample's other files."
                     )
         self.events, self.threshold = events, threshold
-        self.crop, self.augment, self.color_jitter = crop, augment, color_jitter
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def sample_name(self, index: int) -> str:
-        return self.names[index]
-
-    def __getitem__(self, index: int) -> samples.Sample:
-        files = self.files[self.names[index]]
-        frames = [np.asarray(read_image(files[name]), np.float32) for name in ("img_0", "img_1")]
-        flows = [read_flow(files[name]) for name in self.directions]
-        height, width = frames[0].shape[:2]
-        for name, array in zip(("img_1", *self.directions), (frames[1], *(valid for _, valid in flows)), strict=True):
-            if array.shape[:2] != (height, width):
-                raise InputError(
-                    f"{files[name]} must be {width}×{height} like its image, not {array.shape[1]}×{array.shape[0]}"
-                )
-        if self.crop and (self.crop[0] > height or self.crop[1] > width):
-            raise InputError(
-                f"{files['img_0']} is too small for the crop {list(self.crop)}. Set at most [{height}, {width}]."
-            )
-
-        images, voxels = np.stack(frames), None
-        if self.events == "files":
-            voxels = voxelize(read_events(files["event"], height, width), height, width)
-        elif self.events == "simulate":
-            voxels = voxelize(simulate(images, flows[0][0], self.threshold), height, width)
-        if self.augment and self.color_jitter:
-            images = jitter_colors(images, self.color_jitter)
-        sample = samples.make_sample(images, flows, voxels)
-        if self.crop:
-            sample = samples.crop(sample, self.crop, self.augment)
-        for component, probability in enumerate((0.5, 0.1)):
-            if self.augment and random.random() < probability:
-                sample = samples.mirror(sample, component)
-        return sample

@@ -20,6 +20,7 @@ class FlowKeys(NamedTuple):
 
 FORWARD = FlowKeys("flow_gt", "flow_valid")
 BACKWARD = FlowKeys("flow10_gt", "flow10_valid")
+BY_FRAME = "score_by_frame"  # samples with this key have their scores averaged over frames, and not over pixels
 
 
 def make_sample(

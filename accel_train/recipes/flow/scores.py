@@ -27,11 +27,16 @@ def sequence_loss(flows: Tensor, truth: Tensor, valid: Tensor, gamma: float) -> 
     return (weights * ((flows - truth).abs() * valid[:, None]).mean((1, 2, 3, 4))).sum()
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Mean:
-    return Mean(torch.where(mask, values, 0).sum(), mask.sum())
+def masked_mean(values: Tensor, mask: Tensor, by_frame: bool = False) -> Mean:
+    """Over all pixels, or `by_frame` over the means of the frames that have any."""
+    values = torch.where(mask, values, 0)
+    if not by_frame:
+        return Mean(values.sum(), mask.sum())
+    pixels = mask.sum((1, 2))
+    return Mean((values.sum((1, 2)) / pixels.clamp(min=1)).sum(), pixels.count_nonzero())
 
 
-def flow_scores(flow: Tensor, truth: Tensor, mask: Tensor) -> dict[str, Mean]:
+def flow_scores(flow: Tensor, truth: Tensor, mask: Tensor, by_frame: bool = False) -> dict[str, Mean]:
     """The endpoint error, the shares below 1, 3 and 5 px, outliers in percent, and the error of zero flow."""
     error, distance = length(flow - truth), length(truth)
     values = {
@@ -41,13 +46,13 @@ def flow_scores(flow: Tensor, truth: Tensor, mask: Tensor) -> dict[str, Mean]:
         "ol": 100 * (error > 3),
         "F1": 100 * ((error > 3) & (error > 0.05 * distance)),
     }
-    return {name: masked_mean(value, mask) for name, value in values.items()}
+    return {name: masked_mean(value, mask, by_frame) for name, value in values.items()}
 
 
-def one_vector_error(truth: Tensor, mask: Tensor) -> Mean:
+def one_vector_error(truth: Tensor, mask: Tensor, by_frame: bool = False) -> Mean:
     """The endpoint error of one vector for each sample: the median of each component of its true flow within `mask`."""
     median = torch.where(mask[:, None], truth, torch.nan).flatten(2).nanquantile(0.5, dim=2)
-    return masked_mean(length(truth - median[..., None, None]), mask)
+    return masked_mean(length(truth - median[..., None, None]), mask, by_frame)
 
 
 def flow_colors(flow: Tensor, longest: float) -> Tensor:

@@ -15,7 +15,7 @@ from accel_train.mean import Mean
 from accel_train.recipes.flow import events, scores
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
-from accel_train.recipes.flow.samples import BACKWARD, FORWARD, FlowKeys
+from accel_train.recipes.flow.samples import BACKWARD, BY_FRAME, FORWARD, FlowKeys
 from accel_train.recipes.io.events import READERS as EVENT_READERS
 from accel_train.recipes.io.events import read_events
 from accel_train.recipes.io.flow import write_flo
@@ -96,15 +96,18 @@ class _RecurrentFlow(Task):
         """The forward flow's scores over valid pixels, and as `emasked_*` over those that also have an event."""
         flow = self.predict(batch)["flows"][-1]
         truth, valid = scores.known(batch["flow_gt"], batch["flow_valid"])
-        results = scores.flow_scores(flow, truth, valid) | {"epe_one_vector": scores.one_vector_error(truth, valid)}
+        masks = {"": valid}
         if "event_voxel" in batch:
             if "event_valid" in batch:
                 fired = batch["event_valid"].reshape_as(valid) >= 0.5
             else:
                 fired = (batch["event_voxel"] > 0).any(1)
-            masked = scores.flow_scores(flow, truth, valid & fired)
-            masked["epe_one_vector"] = scores.one_vector_error(truth, valid & fired)
-            results |= {f"emasked_{name}": mean for name, mean in masked.items()}
+            masks["emasked_"] = valid & fired
+        by_frame = BY_FRAME in batch
+        results: dict[str, Mean] = {}
+        for lead, mask in masks.items():
+            results |= {lead + name: mean for name, mean in scores.flow_scores(flow, truth, mask, by_frame).items()}
+            results[f"{lead}epe_one_vector"] = scores.one_vector_error(truth, mask, by_frame)
         return results
 
     def preview(self, batch: Tensors) -> dict[str, Tensor]:

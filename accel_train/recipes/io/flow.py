@@ -64,8 +64,13 @@ READERS = {".flo": _read_flo, ".pfm": _read_pfm, ".png": _read_kitti}
 
 
 def read_flow(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """`where_known` of a file's flow."""
+    return where_known(READERS[path.suffix.lower()](path).transpose(2, 0, 1))
+
+
+def where_known(flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """float32 flow [2, H, W] and bool [H, W] for where it is known: finite and under 1000 px. Elsewhere it is 0."""
-    flow = READERS[path.suffix.lower()](path).transpose(2, 0, 1).astype(np.float32, order="C")
+    flow = flow.astype(np.float32, order="C")
     valid = (abs(flow[0]) < 1000) & (abs(flow[1]) < 1000)
     return np.where(valid, flow, 0), valid
 
