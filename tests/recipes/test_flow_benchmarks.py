@@ -209,6 +209,8 @@ def test_kitti_scores_its_sparse_truth_at_mixed_sizes(frames):
     for occluded, pixels in {True: [4 * 24, 4 * 27], False: [24, 2 * 27]}.items():
         found = at.evaluate(task, KITTI("kitti", occluded), batch_size=1)
         assert found["val/epe_baseline"] == pytest.approx(np.average([2.5, 3.5], weights=pixels))
+    with pytest.raises(at.InputError, match="Set eval_batch_size to 1"):
+        at.evaluate(task, KITTI("kitti"), batch_size=2)
     Path("ids.txt").write_text("000001")
     (sample,) = KITTI("kitti", split="ids.txt")
     assert sample["image2"].shape == (3, 17, 27) and (sample["image2"] - sample["image1"] == 1).all()

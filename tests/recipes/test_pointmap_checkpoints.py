@@ -129,6 +129,21 @@ def test_a_wrong_number_of_heads_is_refused(source, narrow, capsys):
     assert "task.encoder to [16, 1, 2]" in refusal(capsys, "convert", source, "new", "--config", "c.yaml")
 
 
+def test_a_hub_names_config_is_checked_too(narrow, monkeypatch, capsys):
+    write_folder(small())
+    repository, commit = Path("cache/models--someone--dust3r"), "0" * 40
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    snapshot = Path("hub").rename(repository / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(at.InputError, match=r"Set task\.encoder"):
+        at.load_weights(small(encoder=(16, 1, 4)), "someone/dust3r")
+    (snapshot / "config.json").unlink()
+    assert at.load_weights(small(), "someone/dust3r").loaded and "only shapes are checked" in capsys.readouterr().err
+
+
 def test_other_differences_from_a_config_json(narrow, capsys):
     write_folder(small(head="linear"), head_type="linear")
     assert all(name.startswith("downstream") for name in at.load_weights(small(), "hub", strict=False).missing)

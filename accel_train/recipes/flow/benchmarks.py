@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from torch.utils.data import default_collate
+
 from accel_train.errors import InputError, suggest
 from accel_train.recipes.flow.data import FilePairs
+from accel_train.recipes.flow.samples import Sample
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.splits import read_split
 
@@ -135,3 +138,9 @@ class KITTI(FilePairs):
             for name in sorted(names)
         }
         super().__init__(_chosen(files, split, folder), crop, augment, color_jitter)
+
+    @staticmethod
+    def collate(samples: list[Sample]) -> Sample:
+        if len({sample["image1"].shape for sample in samples}) > 1:
+            raise InputError("KITTI's frames differ in size. Set eval_batch_size to 1, or for training set its crop.")
+        return default_collate(samples)
