@@ -9,6 +9,7 @@ from torch import Tensor, nn
 DPT_PATCH_SIZE = 16
 _LEVEL_WIDTHS = (96, 192, 384, 768)
 _FUSED_WIDTH = 256
+_PROJECTIONS = ("layer1_rn", "layer2_rn", "layer3_rn", "layer4_rn")
 
 
 def transpose_patches(maps: Tensor, transposed: Tensor, size: int) -> Tensor:
@@ -93,7 +94,7 @@ class _DPT(nn.Module):
         first, second, third, fourth = _LEVEL_WIDTHS
         fused, half = _FUSED_WIDTH, _FUSED_WIDTH // 2
         projections = nn.ModuleList(nn.Conv2d(level, fused, 3, padding=1, bias=False) for level in _LEVEL_WIDTHS)
-        self.scratch = nn.ModuleDict({f"layer{number}_rn": layer for number, layer in enumerate(projections, 1)})
+        self.scratch = nn.ModuleDict(dict(zip(_PROJECTIONS, projections, strict=True)))
         self.scratch["layer_rn"] = projections  # the original's pickles have them under both names
         self.scratch.update({f"refinenet{number}": _Fusion(fused) for number in (1, 2, 3, 4)})
         self.scratch.get_submodule("refinenet4.resConfUnit1").requires_grad_(False)  # unused, but in every checkpoint
@@ -113,7 +114,7 @@ class _DPT(nn.Module):
         for number in (4, 3, 2, 1):
             widen, *resample = self.act_postprocess[number - 1].children()
             level = widen(taps[number - 1])
-            for layer in (*resample, self.scratch[f"layer{number}_rn"]):
+            for layer in (*resample, self.scratch[_PROJECTIONS[number - 1]]):
                 level = _upright(layer, level, transposed)
             fused = self.scratch[f"refinenet{number}"](level, fused, transposed)
         assert fused is not None

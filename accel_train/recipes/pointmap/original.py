@@ -9,6 +9,11 @@ from typing import Any
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
 
+_SIZE_KEYS = {
+    "encoder": ("enc_embed_dim", "enc_depth", "enc_num_heads"),
+    "decoder": ("dec_embed_dim", "dec_depth", "dec_num_heads"),
+}
+_BLOCKS = {"encoder": "enc_blocks", "decoder": "dec_blocks"}
 # These change the outputs and no tensor's shape, and only one value of each is implemented.
 _FIXED = {
     "pos_embed": "RoPE100",
@@ -40,11 +45,9 @@ def check_stated(
     if isinstance(stated.get("model"), str):
         stated = _arguments_of(stated["model"])
     for part, own in sizes.items():
-        lead = part[:3]
-        keys = f"{lead}_embed_dim", f"{lead}_depth", f"{lead}_num_heads"
-        theirs = [stated.get(key, size) for key, size in zip(keys, own, strict=True)]
+        theirs = [stated.get(key, size) for key, size in zip(_SIZE_KEYS[part], own, strict=True)]
         note = f"the weights' {part} has width, depth and heads {theirs}, and the Task's {list(own)}"
-        if theirs[2] != own[2] and any(name.startswith(f"{lead}_blocks") for name in loaded):
+        if theirs[2] != own[2] and any(name.startswith(_BLOCKS[part]) for name in loaded):
             raise InputError(f"{note}. Set task.{part} to {theirs}.")
         if theirs != list(own):
             warn(f"{note}. To take all of it, set task.{part} to {theirs}.")
@@ -52,7 +55,7 @@ def check_stated(
         warn(f"the weights have another head than {head}. To take it too, set task.head to {stated['head_type']}.")
     for key, own_value in _FIXED.items():
         value = stated.get(key, own_value)
-        users = ("enc_blocks", "dec_blocks") if key == "pos_embed" else ("downstream_head",)
+        users = tuple(_BLOCKS.values()) if key == "pos_embed" else ("downstream_head",)
         is_same = (list(value) if isinstance(value, tuple) else value) == own_value
         if not is_same and any(name.startswith(users) for name in loaded):
             raise InputError(

@@ -158,7 +158,7 @@ class DUSt3R(Task):
     def predict(self, batch: Any) -> Outputs:
         """`{pts3d, conf}` and `{pts3d_in_other_view, conf}`. In training with `swap`, the swapped pairs follow."""
         pair = self._views(batch, "img")
-        one, two = map(_Encoded._make, self._with_swapped(*map(self._encode, pair)))
+        one, two = (_Encoded(*fields) for fields in self._with_swapped(*map(self._encode, pair)))
         rotary_x, rotary_y = (Rotary(view.positions, self.decoder_head_width) for view in (one, two))
         x, y = one.tokens, two.tokens
         layers_x, layers_y = [], []
