@@ -10,6 +10,7 @@ from accel_train.recipes.triplane.denoiser import Denoiser, look_up
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import RolloutConv, plane_coordinates, read, resize, stack, unstack
 from accel_train.recipes.triplane.render import render
+from accel_train.recipes.triplane.samples import category_id
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.runtime.host_reads import HostReads
 
@@ -109,6 +110,16 @@ def test_a_zero_network_is_optimal_for_a_gaussian_and_has_unit_loss():
     torch.testing.assert_close(edm.losses(denoised, clean, sigma), torch.ones(3), atol=0.02, rtol=0)
     by_hand = 0.25 / 0.5 * 2 + 0.25 / math.sqrt(0.5) * (2 / math.sqrt(0.5) + math.log(0.5) / 4)
     assert edm.denoise(torch.add, torch.tensor([2.0]), torch.tensor([0.5])).item() == pytest.approx(by_hand)
+
+
+def test_a_task_that_lists_a_folder_is_conditioned_on_it_and_not_on_its_category():
+    vae = {"init_args": {"channels": 2, "resolution": 4, "width": 2, "unet_depth": 0}, "fingerprint": "0"}
+    task, codes = TriplaneDiffusion(vae, [4], categories=["chair", "future_chair", ""], sampling_steps=1), []
+    task.denoiser.category.register_forward_pre_hook(lambda _, inputs: codes.append(inputs[0]))
+    folders = torch.tensor([category_id("future_chair"), category_id("ABO_chair"), 0])
+    chairs = torch.full((3,), category_id("chair"))
+    task.sample({"par_points": torch.rand(3, 5, 3), "category_id": chairs, "folder_id": folders})
+    assert codes[0].tolist() == [[0, 1, 0], [1, 0, 0], [1, 0, 0]]
 
 
 CAMERA = torch.tensor([[200.0, 0, 112, 448], [0, 200, 112, 448], [0, 0, 1, 4], [0, 0, 0, 1]])

@@ -190,7 +190,7 @@ class TriplaneDiffusion(at.Task):
                 f"the samples have no image features of width {self.image_width}. "
                 "Set the dataset's views, or the Task's image_width."
             )
-        if self.categories and not torch.isin(batch["category_id"], self.get_buffer("category_ids")).all():
+        if self.categories and not self._one_hot(batch).any(1).all():
             raise InputError(
                 f"the data has a category other than {abridged(self.categories)}. Add it to the Task's categories."
             )
@@ -219,10 +219,19 @@ class TriplaneDiffusion(at.Task):
         named = {f"{network}.{name}": tensor for network in networks for name, tensor in weights.items()}
         return named if self._vae_is_blank else named | self.vae.state_dict(prefix="vae.")
 
+    def _one_hot(self, batch: Batch) -> Tensor:
+        """bool [B, categories]. Where the Task lists a sample's own folder, that goes before its category."""
+        ids = self.get_buffer("category_ids")
+        by_category = batch["category_id"][:, None] == ids
+        if "folder_id" not in batch:
+            return by_category
+        by_folder = (batch["folder_id"][:, None] == ids) & (ids != 0)  # 0 stands for no folder of its own
+        return torch.where(by_folder.any(1, keepdim=True), by_folder, by_category)
+
     def _condition(self, network: AnyDenoiser, batch: Batch) -> Condition:
         category = views = None
         if network.category is not None:
-            category = network.category((batch["category_id"][:, None] == self.get_buffer("category_ids")).float())
+            category = network.category(self._one_hot(batch).float())
         if self.image_width and "image" in batch:
             views = network.views(batch["image"], batch["proj_mat"], batch["valid_frames"])
         return Condition(network.scan_encoder(batch["par_points"][:, : self.partial_points]), category, views)
