@@ -172,3 +172,5 @@ def test_sequences_and_shapes_take_the_same_split_list(tmp_path):
     saved(SPLIT).rename(root / "chair/val.lst")
     shapes = Shapes(root)
     assert [shapes.sample_name(index) for index in range(len(shapes))] == [f"chair/{name}" for name in names]
+    saved("take").rename("frames/under_root.txt")
+    assert list(find_sequences(Path("frames"), Path("under_root.txt").absolute())) == [Path("frames/take")]

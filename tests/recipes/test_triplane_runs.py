@@ -306,3 +306,14 @@ def test_the_published_configs_take_steps_on_meshes_when_narrowed(tmp_path):
     run(f"train triplane-diffusion --task.widths [8,8] --task.sampling_steps 2 {common}")
     task = at.load("runs/triplane-diffusion")
     assert task.denoiser.output[-1].weight.any() and task.latent_shape == (4, 24, 8)
+
+
+def test_a_task_may_name_a_lasa_folder_or_its_category(runs, tmp_path):
+    for folder in ("03001627", "future_chair"):
+        add_lasa_extras(write_layout(tmp_path, "lasa", SHAPES, folder), SHAPES, folder)
+    data = Shapes(tmp_path, queries=100, **SMALL)
+    batch = data.collate([data[0], data[3]])
+    for categories, chosen in ((["sofa", "chair"], [1, 1]), (["03001627", "chair"], [0, 1])):
+        task = TriplaneDiffusion(runs[0], [8, 8], categories=categories)
+        task._check_batch(batch)
+        assert torch.equal(task._condition(task.denoiser, batch).category, task.denoiser.category.weight.T[chosen])

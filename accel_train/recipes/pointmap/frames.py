@@ -12,7 +12,7 @@ from PIL import Image
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.images import is_image
-from accel_train.recipes.io.splits import Listed, read_split
+from accel_train.recipes.io.splits import Listed, find_split, read_split
 from accel_train.recipes.io.tables import read_table
 from accel_train.runtime.console import warn
 
@@ -76,6 +76,7 @@ def find_sequences(root: Path, split: Path | None) -> dict[Path, list[Frame]]:
 def _listed(root: Path, split: Path | None) -> list[Path]:
     if split is None:
         return [root]
+    split = find_split(split, root)
     folders = [_listed_folder(root, split, entry) for entry in read_split(split)]
     if not folders:
         raise InputError(f"{split} is empty. List one folder on each line.")
