@@ -7,7 +7,7 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from accel_train.data.seeds import derive_seed, seed_numpy, seed_python
+from accel_train.runtime.compat import default_generator_replaced
 
 T = TypeVar("T")
 
@@ -50,15 +51,41 @@ NUMPY = Generator(seed_numpy, np.random.random)
 TORCH = Generator(torch.default_generator.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
 
 
-def watching(
-    function: Callable[[], T], generators: Iterable[Generator], seed: int = _WATCH_SEED
-) -> tuple[T, set[Generator]]:
+class _Decoy(torch.Generator):
+    """Shows a use of torch's generator that would leave no trace in it, as by `initial_seed()` or `fork_rng()`."""
+
+    was_asked = False
+
+    def __getattribute__(self, name: str) -> object:
+        _Decoy.was_asked = True
+        return super().__getattribute__(name)
+
+
+_DECOY = _Decoy()
+_DECOYS_NUMBERS = Generator(
+    _DECOY.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu", generator=_DECOY).item()
+)
+
+
+def watching(function: Callable[[], T], generators: Iterable[Generator], seed: int) -> tuple[T, set[Generator]]:
     """Seed these generators and call the function. Returns its result, and those that it drew from."""
     generators = list(generators)
     for generator in generators:
         generator.watch(seed)
     result = function()
     return result, {generator for generator in generators if generator.was_used()}
+
+
+def trying_without(function: Callable[[], T], generators: Collection[Generator]) -> tuple[T, set[Generator]]:
+    """Call a function that may not need these generators. Its result counts only if it has used none of them."""
+    if TORCH not in generators:
+        return watching(function, generators, _WATCH_SEED)
+    _Decoy.was_asked = False
+    with default_generator_replaced(_DECOY):
+        result, used = watching(function, [*generators, _DECOYS_NUMBERS], _WATCH_SEED)
+    if _Decoy.was_asked or _DECOYS_NUMBERS in used:
+        return result, (used | {TORCH}) - {_DECOYS_NUMBERS}
+    return result, used
 
 
 def held_by(*roots: object) -> dict[str, Generator]:

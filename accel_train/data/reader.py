@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
+import gc
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +16,16 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from accel_train.data.collating import Collator, MicroBatch, failure
 from accel_train.data.datasets import BadFile, Collate, IndexedDataset, read_batch, reads_batches, stage, stand_in
-from accel_train.data.generators import NUMPY, PYTHON, TORCH, Generator, held_by, watching
+from accel_train.data.generators import NUMPY, PYTHON, TORCH, Generator, held_by, trying_without, watching
 from accel_train.data.hooks import Hooks, has_hooks
 from accel_train.data.order import Draw, Unreadable
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, RunError
 
 _MAX_STAND_INS = 1000
+_OBJECTS_PER_SAMPLE = 16
+_GLOBAL = (TORCH, PYTHON, NUMPY)
+_WORTH_WATCHING_TORCH = 64  # samples; seeding it for fewer costs less
 
 
 class Way(enum.IntEnum):
@@ -56,7 +61,7 @@ class _SampleFailed(Exception):
 class Reader(Dataset):
     """Turns a Draw into a batch, as if every generator were seeded before each sample.
 
-    Seeding Python's and NumPy's costs more than loading a small sample. So one that the first batch left untouched is
+    Seeding the global ones costs more than loading a small sample. So one that the first batch left untouched is
     only watched from then on. Should it move after all, that batch is read again with it seeded.
     """
 
@@ -125,7 +130,8 @@ class Reader(Dataset):
             _seed(self._generators(), draw.collate_seed)
             return self._collator.collate(samples, draw)
         try:
-            batch, used = watching(lambda: self._read_each(draw), self._idle)
+            with _room_for(len(draw.indices)):
+                batch, used = trying_without(lambda: self._read_each(draw), self._idle)
         except _SampleFailed:
             if not self._idle or not self.options.max_unreadable:
                 raise
@@ -135,7 +141,7 @@ class Reader(Dataset):
         return self._read(draw) if used else batch
 
     def _generators(self) -> list[Generator]:
-        return [TORCH, PYTHON, NUMPY, *self._own.values()]
+        return [*_GLOBAL, *self._own.values()]
 
     def _find_own_generators(self) -> bool:
         """Returns whether there are new ones."""
@@ -158,13 +164,15 @@ class Reader(Dataset):
         used: set[Generator] = set()
         for position, seed in enumerate(draw.sample_seeds):
             self._enter_epoch(draw, position)
-            _seed([TORCH, *self._own.values()], seed)
-            sample, moved = watching(functools.partial(self._sample, draw, position), [PYTHON, NUMPY], seed)
+            _seed(self._own.values(), seed)
+            sample, moved = watching(functools.partial(self._sample, draw, position), _GLOBAL, seed)
             samples.append(sample)
             used |= moved
-        _seed([TORCH, *self._own.values()], draw.collate_seed)
-        batch, moved = watching(lambda: self._collator.collate(samples, draw), [PYTHON, NUMPY], draw.collate_seed)
-        self._idle = {PYTHON, NUMPY} - used - moved
+        _seed(self._own.values(), draw.collate_seed)
+        batch, moved = watching(lambda: self._collator.collate(samples, draw), _GLOBAL, draw.collate_seed)
+        self._idle = set(_GLOBAL) - used - moved
+        if len(samples) < _WORTH_WATCHING_TORCH:
+            self._idle.discard(TORCH)
         return batch
 
     def _enter_epoch(self, draw: Draw, position: int) -> bool:
@@ -193,7 +201,7 @@ class Reader(Dataset):
         collated already, for a `collate` that expects this, is seeded as one.
         """
         try:
-            samples, used = watching(lambda: self._call_getitems(draw), self._generators())
+            samples, used = trying_without(lambda: self._call_getitems(draw), self._generators())
         except (BadFile, RunError):
             raise
         except Exception as error:
@@ -231,6 +239,20 @@ class Reader(Dataset):
             raise
         except Exception as error:
             raise _SampleFailed(position) from error
+
+
+@contextlib.contextmanager
+def _room_for(samples: int) -> Iterator[None]:
+    """Keep the samples from setting Python's garbage collector off. Real garbage beyond their number still does.
+
+    It would take them for long-lived, and so walk all of the program's objects again every few large batches.
+    """
+    young, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(young and young + _OBJECTS_PER_SAMPLE * samples, *older)  # at 0 it is off
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _seed(generators: Iterable[Generator], seed: int) -> None:

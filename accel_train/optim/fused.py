@@ -25,6 +25,8 @@ class FusedStep:
         if not (self._is_plain and have_moments) or compat.has_step_hooks(optimizer):
             compat.fused_step_unless(optimizer, skip)
             return
+        if steps := [state["step"] for own_states in states for state in own_states]:
+            compat.add_to_each(steps, (~skip).to(steps[0].dtype))
         skip = skip.float()
         for group, parameters, own_states in zip(optimizer.param_groups, used, states, strict=True):
             if parameters:

@@ -123,6 +123,11 @@ def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def add_to_each(tensors: list[Tensor], scalar: Tensor) -> None:
+    """For tensors that are scalars too."""
+    torch._foreach_add_(tensors, [scalar] * len(tensors))
+
+
 def norm_of_each(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 
@@ -177,9 +182,10 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 def adam_kernel_unless(
     group: dict[str, Any], parameters: list[Tensor], states: list[dict[str, Tensor]], skip: Tensor
 ) -> None:
-    """What a fused Adam's `step` comes down to, for parameters of one dtype and device. `skip` is 0.0 or 1.0."""
-    steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, [1 - skip] * len(steps))
+    """A fused Adam's update of parameters of one dtype and device, with their step counts already raised.
+
+    `skip` is 0.0 or 1.0.
+    """
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
         parameters,
@@ -187,7 +193,7 @@ def adam_kernel_unless(
         [state["exp_avg"] for state in states],
         [state["exp_avg_sq"] for state in states],
         [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-        steps,
+        [state["step"] for state in states],
         lr=group["lr"],
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
@@ -200,6 +206,17 @@ def adam_kernel_unless(
 
 
 # Loading
+
+
+@contextlib.contextmanager
+def default_generator_replaced(decoy: torch.Generator) -> Iterator[None]:
+    """For Python code: `initial_seed`, `get_rng_state` and `fork_rng` use the second name. Operators use neither."""
+    real = torch.default_generator
+    try:
+        torch.default_generator = torch.random.default_generator = decoy
+        yield
+    finally:
+        torch.default_generator = torch.random.default_generator = real
 
 
 def kill_workers(iterator: Any) -> None:

@@ -7,34 +7,36 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import Any, TypeVar
 
 from accel_train.errors import RunError
 
+T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
 
 
 class Neighbours:
-    """The main process has a socket to each of the others, and each of those has one to the main process."""
+    """The main process has a socket to each of the others, by rank, and each of those has one to the main process."""
 
     def __init__(self, connections: list[Connection], is_main: bool) -> None:
         self._connections, self._is_main = connections, is_main
         os.register_at_fork(after_in_child=self._close)  # or a loader's worker would keep a dead process's line open
 
-    def largest(self, numbers: Sequence[int], timeout_s: float | None) -> list[int]:
-        """The maximum of each number over all processes. Every process must call this."""
+    def gather(self, value: T, timeout_s: float | None) -> list[T]:
+        """Every process's value, by rank. Every process must call this."""
         try:
             if not self._is_main:
-                self._connections[0].send(numbers)
+                self._connections[0].send_bytes(pickle.dumps(value))
                 return _receive(self._connections[0], timeout_s)
-            others = [_receive(connection, timeout_s) for connection in self._connections]
-            result = [max(column) for column in zip(numbers, *others, strict=True)]
+            values = [value, *(_receive(connection, timeout_s) for connection in self._connections)]
+            message = pickle.dumps(values)
             for connection in self._connections:
-                connection.send(result)
-            return result
+                connection.send_bytes(message)
+            return values
         except (EOFError, OSError) as error:
             self._close()  # which tells the rest
             what = f"has not come in {timeout_s} s" if isinstance(error, TimeoutError) else "has ended"
@@ -45,10 +47,10 @@ class Neighbours:
             connection.close()
 
 
-def _receive(connection: Connection, timeout_s: float | None) -> list[int]:
+def _receive(connection: Connection, timeout_s: float | None) -> Any:
     if timeout_s is not None and not connection.poll(timeout_s):
         raise TimeoutError
-    return connection.recv()
+    return pickle.loads(connection.recv_bytes())
 
 
 def connect(rank: int, count: int, gather: Gather) -> Neighbours | None:
@@ -65,6 +67,8 @@ def connect(rank: int, count: int, gather: Gather) -> Neighbours | None:
         if not all(gather(bool(listener or own))):
             return None
         if listener is not None:
-            return Neighbours([listener.accept() for _ in range(count - 1)], is_main=True)
+            accepted = [listener.accept() for _ in range(count - 1)]
+            return Neighbours(sorted(accepted, key=lambda connection: connection.recv()), is_main=True)
         assert own is not None
+        own.send(rank)
         return Neighbours([own], is_main=False)

@@ -107,6 +107,13 @@ class Processes:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_small(self, value: T) -> list[T]:
+        """`gather`, by a quicker way that passes everything through the main process."""
+        if self._neighbours is None:
+            return self.gather(value)
+        self.watchdog.arrive()
+        return self._neighbours.gather(value, timeout_s=None)
+
     def scatter(self, values: list[T]) -> T:
         """This process's entry in the main process's list. The others' lists are not looked at."""
         if self.count == 1:
@@ -146,7 +153,7 @@ class Processes:
             return numbers
         self.watchdog.arrive()
         if self._neighbours is not None:
-            return self._neighbours.largest(numbers, timeout_s)
+            return list(map(max, zip(*self._neighbours.gather(numbers, timeout_s), strict=True)))
         shared = torch.tensor(numbers)
         work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
         if timeout_s is None:
@@ -166,7 +173,7 @@ class Processes:
         """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""
         if self.count == 1:
             return [value]
-        outlines = self.gather(outline_of(value))
+        outlines = self.gather_small(outline_of(value))
         size = max(1, *map(packed_bytes, outlines))
         received = [torch.zeros(size, dtype=torch.uint8, device=self.device) for _ in outlines]
         mine = received[self.rank].clone()

@@ -103,7 +103,7 @@ class Ledger:
         pending = self._books.pending
         if not pending:
             return
-        by_rank = self.processes.gather(read_back(list(pending.values())))
+        by_rank = self.processes.gather_small(read_back(list(pending.values())))
         accounts = {phase: _Account.of(tally) for phase, tally in self.tallies().items()}
         for step, *phases_by_rank in zip(pending, *by_rank, strict=True):
             for ranks in zip(*phases_by_rank, strict=True):

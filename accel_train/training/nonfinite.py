@@ -25,15 +25,18 @@ class Judge:
         self._failures_of = dict(zip(failures_in_a_row, self._failures, strict=True))  # views
         self._has_halted = torch.zeros((), dtype=torch.bool, device=processes.device)
         self._poison = torch.zeros((), device=processes.device)  # NaN once a loss of this phase was not finite
+        # Each operator is a kernel launch, and a Python number in one costs about as much again.
+        self._zero, self._one, self._limit = torch.tensor([0.0, 1.0, max_failures], device=processes.device)
 
     def begin_step(self) -> None:
-        torch.ge(self._failures.max(), self.max_failures, out=self._has_halted)
+        worst = self._failures.max() if len(self._failures_of) > 1 else next(iter(self._failures_of.values()))
+        torch.ge(worst, self._limit, out=self._has_halted)
 
     def begin_phase(self) -> None:
         self._poison.zero_()
 
     def note(self, loss: Tensor) -> None:
-        self._poison.add_(loss.detach() * 0)
+        self._poison.addcmul_(self._zero, loss.detach())
 
     def own_poison(self, spoiled_buffers: list[Tensor]) -> Tensor:
         """NaN if a loss of this process was non-finite or any of these flags is true, and else zero."""
@@ -44,11 +47,11 @@ class Judge:
     def decide(self, phase: str, grad_norm: Tensor, poison: Tensor) -> Verdict[Tensor]:
         """`poison` is that of all processes together."""
         has_halted, failures_in_a_row = self._has_halted, self._failures_of[phase]
-        skip = (grad_norm * 0 + poison).isnan() | has_halted
+        skip = poison.addcmul(self._zero, grad_norm).isnan() | has_halted
         has_failed = skip
         if (scaler := self.processes.accelerator.scaler) is not None:
             # An overflow of the scaled gradients alone is how fp16 finds its scale.
             scale_is_spent = scaler.scale(torch.ones_like(poison)) <= 1
             has_failed = skip & (poison.isnan() | has_halted | scale_is_spent)
-        failures_in_a_row.add_(1).mul_(has_failed)
+        failures_in_a_row.add_(self._one).mul_(has_failed)
         return Verdict(grad_norm, skip, failures_in_a_row.clone())

@@ -73,6 +73,7 @@ class Phase:
         self.name, self.model, self.optimizers = parts.name, parts.model, parts.optimizers
         self.buffers, self.split, self.processes = parts.buffers, parts.split, parts.model.processes
         self.parameters = [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
+        self.has_counts = declares_counts(parts.model.task)
         self._others, self._outside, self._judge = parts.others, parts.outside, parts.judge
         self._weigher = Weigher(self.parameters, parts.config.batch_size, self.processes)
         self._clipper = Clipper(self.parameters, self.optimizers[0].settings.clip_norm)
@@ -160,7 +161,7 @@ class Phase:
         return self._judge.own_poison(self.buffers.spoiled())
 
     def _passes(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
-        if declares_counts(self.model.task):
+        if self.has_counts:
             return [self._take_turn(*counted) for counted in with_counts(self.model.task, batch, self.processes)]
         return [self._take_turn(data, draw, None) for data, draw in batch]
 

@@ -8,7 +8,6 @@ from accel_train.data.collating import MicroBatch
 from accel_train.training.phase import Phase
 from accel_train.training.readings import PhaseReading
 from accel_train.training.state import RunState
-from accel_train.training.weighting import declares_counts
 
 
 def take_step(
@@ -16,7 +15,7 @@ def take_step(
 ) -> list[PhaseReading]:
     """Turn this process's micro-batches into new weights. `look` sees the gradients. Every process must call this."""
     phases = state.due_phases()
-    if len(phases) != 1 or declares_counts(state.task):  # or else each is loaded only when its turn comes
+    if len(phases) != 1 or phases[0].has_counts:  # or else each is loaded only when its turn comes
         batch = list(batch)
     state.begin_step()
     readings = []
