@@ -65,6 +65,8 @@ class Task(Rebuildable):
     - `no_weight_decay()`: names of parameters to exempt. Any submodule may have one.
     - `layer_patterns()`: for layer decay, one list of name patterns per layer, from input to output.
     - `adapt_weights(weights)`: a state dict on its way in through `load_weights`, changed to fit.
+    - `check_source_config(stated, loaded)`: raise if weights that fit were made for other settings. It gets their
+      config.json or `args`, and the names that fit.
     - `infer(inputs, out, ...)`: what `accel-train infer` calls, with a list of paths and a folder. Further
       arguments become options. It returns the files that it wrote.
     - `get_extra_state()` and `set_extra_state(state)`: as in any module; plain values and tensors are saved.

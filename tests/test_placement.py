@@ -7,6 +7,7 @@ import collections
 import contextlib
 import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -145,10 +146,9 @@ def test_a_kind_of_training(device, kind):
     Job(try_kind, device, kind).results()
 
 
-POINTS = (
-    "--val_data.count 2 --val_data.queries 500 --val_data.truth_points 500 --val_data.surface_points 1000 "
-    "--task.mesh_resolution 9"
-)
+FEW = "--val_data.queries 500 --val_data.truth_points 500 --val_data.surface_points 1000 --task.mesh_resolution 9"
+POINTS = f"{FEW} --val_data.count 2"
+LASA = f"{FEW} --train_data.root lasa --val_data.root lasa --train_data.surface_points 500 --workers 0 --lr 1e-3"
 RECIPES = {
     "vae": f"triplane-vae-tiny {POINTS} --task.encoder points --task.unet_depth 2 --task.unet_width 4 "
     "--train_data.surface_points 500",
@@ -158,6 +158,11 @@ RECIPES = {
     "pointmap": "pointmap-tiny --val_data.count 2 --task.swap true",
     "flow": "flow-tiny --val_data.count 2 --task.bidirectional true --freeze [] --task.feature_weight 0.1",
     "raft": "flow-tiny-raft --val_data.count 2",
+    "dpt": "pointmap-tiny --val_data.count 2 --task.swap true --task.head dpt --task.patch_size 16",
+    "disco vae": f"triplane-vae-disco {LASA} --task.channels 2 --task.resolution 16 --task.width 8 --task.blocks 2 "
+    "--task.unet_width 4 --task.unet_depth 2",
+    "disco diffusion": f"triplane-diffusion-disco {LASA} --task.vae vae --task.widths [8,8,8] --task.image_width 6 "
+    "--task.scan_channels 4 --task.scan_unet [4,2] --task.sampling_steps 2 --task.categories [chair]",
 }
 
 
@@ -168,6 +173,11 @@ def train_recipe(recipe, run_dir, options):
 
 
 def try_recipe(device, recipe, precision):
+    if recipe == "dpt":  # at their published widths, the heads hold 40 million values
+        from accel_train.recipes.pointmap import heads
+
+        heads._LEVEL_WIDTHS, heads._FUSED_WIDTH = (3, 4, 5, 6), 8
+
     def train():
         train_recipe(recipe, "run", f"--precision {precision} --stop_after 3")
         train_recipe(recipe, "run", f"--precision {precision}")
@@ -181,11 +191,16 @@ def try_recipe(device, recipe, precision):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe(device, recipe, precision):
-    if recipe in ("vae", "diffusion"):
-        for module in ("trimesh", "skimage"):
-            pytest.importorskip(module)
-    if recipe == "diffusion":
-        Job(train_recipe, "vae", "vae", "--steps 1").results()
+    needs_shapes = recipe.endswith(("vae", "diffusion"))
+    for module in ("trimesh", "skimage") if needs_shapes else ("PIL",):
+        pytest.importorskip(module)
+    if recipe.startswith("disco"):
+        from recipes.triplane_files import add_lasa_extras, box_shape, write_layout
+
+        shapes = {name: box_shape(seed) for seed, name in enumerate("ab")}
+        add_lasa_extras(write_layout(Path("lasa"), "lasa", shapes), shapes)
+    if recipe.endswith("diffusion"):
+        Job(train_recipe, recipe.replace("diffusion", "vae"), "vae", "--steps 1").results()
     Job(try_recipe, device, recipe, precision).results(timeout_s=400)
 
 

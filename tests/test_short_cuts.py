@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from plain import PAIRS, X, Y, assert_same_state, mlp, seeded, supervised
@@ -11,6 +12,8 @@ from torch import nn
 from toys import assert_identical, fit
 
 import accel_train as at
+from accel_train.data.order import Layout, Plan, Shuffle
+from accel_train.data.reader import Reader, ReadOptions
 from accel_train.optim.clipping import Clipper
 from accel_train.optim.fused import FusedStep
 
@@ -20,7 +23,7 @@ from accel_train.optim.fused import FusedStep
 def test_the_kernel_alone_equals_torchs_clipping_and_step(kind, options):
     ours, theirs = seeded(), seeded()
     optimizers = [kind(net.parameters(), weight_decay=0.1, fused=True, **options) for net in (ours, theirs)]
-    clipper, fused = Clipper(list(ours.parameters()), 0.3), FusedStep(optimizers[0])
+    clipper, fused = Clipper(list(ours.parameters()), 0.3), FusedStep(optimizers[0], torch.device("cpu"))
     for step in range(8):
         for net in (ours, theirs):
             net.zero_grad()
@@ -78,3 +81,41 @@ def test_ema_update_follows_another_source_and_keeps_no_module_alive():
     del average, first, second
     gc.collect()
     assert [weight() for weight in weights] == [None] * 3
+
+
+def forked():
+    with torch.random.fork_rng(devices=[]):
+        return torch.rand(()).item()
+
+
+USES = {
+    "a draw": lambda: torch.rand(()).item(),
+    "fork_rng": forked,
+    "initial_seed": lambda: np.random.default_rng(torch.initial_seed()).random(),
+    "by name": lambda: torch.default_generator.initial_seed() % 1000 / 1000,
+    "as an argument": lambda: torch.rand((), generator=torch.default_generator).item(),
+}
+
+
+class Occasional:
+    def __init__(self, use, users):
+        self.use, self.users = use, users
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.use() if index in self.users else 0.0
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("first_user", [0, 2])
+def test_a_sample_that_wants_torchs_generator_after_all_finds_it_seeded(use, first_user):
+    draws = list(Plan(Layout(0, 100, 100)).draws(Shuffle(400, 0), 0, 4))
+    data = Occasional(USES[use], {draw.indices[5] for draw in draws[first_user:]})
+    reader, generator, threshold = Reader(data, ReadOptions()), torch.default_generator, gc.get_threshold()
+    for draw in draws:
+        values = reader[draw].data
+        generator.manual_seed(draw.sample_seeds[5])
+        assert values[5].item() == data[draw.indices[5]]
+    assert torch.default_generator is torch.random.default_generator is generator and gc.get_threshold() == threshold

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
@@ -13,7 +14,8 @@ from accel_train.runtime.sharding import are_alike
 class FusedStep:
     """Calls the kernel directly where `optimizer.step()` would do no more. That halves what the host spends."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._one = torch.ones((), device=device)
         self._optimizer = optimizer
         self._is_plain = type(optimizer) in (Adam, AdamW) and are_alike(parameters_of(optimizer))
 
@@ -25,9 +27,9 @@ class FusedStep:
         if not (self._is_plain and have_moments) or compat.has_step_hooks(optimizer):
             compat.fused_step_unless(optimizer, skip)
             return
-        if steps := [state["step"] for own_states in states for state in own_states]:
-            compat.add_to_each(steps, (~skip).to(steps[0].dtype))
         skip = skip.float()
+        if steps := [state["step"] for own_states in states for state in own_states]:
+            compat.add_to_each(steps, self._one - skip)
         for group, parameters, own_states in zip(optimizer.param_groups, used, states, strict=True):
             if parameters:
                 compat.adam_kernel_unless(group, parameters, own_states, skip)

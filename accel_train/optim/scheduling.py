@@ -59,7 +59,7 @@ class ScheduledOptimizer:
         # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
         is_adam = isinstance(inner, Adam) and _steps_like_adam(inner)
         self.reads_on_host = not (is_adam and all(group["fused"] for group in inner.param_groups))
-        self._fused_step = FusedStep(inner)
+        self._fused_step = FusedStep(inner, device)
         self.values: dict[str, float] = {}  # of lr, weight_decay and its scheduled fields, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 

@@ -215,6 +215,7 @@ class _Pack:
         self.buffers = buffers
         self.is_float = buffers[0].is_floating_point()
         self._live = [writable(buffer) for buffer in buffers]
+        self._rows = _as_rows(self._live)
         self._addresses = list(map(_ADDRESS, buffers))
         sizes = [live.numel() for live in self._live]
         self._before, self._now = (self._live[0].new_empty(sum(sizes)) for _ in range(2))
@@ -224,19 +225,27 @@ class _Pack:
         )
 
     def remember(self) -> None:
-        copy_each(self._before_views, self._located())
+        self._copy_to(self._before, self._before_views)
 
     def spoiled(self) -> Tensor:
-        copy_each(self._now_views, self._located())
-        return (self._before.isfinite() & ~self._now.isfinite()).any()
+        self._copy_to(self._now, self._now_views)
+        was_not_finite, is_not_finite = ((flat - flat).isnan() for flat in (self._before, self._now))
+        return (is_not_finite > was_not_finite).any()
 
     def restore(self) -> None:
         copy_each(self._located(), self._before_views)
 
     def restore_if(self, skip: Tensor) -> None:
-        copy_each(self._now_views, live := self._located())
+        self._copy_to(self._now, self._now_views)
         torch.where(skip.to(self._now.device), self._before, self._now, out=self._now)
-        copy_each(live, self._now_views)
+        copy_each(self._live, self._now_views)
+
+    def _copy_to(self, flat: Tensor, views: list[Tensor]) -> None:
+        live = self._located()
+        if self._rows is None:
+            copy_each(views, live)
+        else:
+            torch.cat(self._rows, out=flat)  # which costs the host less for each tensor
 
     def _located(self) -> list[Tensor]:
         """The buffers' memory, which `buffer.data = ...` moves."""
@@ -246,4 +255,10 @@ class _Pack:
             for position, buffer in enumerate(self.buffers):
                 if has_same_form(memory := writable(buffer), self._live[position]):
                     self._live[position] = memory
+            self._rows = _as_rows(self._live)
         return self._live
+
+
+def _as_rows(tensors: list[Tensor]) -> list[Tensor] | None:
+    """Flat views, if all of them have one."""
+    return [tensor.view(-1) for tensor in tensors] if all(map(Tensor.is_contiguous, tensors)) else None

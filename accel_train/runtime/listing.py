@@ -19,5 +19,5 @@ class Listing:
     def is_current(self) -> bool:
         if any(self._empty):
             return False
-        now = listed(self._filled)
+        now = listed(self._filled) if self._filled else []
         return len(now) == len(self.members) and all(map(operator.is_, now, self.members))

@@ -40,7 +40,8 @@ class Reduction:
         self._notes = carrier.notes
         self._parameters: list[Tensor] = [p for p in carrier.inner.parameters() if p.requires_grad]
         self._sparse = sparse_tables(carrier)
-        self._all_used = torch.ones_like(self._notes[1:])
+        self._usual_notes = torch.ones_like(self._notes)  # in which every parameter is used
+        self._poison = self._usual_notes[0]
         self._never_reached: list[Tensor] | None = None  # by any last pass so far
         self._unused: set[Tensor] = set()  # those whose gradient in this step is only our zeros
         self._fix_buckets(ddp)
@@ -78,10 +79,12 @@ class Reduction:
         to read the notes, and so to wait for the device.
         """
         unused = {parameter for parameter in self._parameters if parameter.grad is None} | self._unused
-        used = self._all_used
+        self._poison.copy_(poison)
+        own_notes = self._usual_notes
         if unused:
-            used = used.new_tensor([parameter not in unused for parameter in self._parameters])
-        self._notes.backward(torch.cat([poison[None].to(used.dtype), used]))
+            used = own_notes.new_tensor([parameter not in unused for parameter in self._parameters])
+            own_notes = torch.cat([own_notes[:1], used])
+        self._notes.backward(own_notes)
         notes, self._notes.grad = self._notes.grad, None
         assert notes is not None
         if unused:
