@@ -47,6 +47,7 @@ CASES = {
     "mlp": Case(32, 3000, 200),
     "mlp-tensors": Case(32, 3000, 200, tensor_dataset=True),
     "vit-cpu": Case(16, 40, 5, width=64, depth=2, image_size=64),
+    "vit-trial": Case(4, 3, 2, width=64, depth=1, image_size=32),  # only to try the scripts
     "vit-ti": Case(64, 60, 12, width=192),
     "vit-b": Case(128, 40, 12, width=768),
 }

@@ -59,15 +59,13 @@ def report(runs):
         spread = f"{min(times):.3f} to {max(times):.3f}"
         rows.append([*key, f"{median['ms']:.3f}", spread, f"{median['mib']:.0f}", f"{median['loss']:.4f}"])
     print(text_table(["loop", "setting", "ms per step", "range", "peak MiB", "final loss"], rows), end="\n\n")
-    for title, settings in (("defaults", {"default"}), ("best settings", {setting for _, setting in medians})):
-        times = sorted((median["ms"], *key) for key, median in medians.items() if key[1] in settings)
-        ours, peer = (next(entry for entry in times if (entry[1] == "ours") == mine) for mine in (True, False))
-        print(f"{title}: ours ({ours[2]}) is {peer[0] / ours[0]:.2f}x as fast as {peer[1]} ({peer[2]})")
+    fused = {key for key in medians if key[1] == ("default" if key[0] == "ours" else "fused")}
+    for title, keys in {"with fused AdamW": fused, "best settings": set(medians)}.items():
+        times = sorted((medians[key]["ms"], *key) for key in keys)
+        ours, peer = (next((entry for entry in times if (entry[1] == "ours") == mine), None) for mine in (True, False))
+        if ours and peer:
+            print(f"{title}: ours ({ours[2]}) is {peer[0] / ours[0]:.2f}x as fast as {peer[1]} ({peer[2]})")
     plain = medians["accelerate", "default"]
-    for (loop, setting), median in medians.items():
-        if loop == "ours":
-            ratios = median["ms"] / plain["ms"], median["mib"] / plain["mib"]
-            print(f"ours ({setting}) over plain Accelerate: {ratios[0]:.2f}x the time, {ratios[1]:.2f}x the memory")
     tolerance = 0.05 if GPU else 1e-3  # bf16 and compilation round differently, and training amplifies that
     if odd := [key for key, median in medians.items() if not abs(median["loss"] / plain["loss"] - 1) < tolerance]:
         sys.exit(f"the final loss of {odd} differs from plain Accelerate's, so these times do not compare")

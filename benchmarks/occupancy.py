@@ -4,22 +4,26 @@ python benchmarks/occupancy.py             # a small triplane decoder
 python benchmarks/occupancy.py RUN MESHES  # only the meshing, of a trained triplane VAE on a folder of shapes
 """
 
+import argparse
+import importlib.util
 import statistics
-import sys
 import time
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
-from skimage.measure import marching_cubes
 from torch import nn
 
 import accel_train as at
 
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("run", nargs="?")
+parser.add_argument("meshes", nargs="?")
+parser.add_argument("--small", action="store_true", help="score two shapes, only to try the script")
+arguments = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 mlp = nn.Sequential(nn.Linear(24, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1, bias=False)).to(device)
-points = torch.rand(256 if device == "cuda" else 32, 100_000, 3) * 2 - 1
+points = torch.rand(2 if arguments.small else 256 if device == "cuda" else 32, 100_000, 3) * 2 - 1
 shapes = [{"planes": torch.randn(3, 8, 32, 32), "points": p, "labels": p.norm(dim=1) < 0.8} for p in points]
 
 
@@ -59,6 +63,8 @@ def time_scoring():
 @torch.no_grad()
 def dense_mesh(decode, latents):
     """In chunks of the size that `extract_mesh` uses, and with the same closing border."""
+    from skimage.measure import marching_cubes
+
     axis = torch.linspace(-1.1, 1.1, 257, device=device)
     chunks = torch.cartesian_prod(axis, axis, axis).split(2**19 if device == "cuda" else 2**14)
     logits = torch.empty(257**3, device=device)
@@ -70,6 +76,8 @@ def dense_mesh(decode, latents):
 
 
 def time_meshing(decode, named_latents):
+    from scipy.spatial import KDTree
+
     ratios = []
     for name, latents in named_latents:
         start = time.perf_counter()
@@ -102,8 +110,12 @@ def time_vae(run, folder):
     time_meshing(vae.decoder.logits, ((data.sample_name(i), vae._features(mean)) for i, mean in enumerate(means)))
 
 
-if len(sys.argv) > 1:
-    time_vae(*sys.argv[1:])
+if arguments.run:
+    time_vae(arguments.run, arguments.meshes)
 else:
     time_scoring()
-    time_meshing(decode_ring, ((f"ring {i}", shape["planes"][None].to(device)) for i, shape in enumerate(shapes[:5])))
+    if importlib.util.find_spec("skimage") is None:
+        print("meshing is not timed, as it needs the surfaces extra")
+    elif not arguments.small:
+        rings = ((f"ring {i}", shape["planes"][None].to(device)) for i, shape in enumerate(shapes[:5]))
+        time_meshing(decode_ring, rings)

@@ -102,7 +102,7 @@ class Choosy(at.Task):
         if route[0] % 2:  # their gradients are views of one tensor
             x = x + torch.cat(list(self.halves))
         elif route[0] == 0:
-            x = x + self.halves[0].sum() + self.table(torch.tensor(1))
+            x = x + self.halves[0].sum() + self.table(torch.tensor(1, device=x.device))
         return x
 
     def loss(self, outputs, batch):
@@ -211,3 +211,25 @@ def add_an_embedding_both_ways():
 
 def test_dividing_a_sparse_gradient_leaves_the_dense_ones_alone():
     torch.testing.assert_close(on_ranks(2, add_an_embedding_both_ways), [[add_an_embedding("alone")] * 2] * 2)
+
+
+def over_nccl():
+    """Without the sparse table, which NCCL cannot reduce."""
+    tasks = [choosy(), choosy()]
+    for task, (run_dir, stops) in zip(tasks, {"unbroken": [None], "run": [3, None]}.items(), strict=True):
+        task.table.sparse = False
+        for stop_after in stops:
+            fit(task, routed_samples(0), run_dir=run_dir, stop_after=stop_after, tf32=False, **ONE_BY_ONE)
+    fit(NanWithoutAGradient(), run_dir="nan", steps=3, precision="bf16")
+    return dist.get_backend(), tasks[0].layers[0].weight.cpu(), logged("train/skipped_steps", "nan")[3]
+
+
+@pytest.mark.gpu
+def test_on_two_cards():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    wanted = plain_choosy(routed_samples(0)).layers[0].weight
+    for backend, weight, skipped in on_ranks(2, over_nccl):
+        assert backend == "nccl" and skipped == sum(5 in stream(0, 23, start, start + 8)[0] for start in (0, 8, 16))
+        torch.testing.assert_close(weight, wanted, rtol=1e-4, atol=1e-4)
+    assert_same_run("run", "unbroken")

@@ -37,7 +37,8 @@ class Form:
         self._known = {name: _Known(p, p.detach(), p.requires_grad) for name, p in named_parameters(module).items()}
         self._parameters = [known.parameter for known in self._known.values()]
         self._traits = list(map(_TRAITS, self._parameters))
-        self._shapes = list(map(_SHAPE, self._parameters))
+        self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self._shapes = list(map(_SHAPE, self._trained))
         self._tables = [table for owner in module.modules() for table in own_members(owner)]
         self._entries = [dict(table) for table in self._tables]
         self._listing = Listing(self._tables)
@@ -48,7 +49,7 @@ class Form:
 
     def check_shapes(self) -> None:
         """For just before an update: a fused optimizer would write past its moments."""
-        if list(map(_SHAPE, self._parameters)) != self._shapes:
+        if list(map(_SHAPE, self._trained)) != self._shapes:
             self.check()
 
     def check(self) -> list[str]:
