@@ -121,7 +121,7 @@ def test_the_whole_manual_can_be_followed_in_one_folder(monkeypatch):
         outputs[page] = job.output
 
     # The README's second run was killed part of the way through, and ended with the first one's checksum.
-    assert re.search(r"resuming \S+/killed from step [12]000", outputs[README]), outputs[README]
+    assert re.search(r"resuming \S+/killed from step (500|1000)\b", outputs[README]), outputs[README]
     unbroken, killed = re.findall(r"(?m)^(\d+ \d+) runs/\w+/checkpoints/", outputs[README])
     assert unbroken == killed
 
