@@ -34,7 +34,8 @@ def shipped(name):
 
 
 def test_the_quickstart():
-    _, shown = shipped("1-quickstart")
+    text, shown = shipped("1-quickstart")
+    assert float(re.search(r"six more shapes: ([\d.]+)", text)[1]) > 0.5
     [run] = Path("runs").iterdir()
     assert at.Run(run).metrics["val/iou"] > 0.6 and (run / "shape.obj").stat().st_size > 10_000
     assert shown.count("image/png") == 2 and "application/vnd.jupyter.widget-view+json" in shown
@@ -43,11 +44,23 @@ def test_the_quickstart():
 def test_your_own_model():
     text, shown = shipped("2-your-own-model")
     assert "identical: True" in text and shown.count("text/html") == 2
+    assert "val/loss_ema" in text and "predicted: (5, 1, 24, 24)" in text
 
 
 def test_plain_accelerate():
     text, _ = shipped("3-plain-accelerate")
     assert "steps 300 to 600 on 2 processes" in text and float(re.search(r"IoU ([\d.]+)", text)[1]) > 0.9
+
+
+def test_replay_a_nan():
+    text, _ = shipped("4-replay-a-nan")
+    assert "step 20 was skipped" in text and "cause: scan-137 in standardize" in text
+    assert "non-finite steps: [1, 0]" in text and "same weights: True" in text
+
+
+def test_no_notebook_stores_outputs():
+    cells = [cell for path in NOTEBOOKS.glob("*.ipynb") for cell in nbformat.read(path, 4).cells]
+    assert cells and not any(cell.get("outputs") for cell in cells)
 
 
 DEFINE = """
