@@ -144,5 +144,5 @@ def _try_evaluation(state: RunState) -> Finding:
         if state.processes.is_sharded:
             raise
         return Finding("evaluation", Outcome.FAILED, described(error))
-    found = f"one batch of each set gives {len(evaluation.metrics)} scores and {len(evaluation.previews)} previews"
+    found = f"one batch of each set was tried; scores: {len(evaluation.metrics)}, previews: {len(evaluation.previews)}"
     return Finding("evaluation", Outcome.OK if evaluation.metrics else Outcome.NOTE, found)
