@@ -27,6 +27,7 @@ can_pretend = pytest.mark.skipif(
     reason="the pretend device patches the CPU build of torch 2.13 for Linux",
 )
 DEVICES = [pytest.param("pretend", marks=can_pretend), pytest.param("real", marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.slow
 PRECISIONS = ("bf16", "fp16")
 
 
@@ -186,7 +187,6 @@ def try_recipe(device, recipe, precision):
     assert at.Run("run").step == 4 and any(key.startswith("val/") for key in rows()[-1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -154,7 +154,9 @@ def train_choosy(seed):
     assert_same_run("run", "views-False")
 
 
-@pytest.mark.parametrize(("count", "seed"), [(2, 0), (3, 1), (4, 2)])
+@pytest.mark.parametrize(
+    ("count", "seed"), [(3, 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, 0), (4, 2)])]
+)
 def test_parameters_that_come_and_go_match_plain_pytorch_and_resume_exactly(count, seed):
     on_ranks(count, train_choosy, seed)
 
