@@ -80,7 +80,7 @@ class Reduction:
         """
         unused = {parameter for parameter in self._parameters if parameter.grad is None} | self._unused
         self._poison.copy_(poison)
-        own_notes = self._usual_notes
+        own_notes = self._usual_notes.clone()  # autograd may keep it as the gradient, which DDP overwrites
         if unused:
             used = own_notes.new_tensor([parameter not in unused for parameter in self._parameters])
             own_notes = torch.cat([own_notes[:1], used])
