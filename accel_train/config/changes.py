@@ -92,9 +92,7 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
     """Describe what differs, and refuse what the config does not allow. The Task must be as it was built."""
     if not old:  # the run is new, or was converted
         return []
-    allowed = list(_places(config.train_data, "train_data"))
-    if isinstance(config.allow_changes, list):
-        allowed += config.allow_changes
+    places = list(_places(config.train_data, "train_data"))
     notes, refused = [], []
     for key, before, after in _differences(old, new, "", is_open=True):
         note = f"{key}: {json.dumps(before)} -> {json.dumps(after)}"
@@ -114,7 +112,7 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
                 notes.append(f"warning: {note}, but they are in the Task's state, so the checkpoint's are used")
                 continue
         notes.append(f"continuing with a change: {note}")
-        if config.allow_changes is not True and not any(f"{key}.".startswith(f"{word}.") for word in allowed):
+        if not may_change(config, key) and not _is_within(key, places):
             refused.append(note)
     if refused:
         listed = "; ".join(refused if len(refused) <= 12 else [*refused[:12], "..."])
@@ -123,6 +121,15 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
             "Set allow_changes to continue it with the new ones, or choose another run_dir."
         )
     return notes
+
+
+def may_change(config: TrainConfig, key: str) -> bool:
+    """Whether `allow_changes` covers a dotted key."""
+    return config.allow_changes is True or _is_within(key, config.allow_changes or [])
+
+
+def _is_within(key: str, outer_keys: list[str]) -> bool:
+    return any(f"{key}.".startswith(f"{outer}.") for outer in outer_keys)
 
 
 def _places(spec: object, key: str) -> Iterator[str]:

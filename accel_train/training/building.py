@@ -163,7 +163,7 @@ def _build_source(job: Job, loading: Loading, saved: Contents | None) -> Source:
     )
     if source.has_lost_its_place:
         change = "the stream splits itself among processes, and their number has changed"
-        if config.allow_changes is not True and "train_data" not in (config.allow_changes or ()):
+        if not changes.may_change(config, "train_data"):
             raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
         source.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
     return source

@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 from accel_train.checkpoint.manifest import Best, Cut, Progress
+from accel_train.config.changes import may_change
 from accel_train.config.settings import TrainConfig
 
 
@@ -15,8 +16,7 @@ class Patience:
     def __init__(self, config: TrainConfig, saved: Progress | None) -> None:
         self._patience, self._plateau = config.patience, config.plateau
         self._progress = saved or Progress()
-        may_reopen = config.allow_changes is True or "patience" in (config.allow_changes or ())
-        if may_reopen and not self._has_run_out(self._progress.stale):
+        if may_change(config, "patience") and not self._has_run_out(self._progress.stale):
             self._progress = dataclasses.replace(self._progress, has_stopped=False)
 
     @property
