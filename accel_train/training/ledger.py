@@ -150,13 +150,15 @@ class Ledger:
 
     def _note_failure(self, account: _Account, step: int, ranks: tuple[PhaseReading[float], ...]) -> None:
         phase, in_a_row = ranks[0].phase, account.failures_in_a_row
-        what = f"step {step}" if len(self._books.accounts) == 1 else f"the phase {phase} of step {step}"
+        is_only_phase = len(self._books.accounts) == 1
+        what = f"step {step}" if is_only_phase else f"the phase {phase} of step {step}"
         message = f"{what} was skipped: {'; '.join(self._causes(_with_samples(ranks))[:4])}"
         if in_a_row < self.max_failures:
             self.processes.warn(message if self._job.is_retraced else f"{message}. {self._how_to_replay(step)}")
             return
+        whose = "its" if is_only_phase else "that phase's"
         account.last_straw = (
-            f"{message}. That makes {in_a_row} in a row, so the run stops, with its weights as they "
+            f"{message}. That makes {in_a_row} in a row, so the run stops, with {whose} weights as they "
             "were before. Check those samples, lower the learning rate, or raise max_nonfinite_steps."
         )
         if step > 1:  # or else no run has been written

@@ -1,4 +1,7 @@
-"""The pieces that `step.py` puts in order. None reads from the device, where the optimizer is fused."""
+"""The pieces that `step.py` puts in order.
+
+With a fused optimizer, none reads from the device, except under DDP on a process that leaves a parameter unused.
+"""
 
 from __future__ import annotations
 

@@ -182,7 +182,7 @@ def _anchored(totals: list[Tensor], module: nn.Module) -> list[Tensor]:
 
 
 class _Opaque(Generic[T]):
-    """Hides a value from DDP, which takes every tensor that a forward pass returns for a term of the loss."""
+    """Hides a value from FSDP and from a DDP that searches the graph: they take each returned tensor for a loss."""
 
     def __init__(self, value: T) -> None:
         self.value = value
