@@ -38,7 +38,7 @@ def test_no_other_file_uses_a_private_name_of_a_library():
     our_own = {name for source in sources for name in re.findall(r"(?:def |self\.)(_\w+)", source)}
     our_own -= set(private_names(Path(compat.__file__).read_text()))
     named_tuples = {"_fields", "_replace", "_asdict"}
-    our_text = {"_spec", "_baseline", "_ema", "_by_", "_stored_only_if_set"}
+    our_text = {"_spec", "_baseline", "_ema", "_by_", "_stored_only_if_set", "_nests_datasets"}
     of_others = {"_core", "_exit"}  # NumPy's as pickles name it, and Python's public os._exit
     used = {name for source in sources for name in private_names(source)}
     assert used - our_own - named_tuples - our_text - of_others == set()

@@ -100,7 +100,7 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     """The object, and its spec with defaults filled in and paths absolute."""
     path, given = split_spec(spec, key)
     cls = import_class(path, key, base, trusted=trusted)
-    nested = _build_nested(given, key, trusted) if getattr(cls, "nests_datasets", False) else {}
+    nested = _build_nested(given, key, trusted) if getattr(cls, "_nests_datasets", False) else {}
     arguments = check_arguments(cls, given | {name: built for name, (built, _) in nested.items()}, key, trusted=trusted)
     try:
         built = cls(**arguments)

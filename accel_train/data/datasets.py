@@ -40,7 +40,7 @@ class Located(NamedTuple):
 class OrderedDataset(Dataset):
     """The base of the datasets that bring their own order. An index names a sample, whatever its place in the order."""
 
-    nests_datasets = True  # so a config's nested specs are stored with their defaults and absolute paths
+    _nests_datasets = True  # so a config's nested specs are stored with their defaults and absolute paths
 
     def __len__(self) -> int:
         """The samples in an epoch."""

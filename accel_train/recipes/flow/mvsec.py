@@ -86,57 +86,57 @@ class MVSEC(Dataset[samples.Sample]):
         self, root: Path, sequence: str, dt: int = 1, overlap: bool = False, frames: tuple[int, int] | None = None
     ) -> None:
         self.sequence, self.dt = sequence, dt
-        self.data_file, self.truth_file = (_find(Path(root), f"{sequence}_{kind}.hdf5") for kind in ("data", "gt"))
+        self._data_file, self._truth_file = (_find(Path(root), f"{sequence}_{kind}.hdf5") for kind in ("data", "gt"))
         if frames is None and sequence not in _FRAMES:
             raise InputError(f"DCEIFlow has no range of frames for {sequence}. Set frames to [first, last].")
         first, last = frames or _FRAMES[sequence]
         if dt < 1 or first < 0:
             raise InputError(f"dt starts at 1 and frames at 0: got {dt} and {[first, last]}")
-        self.starts = range(first, last - dt) if overlap else range(first, last - 2 * dt, dt)
-        if not self.starts:
+        self._starts = range(first, last - dt) if overlap else range(first, last - 2 * dt, dt)
+        if not self._starts:
             raise InputError(f"frames {first} to {last} are too few for a dt of {dt}. Widen frames.")
 
         names = "image_raw", "image_raw_ts", "image_raw_event_inds", "events"
-        with hdf5_arrays(self.data_file, _CAMERA, *names, verify=True) as (images, times, event_rows, events):
-            self.times, self.event_rows = times[()].ravel(), event_rows[()].ravel().astype(np.int64)
+        with hdf5_arrays(self._data_file, _CAMERA, *names, verify=True) as (images, times, event_rows, events):
+            self._times, self._event_rows = times[()].ravel(), event_rows[()].ravel().astype(np.int64)
             count, size, event_count = min(map(len, (images, times, event_rows))), images.shape[1:], len(events)
-        with hdf5_arrays(self.truth_file, _CAMERA, "flow_dist", "flow_dist_ts", verify=True) as (maps, times):
-            self.map_times = times[()].ravel()
+        with hdf5_arrays(self._truth_file, _CAMERA, "flow_dist", "flow_dist_ts", verify=True) as (maps, times):
+            self._map_times = times[()].ravel()
             if len(size) != 2 or min(size) < max(_CROP) or maps.shape[1:] != (2, *size) or len(maps) < len(times) - 1:
                 raise ValueError(f"{len(times)} times and maps of {maps.shape} do not fit grey frames of {size}")
-            if len(times) < 2 or not (np.diff(self.map_times) > 0).all():
+            if len(times) < 2 or not (np.diff(self._map_times) > 0).all():
                 raise ValueError("its flow_dist_ts do not rise")
-        self._check_range(first, self.starts[-1] + dt, count, event_count)
+        self._check_range(first, self._starts[-1] + dt, count, event_count)
 
     def _check_range(self, first: int, last: int, count: int, event_count: int) -> None:
         if last >= count:
-            raise InputError(f"{self.data_file} has {count} frames, and frame {last} is needed. Narrow frames.")
-        times, rows = self.times[first : last + 1], self.event_rows[first : last + 1]
+            raise InputError(f"{self._data_file} has {count} frames, and frame {last} is needed. Narrow frames.")
+        times, rows = self._times[first : last + 1], self._event_rows[first : last + 1]
         if not ((np.diff(times) > 0).all() and (np.diff(rows, prepend=0, append=event_count) >= 0).all()):
             raise InputError(
-                f"from frame {first} to {last} of {self.data_file}, the times or the rows of events are out of order "
+                f"from frame {first} to {last} of {self._data_file}, the times or the rows of events are out of order "
                 "or out of range. Narrow frames, or download the file again."
             )
-        if times[0] < self.map_times[0] or times[-1] >= self.map_times[-1]:
-            begin, end = np.searchsorted(self.times, self.map_times[[0, -1]])
+        if times[0] < self._map_times[0] or times[-1] >= self._map_times[-1]:
+            begin, end = np.searchsorted(self._times, self._map_times[[0, -1]])
             raise InputError(
-                f"{self.truth_file} has flow for frames {begin} to {end - 1}, and {first} to {last} are needed. "
+                f"{self._truth_file} has flow for frames {begin} to {end - 1}, and {first} to {last} are needed. "
                 "Narrow frames."
             )
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self._starts)
 
     def sample_name(self, index: int) -> str:
-        return f"{self.sequence}/{self.starts[index]}"
+        return f"{self.sequence}/{self._starts[index]}"
 
     def __getitem__(self, index: int) -> samples.Sample:
-        pair = [self.starts[index], self.starts[index] + self.dt]
-        with hdf5_arrays(self.data_file, _CAMERA, "image_raw", "events") as (frames, rows):
+        pair = [self._starts[index], self._starts[index] + self.dt]
+        with hdf5_arrays(self._data_file, _CAMERA, "image_raw", "events") as (frames, rows):
             images = np.stack([frames[number] for number in pair])[..., None].repeat(3, -1)
-            events = events_in_rows(rows[slice(*self.event_rows[pair])], *images.shape[1:3])
-        with hdf5_arrays(self.truth_file, _CAMERA, "flow_dist") as (maps,):
-            flow, valid = where_known(_followed(maps, _legs(self.map_times, *self.times[pair])))
+            events = events_in_rows(rows[slice(*self._event_rows[pair])], *images.shape[1:3])
+        with hdf5_arrays(self._truth_file, _CAMERA, "flow_dist") as (maps,):
+            flow, valid = where_known(_followed(maps, _legs(self._map_times, *self._times[pair])))
         sample = samples.make_sample(images, [(flow, valid & flow.any(0))], voxelize(events, *images.shape[1:3]))
         sample = samples.crop(sample, _CROP, at_random=False)
         if self.sequence.startswith("outdoor"):

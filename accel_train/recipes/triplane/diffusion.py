@@ -139,16 +139,18 @@ class TriplaneDiffusion(at.Task):
             self.vae = load_vae(Path(vae).expanduser())
             self.init_args["vae"] = {"init_args": self.vae.init_args, "fingerprint": fingerprint(self.vae)}
         self._batch_checked = False
-        self.thresholds = Thresholds(self.vae.thresholds.threshold if threshold is None else threshold, threshold_sweep)
+        self._thresholds = Thresholds(
+            self.vae._thresholds.threshold if threshold is None else threshold, threshold_sweep
+        )
 
         size = self.vae.diffusion_resolution
         if size % 2 ** (len(widths) - 1):
             raise InputError(f"latents of {size} cells cannot be halved {len(widths) - 1} times. Give fewer widths.")
         self.latent_shape = (self.vae.channels, 3 * size, size)
         conditions = len(categories), image_width, image_size
-        self.is_disco = is_disco(network)
+        self._is_disco = is_disco(network)
         self.denoiser: AnyDenoiser
-        if self.is_disco:
+        if self._is_disco:
             if scan_encoder != "points":
                 raise InputError("network disco needs scan_encoder points")
             self.denoiser = DisCoDenoiser(
@@ -210,7 +212,7 @@ class TriplaneDiffusion(at.Task):
 
     def _from_original(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The original's checkpoint holds the denoiser alone: the VAE stays as it is, and an average starts afresh."""
-        if not (self.is_disco and self.vae.is_disco):
+        if not (self._is_disco and self.vae._is_disco):
             raise InputError(
                 "these weights are of DisCo's own network. Set task.network to disco, and task.vae to a run that was "
                 "converted from the checkpoint of its VAE."
@@ -258,7 +260,7 @@ class TriplaneDiffusion(at.Task):
 
     def after_update(self) -> None:
         if self.ema is not None and self.ema_momentum is not None:
-            at.ema_update(self.ema, self.denoiser, self.ema_momentum, buffers=self.is_disco)  # it has batch norms
+            at.ema_update(self.ema, self.denoiser, self.ema_momentum, buffers=self._is_disco)  # it has batch norms
 
     @torch.no_grad()
     def sample(
@@ -300,7 +302,7 @@ class TriplaneDiffusion(at.Task):
         self._check_batch(batch)
         seeds = _shape_seeds(batch)
         triplanes = self.sample(batch, self._noise(seeds, "sample"))
-        rows = self.vae.scores(triplanes, batch, self.thresholds)
+        rows = self.vae.scores(triplanes, batch, self._thresholds)
         rows["iou_vae"] = self.vae.scores(self.vae.encode(batch["surface"])[0], batch)["iou"]
         rows["loss"] = self._held_out_loss(batch, seeds)
         if self.surface_metrics:
@@ -308,10 +310,10 @@ class TriplaneDiffusion(at.Task):
         return rows
 
     def summarize(self, rows: Batch) -> dict[str, float]:
-        return mean_scores(rows, self.thresholds)
+        return mean_scores(rows, self._thresholds)
 
     def _mesh(self, triplane: Tensor, resolution: int | None = None) -> Mesh:
-        return self.vae.mesh(triplane, resolution or self.mesh_resolution, self.thresholds.threshold)
+        return self.vae.mesh(triplane, resolution or self.mesh_resolution, self._thresholds.threshold)
 
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}

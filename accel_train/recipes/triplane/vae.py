@@ -121,15 +121,15 @@ class TriplaneVAE(at.Task):
         self.channels, self.resolution, self.surface_points = channels, resolution, surface_points
         self.near_weight, self.kl_weight, self.halve_probability = near_weight, kl_weight, halve_probability
         self.mesh_resolution, self.surface_metrics = mesh_resolution, surface_metrics
-        self.thresholds = Thresholds(threshold, threshold_sweep)
+        self._thresholds = Thresholds(threshold, threshold_sweep)
         self.diffusion_resolution = resolution // 2 if halve_probability else resolution
 
-        self.is_disco = is_disco(network)
-        self.resize = disco_vae.resize if self.is_disco else resize
+        self._is_disco = is_disco(network)
+        self._resize = disco_vae.resize if self._is_disco else resize
         self.encoder: nn.Module
         self.posterior: nn.Module
         self.decoder: Decoder
-        if self.is_disco:
+        if self._is_disco:
             if encoder != "points" or depth_basis or not unet_depth:
                 raise InputError("network disco needs encoder points, depth_basis false and a unet_depth of 1 or more")
             self.point_embedder = disco_vae.PointEmbedder(frequencies)
@@ -160,29 +160,29 @@ class TriplaneVAE(at.Task):
         mean, logvar = stack(self.posterior(self.encoder(surface[:, : self.surface_points]))).float().chunk(2, 1)
         clamped = logvar.clamp(*_LOGVAR_RANGE)
         if resolution is None or resolution == self.resolution:
-            return mean, logvar if self.is_disco else clamped
-        variance = self.resize(clamped.exp(), resolution) * (resolution / self.resolution) ** 2
-        return self.resize(mean, resolution), variance.log()
+            return mean, logvar if self._is_disco else clamped
+        variance = self._resize(clamped.exp(), resolution) * (resolution / self.resolution) ** 2
+        return self._resize(mean, resolution), variance.log()
 
     def decode(self, triplanes: Tensor, points: Tensor) -> Tensor:
         """Logits [B, Q] at points [B, Q, 3]. Smaller triplanes are upsampled first."""
         return self.decoder.logits(self._features(triplanes), points)
 
     def _features(self, triplanes: Tensor) -> Tensor:
-        return self.decoder.features(self.resize(triplanes, self.resolution))
+        return self.decoder.features(self._resize(triplanes, self.resolution))
 
     @torch.no_grad()
     def mesh(self, triplane: Tensor, resolution: int | None = None, threshold: float | None = None) -> Mesh:
         """The surface of one triplane [C, 3R, R], in the frame where shapes span [-1, 1]."""
         features = self._features(triplane[None])
         resolution = resolution or self.mesh_resolution
-        threshold = self.thresholds.threshold if threshold is None else threshold
+        threshold = self._thresholds.threshold if threshold is None else threshold
         return at.extract_mesh(self.decoder.logits, features, resolution=resolution, bound=BOUND, threshold=threshold)
 
     def scores(self, triplanes: Tensor, batch: Batch, thresholds: Thresholds | None = None) -> dict[str, Tensor]:
         """Each shape's `iou` and `accuracy` on the batch's queries, and `iou_baseline`, that of a full cube."""
         shapes = zip(self._features(triplanes).split(3), batch["points"], batch["labels"], strict=True)
-        scores = score_shapes(self.decoder.logits, shapes, thresholds or self.thresholds)
+        scores = score_shapes(self.decoder.logits, shapes, thresholds or self._thresholds)
         return scores | {"iou_baseline": torch.stack([labels.float().mean() for labels in batch["labels"]])}
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
@@ -190,7 +190,7 @@ class TriplaneVAE(at.Task):
         latent = draw(mean, logvar.clamp(*_LOGVAR_RANGE))
         if self.halve_probability:
             halved = torch.rand(len(latent), 1, 1, 1, device=latent.device) < self.halve_probability
-            blurred = self.resize(self.resize(latent, self.resolution // 2), self.resolution)
+            blurred = self._resize(self._resize(latent, self.resolution // 2), self.resolution)
             latent = torch.where(halved, blurred, latent)
         if not isinstance(batch["points"], Tensor):
             remedy = "train_data must have `training: true`" if self.training else "use an eval_batch_size of 1"
@@ -227,10 +227,10 @@ class TriplaneVAE(at.Task):
         return rows
 
     def summarize(self, rows: Batch) -> dict[str, float]:
-        return mean_scores(rows, self.thresholds)
+        return mean_scores(rows, self._thresholds)
 
     def adapt_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        if "encoder.mean_fc.weight" in weights and not self.is_disco:
+        if "encoder.mean_fc.weight" in weights and not self._is_disco:
             warn("these weights are of DisCo's own network. To take them, set task.network to disco.")
         return weights
 
