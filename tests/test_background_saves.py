@@ -107,7 +107,10 @@ def save_on_ranks():
 
     Accelerator(cpu=True)
     path = at.save_checkpoint("run", seeded(), step=1, background=True)
+    with pytest.raises(at.InputError, match="wait_for_checkpoint"):
+        at.load_checkpoint("run", mlp())
     at.wait_for_checkpoint()
+    assert at.load_checkpoint("run", mlp()).step == 1
     return Path(path, "model.safetensors").exists()
 
 

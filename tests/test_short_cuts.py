@@ -1,6 +1,7 @@
 """Where the step goes round torch's own Python code, it gives the same bits and misses no change."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -14,6 +15,7 @@ from toys import assert_identical, fit
 import accel_train as at
 from accel_train.data.order import Layout, Plan, Shuffle
 from accel_train.data.reader import Reader, ReadOptions
+from accel_train.data.seeds import derive_seed
 from accel_train.optim.clipping import Clipper
 from accel_train.optim.fused import FusedStep
 
@@ -119,3 +121,48 @@ def test_a_sample_that_wants_torchs_generator_after_all_finds_it_seeded(use, fir
         generator.manual_seed(draw.sample_seeds[5])
         assert values[5].item() == data[draw.indices[5]]
     assert torch.default_generator is torch.random.default_generator is generator and gc.get_threshold() == threshold
+
+
+class Reshuffled:
+    """Its samples draw nothing themselves."""
+
+    def __init__(self, shuffle):
+        self.shuffle = shuffle
+
+    def __len__(self):
+        return 128
+
+    def set_epoch(self, epoch):
+        self.values = self.shuffle()
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    [
+        lambda: torch.randperm(128),
+        lambda: torch.randperm(128, generator=torch.default_generator),
+        lambda: torch.manual_seed(torch.initial_seed()) and torch.randperm(128),
+    ],
+)
+def test_set_epoch_draws_from_its_own_seed_while_torchs_generator_is_only_watched(shuffle):
+    reader = Reader(Reshuffled(shuffle), ReadOptions())
+    for draw in Plan(Layout(0, 64, 64)).draws(Shuffle(128, 0), 0, 6, with_epochs=True):
+        wanted = torch.randperm(
+            128, generator=torch.Generator().manual_seed(derive_seed(0, "set_epoch", draw.epochs[0]))
+        )
+        assert torch.equal(reader[draw].data, wanted[draw.indices])
+
+
+def test_a_table_that_a_late_sample_seeds_and_keeps_is_right():
+    @functools.cache
+    def table():
+        torch.manual_seed(7)
+        return torch.rand(()).item()
+
+    draws = list(Plan(Layout(0, 100, 100)).draws(Shuffle(400, 0), 0, 2))
+    reader = Reader(Occasional(table, {draws[1].indices[5]}), ReadOptions())
+    values = [reader[draw].data for draw in draws]
+    assert values[1][5].item() == torch.rand((), generator=torch.Generator().manual_seed(7)).item()

@@ -34,6 +34,7 @@ class _Background:
     """The one writer of this process's background saves. It lives on, so that its buffers are used again."""
 
     writer: Writer | None = None
+    is_awaited: bool = True  # whether all processes know that the last save has ended
 
     def wait(self) -> None:
         if self.writer is not None:
@@ -42,7 +43,7 @@ class _Background:
 
 _background = _Background()
 atexit.register(_background.wait)  # the thread has ended by then, but nobody has heard of its error
-os.register_at_fork(after_in_child=lambda: setattr(_background, "writer", None))  # which may be another rank
+os.register_at_fork(after_in_child=lambda: vars(_background).update(vars(_Background())))  # which may be another rank
 
 
 def save_checkpoint(
@@ -80,7 +81,7 @@ def save_checkpoint(
     writer = _background.writer or Writer(folder, is_main=not _is_distributed() or dist.get_rank() == 0)
     writer.turn_to(folder)
     if background:
-        _background.writer = writer
+        _background.writer, _background.is_awaited = writer, False
     contents = writer.snapshot(collect(module, _by_name(optimizer), step, extra))
 
     def write() -> None:
@@ -99,7 +100,7 @@ def save_checkpoint(
 def wait_for_checkpoint() -> None:
     """Return once a `save_checkpoint(..., background=True)` is on the disk, or raise its error.
 
-    Every process must call this. The next save, a load and the end of the program wait by themselves.
+    Every process must call this. The next save and the end of the program wait too, as does a load on one process.
 
     Example:
         >>> import torch, accel_train as at
@@ -111,6 +112,7 @@ def wait_for_checkpoint() -> None:
     _background.wait()
     if _is_distributed():
         dist.barrier()
+    _background.is_awaited = True
 
 
 def _is_distributed() -> bool:
@@ -155,6 +157,8 @@ def load_checkpoint(
         >>> at.load_checkpoint("runs/mine", net).extra
         {'epoch': 3}
     """
+    if _is_distributed() and not _background.is_awaited:
+        raise InputError("a background save may still be under way. Call wait_for_checkpoint() on every process first.")
     _background.wait()
     folder, is_one = folder_to_read(path), format.is_checkpoint(Path(path).expanduser())
     if missing_ok and not is_one and not folder.checkpoints() and not folder.set_aside():

@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from accel_train.data.seeds import derive_seed, seed_numpy, seed_python
+from accel_train.data.seeds import TORCHS_OWN, derive_seed, seed_numpy, seed_python
 from accel_train.runtime.compat import default_generator_replaced
 
 T = TypeVar("T")
@@ -48,22 +48,26 @@ class Generator:
 
 PYTHON = Generator(seed_python, random.random)
 NUMPY = Generator(seed_numpy, np.random.random)
-TORCH = Generator(torch.default_generator.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
+TORCH = Generator(TORCHS_OWN.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
 
 
 class _Decoy(torch.Generator):
-    """Shows a use of torch's generator that would leave no trace in it, as by `initial_seed()` or `fork_rng()`."""
+    """Shows a use of torch's generator that would leave no trace in it, as by `initial_seed()` or `fork_rng()`.
+
+    Its methods are the real one's, so that whatever a dataset seeds and then keeps is right.
+    """
 
     was_asked = False
 
     def __getattribute__(self, name: str) -> object:
         _Decoy.was_asked = True
-        return super().__getattribute__(name)
+        return getattr(TORCHS_OWN, name)
 
 
 _DECOY = _Decoy()
 _DECOYS_NUMBERS = Generator(
-    _DECOY.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu", generator=_DECOY).item()
+    functools.partial(torch.Generator.manual_seed, _DECOY),
+    lambda: torch.rand((), dtype=torch.float64, device="cpu", generator=_DECOY).item(),
 )
 
 
@@ -91,7 +95,7 @@ def trying_without(function: Callable[[], T], generators: Collection[Generator])
 def held_by(*roots: object) -> dict[str, Generator]:
     """The generators in a dataset's attributes, transforms, closures and globals, by the path that leads to each."""
     found = {}
-    seen = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
+    seen = {id(random.random.__self__), id(np.random.random.__self__), id(TORCHS_OWN), id(_DECOY)}  # type: ignore[attr-defined]
     pending = deque((str(number), root, 0) for number, root in enumerate(roots))
     while pending and len(seen) < _MAX_OBJECTS:
         path, value, depth = pending.popleft()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from accel_train.data.datasets import OrderedDataset, locate, members, walk
-from accel_train.data.seeds import derive_seed, seed_all, undisturbed
+from accel_train.data.seeds import TORCHS_OWN, derive_seed, seed_all, undisturbed
+from accel_train.runtime.compat import default_generator_replaced
 
 
 def listeners(dataset: object, method: str) -> Iterator[Any]:
@@ -34,7 +35,7 @@ def shares_a_listener(trained_on: object, other: object) -> bool:
 
 def call_seeded(listener: object, method: str, number: int, seed: int) -> None:
     """A hook that shuffles, say, must do so alike in every worker and after a resume."""
-    with undisturbed(torch.device("cpu")):
+    with default_generator_replaced(TORCHS_OWN), undisturbed(torch.device("cpu")):
         seed_all(derive_seed(seed, method, number))
         getattr(listener, method)(number)
 

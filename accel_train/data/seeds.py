@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+TORCHS_OWN = torch.default_generator  # also while a Reader has put a decoy under that name
+
 
 def derive_seed(*keys: object) -> int:
     """A 64-bit hash, so that neighbouring seeds, steps and purposes share no stream."""
@@ -27,7 +29,7 @@ def seed_numpy(seed: int) -> None:
 
 
 def seed_torch(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed, which visits every backend, is far slower
+    TORCHS_OWN.manual_seed(seed)  # torch.manual_seed, which visits every backend, is far slower
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:

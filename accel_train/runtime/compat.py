@@ -209,14 +209,14 @@ def adam_kernel_unless(
 
 
 @contextlib.contextmanager
-def default_generator_replaced(decoy: torch.Generator) -> Iterator[None]:
+def default_generator_replaced(generator: torch.Generator) -> Iterator[None]:
     """For Python code: `initial_seed`, `get_rng_state` and `fork_rng` use the second name. Operators use neither."""
-    real = torch.default_generator
+    earlier = torch.default_generator
     try:
-        torch.default_generator = torch.random.default_generator = decoy
+        torch.default_generator = torch.random.default_generator = generator
         yield
     finally:
-        torch.default_generator = torch.random.default_generator = real
+        torch.default_generator = torch.random.default_generator = earlier
 
 
 def kill_workers(iterator: Any) -> None:
