@@ -12,7 +12,7 @@ from accel_train.runtime.sharding import are_alike
 
 
 class FusedStep:
-    """Calls the kernel directly where `optimizer.step()` would do no more. That halves what the host spends."""
+    """Calls the kernel directly where `optimizer.step()` would do no more, which spares the host its checks."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._one = torch.ones((), device=device)

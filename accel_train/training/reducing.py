@@ -17,7 +17,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from accel_train.optim.freezing import set_requires_grad
 from accel_train.runtime.compat import without_gradient_hooks, write_count
-from accel_train.runtime.nested import graph_nodes, map_tensors
+from accel_train.runtime.nested import graph_nodes, map_tensors, parameters_among
 
 
 class Carrier(nn.Module):
@@ -134,8 +134,8 @@ def _is_unchanged(parameter: Tensor, before: Tensor | None) -> bool:
 
 
 def _outside(nodes: set[Node], parameters: list[Tensor]) -> list[Tensor]:
-    with _requiring_grad(parameters):
-        return [parameter for parameter in parameters if get_gradient_edge(parameter).node not in nodes]
+    reached = parameters_among(nodes)
+    return [parameter for parameter in parameters if parameter not in reached]
 
 
 @contextlib.contextmanager

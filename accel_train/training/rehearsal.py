@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from accel_train.data.seeds import undisturbed
 from accel_train.runtime.attributes import host_state, put_back
 from accel_train.runtime.compat import BUFFER_TABLE
 from accel_train.runtime.gate import Gate
 from accel_train.runtime.host_reads import HostReads, noting_waits
-from accel_train.runtime.nested import graph_nodes, leaves, map_leaves
+from accel_train.runtime.nested import graph_nodes, leaves, map_leaves, parameters_among
 from accel_train.runtime.processes import Processes
 from accel_train.task import Task, loss_terms
 
@@ -47,7 +47,7 @@ def rehearse(task: Task, processes: Processes, data: Any) -> Rehearsal:
             loss = loss_terms(task, map_leaves(stand_in, data))["loss"]
         if hasattr(task, "after_update"):
             Gate(list(task.parameters())).call_unless(always, task.after_update)  # type: ignore[arg-type]
-        return _leaves_of([part.total for part in loss.parts])
+        return parameters_among(graph_nodes([part.total for part in loss.parts]))
 
     with put_back(task), undisturbed(device):
         run_once()  # so that caches which are filled on first use do not count as changing state
@@ -95,10 +95,3 @@ def _generator_states(device: torch.device) -> dict[str, object]:
         "NumPy's": (np.asarray(numpy_key).tobytes(), numpy_position),
         "torch's CPU": None if device.type == "cpu" else torch.get_rng_state().tolist(),
     }
-
-
-def _leaves_of(totals: list[Tensor]) -> set[Tensor]:
-    """The parameters that a backward pass from these tensors would reach."""
-    seen = graph_nodes(totals)
-    variables = (getattr(node, "variable", None) for node in seen)
-    return {variable for variable in variables if isinstance(variable, nn.Parameter)}
