@@ -50,18 +50,18 @@ class FilePairs(Dataset[samples.Sample]):
     ) -> None:
         if color_jitter < 0 or (crop and min(crop) < 1):
             raise InputError(f"color_jitter starts at 0 and crop at 1: got {color_jitter}, {crop}")
-        self._files, self._names = files, list(files)
+        self.items = list(files.items())
         self.crop, self.augment, self.color_jitter = crop, augment, color_jitter
         self.directions, self.events, self.threshold = ["flow_01"], "none", 0.0
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.items)
 
     def sample_name(self, index: int) -> str:
-        return self._names[index]
+        return self.items[index][0]
 
     def __getitem__(self, index: int) -> samples.Sample:
-        files = self._files[self._names[index]]
+        _, files = self.items[index]
         frames = [np.asarray(read_image(files[name]), np.float32) for name in ("img_0", "img_1")]
         flows = [read_flow(files[name]) for name in self.directions]
         height, width = frames[0].shape[:2]
@@ -136,7 +136,7 @@ class FlyingChairs2(FilePairs):
         found = _files_by_sample([folder, event_folder] if event_folder.is_dir() else [folder])
         with_frames = {name: files for name, files in found.items() if files.keys() != {"event"}}
         super().__init__(with_frames, crop, augment, color_jitter)
-        if not self._names:
+        if not self.items:
             raise InputError(f"{folder} has no samples. Name their files <id>-img_0.png, -img_1.png and -flow_01.flo.")
         present = {kind for files in found.values() for kind in files}
         if events == "auto":
@@ -147,7 +147,7 @@ class FlyingChairs2(FilePairs):
         needed = dict.fromkeys(["img_0", "img_1", *self.directions], folder)
         if events == "files":
             needed["event"] = event_folder
-        for name, files in self._files.items():
+        for name, files in self.items:
             for kind, place in needed.items():
                 if kind not in files:
                     raise InputError(
