@@ -3,12 +3,17 @@
 import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from accel_train.errors import InputError, abridged
 from accel_train.recipes.io.files import MAX_BYTES, check_size, reading
+
+
+class Listed(NamedTuple):
+    unpacked_bytes: int
+    checksum: int
 
 
 def read_npy(path: Path) -> np.ndarray:
@@ -17,17 +22,16 @@ def read_npy(path: Path) -> np.ndarray:
         return _numbers(_array(file))
 
 
-def list_npz(path: Path, *required: str, max_bytes: float = MAX_BYTES) -> dict[str, int]:
-    """The unpacked bytes of each array by its key, without reading any. The `required` keys must be there."""
+def list_npz(path: Path, max_bytes: float = MAX_BYTES) -> dict[str, Listed]:
+    """What an archive says of each array, by its key. No array is read."""
     with reading(path, max_bytes), zipfile.ZipFile(path) as archive:
-        members = _members(archive, path, required, max_bytes)
-    return {key: member.file_size for key, member in members.items()}
+        members = _members(archive, path, max_bytes)
+    return {key: Listed(member.file_size, member.CRC) for key, member in members.items()}
 
 
-def npz_checksums(path: Path) -> dict[str, int]:
-    """The CRC-32 of each array by its key, as the archive records it. No array is read."""
-    with reading(path), zipfile.ZipFile(path) as archive:
-        return {key: member.CRC for key, member in _members(archive, path, (), MAX_BYTES).items()}
+def check_keys(path: Path, keys: Collection[str], *required: str) -> None:
+    if missing := [key for key in required if key not in keys]:
+        raise InputError(f"{path} lacks the key {abridged(missing)}. Its keys are: {abridged(keys, 12) or 'none'}.")
 
 
 def read_npz(
@@ -47,7 +51,8 @@ def read_npz(
     """
     arrays = {}
     with reading(path, max_bytes), zipfile.ZipFile(path) as archive:
-        members = _members(archive, path, required, max_bytes)
+        members = _members(archive, path, max_bytes)
+        check_keys(path, members, *required)
         for key in (*required, *optional):
             if key in members:
                 array = _unpack(archive, members[key])
@@ -55,14 +60,9 @@ def read_npz(
     return arrays
 
 
-def _members(
-    archive: zipfile.ZipFile, path: Path, required: Sequence[str], max_bytes: float
-) -> dict[str, zipfile.ZipInfo]:
+def _members(archive: zipfile.ZipFile, path: Path, max_bytes: float) -> dict[str, zipfile.ZipInfo]:
     check_size(path, sum(member.file_size for member in archive.infolist()), max_bytes)
-    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-    if missing := [key for key in required if key not in members]:
-        raise InputError(f"{path} lacks the key {abridged(missing)}. Its keys are: {abridged(members, 12) or 'none'}.")
-    return members
+    return {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

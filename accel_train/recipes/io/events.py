@@ -72,8 +72,8 @@ def hdf5_arrays(path: Path, group: str, *names: str, verify: bool = False) -> It
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    sizes = list_npz(path, max_bytes=math.inf)
-    if any(size > 8 * MAX_EVENTS + 4096 for size in sizes.values()):
+    arrays = list_npz(path, max_bytes=math.inf)
+    if any(array.unpacked_bytes > 8 * MAX_EVENTS + 4096 for array in arrays.values()):
         raise ValueError(f"it has more than the limit of {MAX_EVENTS:,} events")
     return read_npz(path, optional=Events._fields, max_bytes=math.inf)
 

@@ -1,5 +1,6 @@
 """The dataset of shapes on disk."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.errors import InputError, abridged, require, suggest
-from accel_train.recipes.io.arrays import list_npz, npz_checksums, read_npy, read_npz
+from accel_train.recipes.io.arrays import Listed, check_keys, list_npz, read_npy, read_npz
 from accel_train.recipes.io.meshes import check_points, is_mesh, read_geometry
 from accel_train.recipes.triplane.categories import LASA_FOLDERS
 from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, cached_labels
@@ -78,10 +79,14 @@ class Shapes(ShapeSamples):
         for folder in self.category_map or ():
             if folder not in folders and not self.categories:
                 warn(f"category_map names {folder!r}, but no shape in {root} is from it. {suggest(folder, folders)}")
-        self._entries = self._sure(self._labelled(self._complete(entries, root), root), root)
+        entries = self._labelled(self._complete(entries, root), root)
 
         # A file that is truncated or lacks a key is found now, and not hours into the run.
-        surfaces = [_surface_file(entry.path) for entry in self._entries]
+        listings = {entry.path: list_npz(entry.path) for entry in entries}
+        self._entries = self._sure(entries, ["doubtful" in listings[entry.path] for entry in entries], root)
+        for entry in self._entries:
+            _check_queries(entry.path, listings[entry.path])
+        surfaces = [_surface_file(entry.path, listings[entry.path]) for entry in self._entries]
         missing = [path for path in surfaces if not path.exists()]
         self._has_surfaces = len(missing) < len(surfaces)
         if missing and self._has_surfaces:
@@ -89,12 +94,12 @@ class Shapes(ShapeSamples):
         if missing:
             warn(f"found no surface points such as {missing[0]}, so they are estimated, roughly, from the labels")
         first = self._entries[0]
-        if self.training and "near_points" not in list_npz(first.path):
+        if self.training and "near_points" not in listings[first.path]:
             warn(f"{first.path} has no queries near the surface, so volume queries take their place")
         if self.views:
             self._feature_shape = _view(first, first.extras.images[0])[0].shape
         self._shape(0)
-        names = {_checksum(entry.path): entry.name for entry in self._entries}
+        names = {_checksum(listings[entry.path]): entry.name for entry in self._entries}
         warn_of_leaks(self, Contents(root, self.training or split.is_called("train"), names))
 
     def _complete(self, entries: list[Entry], root: Path) -> list[Entry]:
@@ -126,9 +131,8 @@ class Shapes(ShapeSamples):
             raise InputError(f"no mesh in {root} could be labelled. The warnings above say why.")
         return entries
 
-    def _sure(self, entries: list[Entry], root: Path) -> list[Entry]:
+    def _sure(self, entries: list[Entry], is_doubtful: list[bool], root: Path) -> list[Entry]:
         """Without the doubtful ones, or else with a warning of them."""
-        is_doubtful = ["doubtful" in list_npz(entry.path) for entry in entries]
         reason = "are doubtful: too open to be filled. If they are made of sheets, label with open_surfaces shell."
         if self.skip_doubtful:
             return _without(entries, is_doubtful, reason, root)
@@ -158,7 +162,7 @@ class Shapes(ShapeSamples):
         if "surface_points" in arrays:
             surface, normals = _points(arrays["surface_points"], path, "surface_points"), arrays.get("surface_normals")
         elif self._has_surfaces:
-            file = _surface_file(path)
+            file = _surface_file(path, arrays)
             arrays = read_npz(file, "points", optional=normals_keys)
             surface, normals = _points(arrays["points"], file, "points") * _scale(path), arrays.get("normals")
         else:
@@ -212,19 +216,21 @@ def _without(entries: list[Entry], marked: list[bool], reason: str, root: Path) 
     return [entry for entry, is_marked in zip(entries, marked, strict=True) if not is_marked]
 
 
-def _checksum(path: Path) -> int:
-    return hash(frozenset(npz_checksums(path).items()))
+def _checksum(listing: Mapping[str, Listed]) -> int:
+    return hash(frozenset(listing.items()))
 
 
-def _surface_file(path: Path) -> Path:
-    """Where the surface points of this file of queries belong. Its own keys are checked on the way."""
+def _check_queries(path: Path, keys: Collection[str]) -> None:
+    check_keys(path, keys, *(("points", "occupancies") if is_onet(path) else ("vol_points", "vol_label")))
+    if "near_points" in keys or "near_label" in keys:
+        check_keys(path, keys, "near_points", "near_label")
+
+
+def _surface_file(path: Path, keys: Collection[str]) -> Path:
+    """Where the surface points of a file of queries with these keys belong."""
     if is_onet(path):
-        list_npz(path, "points", "occupancies")
         return path.with_name("pointcloud.npz")
-    names = list_npz(path, "vol_points", "vol_label")
-    if {"near_points", "near_label"} & set(names):
-        list_npz(path, "near_points", "near_label")
-    return path if "surface_points" in names else companion(path.parent) / "4_pointcloud" / path.name
+    return path if "surface_points" in keys else companion(path.parent) / "4_pointcloud" / path.name
 
 
 def _extras(entry: Entry, kind: str) -> Path:
