@@ -130,7 +130,7 @@ def _parser(words: list[str]) -> tuple[_Parser, dict[str, _Parser]]:
     sub.add_argument("--config", help="the config to continue with; needed to bring the optimizer's state over")
     sub.add_argument("--step", type=int, help="the step reached (default: from the epoch, or the optimizer's count)")
 
-    meshes = "a folder of OBJ, OFF, PLY, STL and GLB files"
+    meshes = "a folder of OBJ, OFF, PLY, STL and glTF files"
     command("label", "turn meshes into occupancy files", _LABEL_OPTIONS, meshes=meshes, out="the folder to write")
 
     recipe = "The further arguments of the Task's infer() are options too; each recipe's page lists them."

@@ -11,7 +11,7 @@ from recipes.triplane_files import CORNERS, QUADS, TRIANGLES, obj_text, off_text
 
 from accel_train import InputError, Mesh
 from accel_train.cli import main
-from accel_train.recipes.triplane import Shapes
+from accel_train.recipes.triplane import Shapes, TriplaneVAE
 from accel_train.recipes.triplane.shell import Shell
 
 BOX = off_text(CORNERS, QUADS)
@@ -45,6 +45,18 @@ def test_a_tray_has_walls_only(options, thickness):
     inner_area = 4 * (2 - 2 * thickness) * (2 - thickness) + (2 - 2 * thickness) ** 2
     outer_area = 20 + 14 * np.pi * thickness  # with eight rounded edges, and four rims
     assert (np.abs(surface) < 1).all(1).mean() == pytest.approx(inner_area / (inner_area + outer_area), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("options", "distance"), [({}, 0), ({"open_surfaces": "shell", "shell_thickness": 0.07}, 0.07)]
+)
+def test_infer_shows_the_encoder_the_surface_that_labelling_would(options, distance):
+    vae = TriplaneVAE(channels=2, resolution=8, width=8, blocks=1, unet_depth=0, surface_points=500)
+    seen = []
+    vae.encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].numpy()))
+    vae.infer([write(Path("tray.off"), TRAY)], Path("out"), resolution=9, **options)
+    [surface] = seen
+    assert distance_to_tray(surface) == pytest.approx([distance] * 500, abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4))

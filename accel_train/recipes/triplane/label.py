@@ -40,9 +40,9 @@ OpenSurfaces = Literal["fill", "shell"]
 class Labelling:
     """How meshes are labelled. `label_folder` explains each field."""
 
-    points: int
-    open_surfaces: OpenSurfaces
-    shell_thickness: float
+    points: int = 100_000
+    open_surfaces: OpenSurfaces = "fill"
+    shell_thickness: float = SHELL_THICKNESS
     seed: int = 0
     skip_doubtful: bool = False
 
@@ -55,6 +55,9 @@ class Labelling:
             raise InputError(f"shell_thickness must be between 0.005 and 0.1, not {self.shell_thickness}")
         if self.open_surfaces == "fill" and self.shell_thickness != SHELL_THICKNESS:
             raise InputError("shell_thickness is for shells. Set open_surfaces to shell, or leave it out.")
+
+    def shell_of(self, mesh: Mesh) -> Shell | None:
+        return Shell(mesh, self.shell_thickness) if self.open_surfaces == "shell" else None
 
 
 class Prepared(NamedTuple):
@@ -103,7 +106,7 @@ def _label(source: Path, target: Path, how: Labelling) -> Report:
         return Report("unreadable", str(error))
     rng = np.random.default_rng(how.seed)
     volume = rng.uniform(-BOUND, BOUND, (how.points, 3)).astype(np.float32)
-    if shell := Shell(mesh, how.shell_thickness) if how.open_surfaces == "shell" else None:
+    if shell := how.shell_of(mesh):
         inside, confidence = shell.contains(volume), None
     else:
         winding = np.abs(winding_numbers(mesh, volume))

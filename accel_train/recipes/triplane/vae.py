@@ -20,7 +20,7 @@ from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import disco_vae
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
-from accel_train.recipes.triplane.label import prepare_mesh
+from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, prepare_mesh
 from accel_train.recipes.triplane.networks import FIRST_LOGVAR, Decoder, PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import UNet, resize, stack
 from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
@@ -240,12 +240,22 @@ class TriplaneVAE(at.Task):
         return {"reconstructions": sheet(rows), "reconstruction": meshes[0]}
 
     @torch.no_grad()
-    def infer(self, inputs: Sequence[Path], out: Path, resolution: int | None = None) -> list[Path]:
+    def infer(
+        self,
+        inputs: Sequence[Path],
+        out: Path,
+        resolution: int | None = None,
+        open_surfaces: OpenSurfaces = "fill",
+        shell_thickness: float = SHELL_THICKNESS,
+    ) -> list[Path]:
         """Reconstruct meshes, or point clouds of whole surfaces, as OBJ files, each with a PNG beside the truth.
 
         Args:
             resolution: Grid points along each axis for marching cubes. Default: the run's mesh_resolution.
+            open_surfaces: As the training shapes were labelled. With "shell", a mesh is encoded by its wall's outside.
+            shell_thickness: As the training shapes were labelled.
         """
+        how = Labelling(open_surfaces=open_surfaces, shell_thickness=shell_thickness)
         if resolution is not None:
             check_resolution("resolution", resolution)
         jobs = plan_outputs(inputs, out)
@@ -256,7 +266,8 @@ class TriplaneVAE(at.Task):
             if len(given.faces):
                 prepared = prepare_mesh(source, given)
                 truth, loc, scale = prepared.mesh, prepared.loc, prepared.scale
-                surface = sample_surface(truth, self.surface_points, rng)
+                shell, count = how.shell_of(truth), self.surface_points
+                surface = shell.sample(count, rng).points if shell else sample_surface(truth, count, rng)
             else:
                 loc, scale = frame_of(check_points(given.vertices, source), source)
                 truth = surface = (pick(given.vertices, self.surface_points, rng) - loc) / scale
