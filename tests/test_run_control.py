@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from plain import logged
+from plain import PAIRS, logged, supervised
 from ranks import Job, on_ranks
 from test_trackers import offline_runs
 from toys import Points, Regression, assert_same_run, fit, rows, saved_steps
@@ -109,3 +109,13 @@ def test_an_epoch_ends_in_the_step_that_sees_its_last_sample():
 def test_settings_that_could_do_nothing_are_refused(settings, message):
     with pytest.raises(at.InputError, match=message):
         fit(Regression(), iter(Points()), **settings)
+
+
+def test_a_summary_names_the_step_of_a_figure_that_is_older_than_the_checkpoint():
+    def summary(stop_after):
+        run = fit(supervised(), PAIRS, PAIRS, steps=6, log_every=2, eval_every=3, stop_after=stop_after)
+        return {line.split()[0]: " ".join(line.split()[2:]) for line in str(run).splitlines() if "/loss" in line}
+
+    assert summary(4) == {"train/loss": "", "val/loss": "at step 3"}
+    assert summary(5) == {"train/loss": "at step 4", "val/loss": "at step 3"}
+    assert summary(None) == {"train/loss": "", "val/loss": ""}

@@ -71,7 +71,12 @@ def read(path: Path, containing: bytes = b"") -> Iterator[Row]:
 
 
 def latest(path: Path) -> Row:
-    """The last value of every key. Reading from the end, only a line with a new list of keys is parsed."""
+    """The last value of every key."""
+    return {key: row[key] for key, row in latest_rows(path).items()}
+
+
+def latest_rows(path: Path) -> dict[str, Row]:
+    """The last row that has each key. Reading from the end, only a line with a new list of keys is parsed."""
     rows: list[Row] = []
     known: list[bytes] = []  # a pattern for each list of keys
     for block in _blocks_from_end(path):
@@ -82,7 +87,7 @@ def latest(path: Path) -> Row:
                 if len(known) < _MAX_PATTERNS:
                     known.append(_line_pattern(row))
                     lines = _without(known[-1:], b"\n".join([b"", *lines, b""])).splitlines()
-    return {key: value for row in reversed(rows) for key, value in row.items()}
+    return {key: row for row in reversed(rows) for key in row}
 
 
 def _line_pattern(row: Row) -> bytes:

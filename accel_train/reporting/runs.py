@@ -104,10 +104,14 @@ class Run(Tabular):
         return plot_runs([self], keys)
 
     def _table(self) -> tuple[list[str], Rows]:
+        self._folder.refresh()
+        step, rows = self.step, history.latest_rows(self._folder.metrics_file)
         scores = [
-            [k, f"{v:.5g}"] for k, v in without_details(self.metrics).items() if _is_headline(k) and v is not None
+            [key, f"{row[key]:.5g}" + ("" if row["step"] == step else f" at step {row['step']}")]
+            for key, row in without_details(rows).items()
+            if _is_headline(key) and row[key] is not None
         ]
-        return ["run", str(self._folder)], [["step", self.step], *scores]
+        return ["run", str(self._folder)], [["step", step], *scores]
 
 
 def _is_headline(key: str) -> bool:
