@@ -3,6 +3,7 @@
 Accelerate turns FSDP into DDP on a CPU, so there the tests tell it afterwards that it may shard.
 """
 
+import contextlib
 import os
 import re
 
@@ -14,7 +15,7 @@ from plain import PAIRS, supervised
 from ranks import Job, on_ranks
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from toys import EVERYTHING, Averaged, Points, Regression, assert_same_run, fit, rows, saved
+from toys import EVERYTHING, Averaged, Points, Regression, assert_same_run, fit, rows, saved, trainer
 
 import accel_train as at
 
@@ -155,3 +156,38 @@ def test_clipping_with_nothing_frozen_and_a_block_that_the_task_lacks():
     assert job.results() == [True, True] and "has no DecoderBlock" in job.output
     fit(Regression(), run_dir="alone", clip_norm=0.1, micro_batch_size=4)
     torch.testing.assert_close(saved("run"), saved("alone"))
+
+
+def retrace(is_sharded):
+    accelerator = sharding_accelerator("no", gpu=False) if is_sharded else None
+    data = Points(32, noisy=True)
+    data.x[3] = torch.nan
+    settings = EVERYTHING | {"micro_batch_size": 2, "log_every": 1, "save_every": 2, "keep": None}
+
+    def new(data):
+        return trainer(Averaged(norm=False), data, Points(7), accelerator, run_dir=f"run-{is_sharded}", **settings)
+
+    findings = new(Points(32, noisy=True)).check()
+    original = new(data)
+    original.fit()
+    replays = [new(data).replay(step) for step in range(1, 5)]
+    new(data).branch(f"branch-{is_sharded}", 3).fit()
+    with pytest.raises(at.InputError, match="Build a new Task") if is_sharded else contextlib.nullcontext():
+        original.replay(5)
+    return findings, replays
+
+
+def test_check_replay_and_branch_work_when_sharded():
+    _, expected = retrace(is_sharded=False)
+    for findings, replays in on_ranks(2, retrace, True):
+        assert findings.failed == []
+        for replay, alone in zip(replays, expected, strict=True):
+            assert replay.matches_log and replay.samples == alone.samples
+            assert (replay.first_nonfinite, replay.nonfinite_samples) == (
+                alone.first_nonfinite,
+                alone.nonfinite_samples,
+            )
+            assert replay.grad_norms == pytest.approx(alone.grad_norms, rel=1e-4, nan_ok=True)
+            assert replay.update_norms == pytest.approx(alone.update_norms, rel=1e-3)
+    assert [replay.nonfinite_samples for replay in expected if replay.was_skipped] == [["point-3"]]
+    assert_same_run("branch-True", "run-True")

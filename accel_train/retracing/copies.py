@@ -36,6 +36,11 @@ class TaskCopies:
             self._as_built = {name: writable(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def new(self, needs_starting_weights: bool) -> Task:
+        if any(map(is_sharded, self._task.parameters())):
+            raise InputError(
+                "FSDP has sharded this Task, so it cannot be copied. Build a new Task and Trainer, and call this "
+                "before fit(). Or use the command, which builds the Task anew."
+            )
         try:
             task = copy.deepcopy(self._task)
         except (TypeError, RuntimeError) as error:
