@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -212,7 +215,11 @@ def test_a_format_1_fixture_resumes(name, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / name / "run", tmp_path / "run")
     assert json.loads((tmp_path / "run/checkpoints/step-00000003/manifest.json").read_text())["format_version"] == 1
     assert_identical(dict(at.load("run").state_dict()), saved("run"))
-    assert main(["train", "run"]) == 0
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        # The fixtures' CPU lacked that. The last bit of a product in NumPy can decide which points a shape gets.
+        monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")  # which only a new process reads
+    monkeypatch.setenv("PYTHONPATH", str(FIXTURES.parent), prepend=os.pathsep)
+    subprocess.run([sys.executable, "-m", "accel_train", "train", "run"], check=True)
     assert_ends_as(json.loads((FIXTURES / name / "unbroken.json").read_text()))
 
 
