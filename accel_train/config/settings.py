@@ -204,7 +204,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         self.skip_steps = _listed_steps(self.skip_steps)
-        for name, hint in typing.get_type_hints(TrainConfig).items():
+        for name, hint in _TYPES.items():
             if name != "optimizer":
                 setattr(self, name, convert(getattr(self, name), hint, name))
         self.optimizer = optimizer_spec(self.optimizer, "optimizer")
@@ -254,6 +254,9 @@ class TrainConfig:
                 "train_data is only iterable, so the length of an epoch is unknown. Give steps, not epochs."
             )
         return max(1, math.ceil(round((self.epochs or 0) * samples / self.batch_size, 6)))
+
+
+_TYPES = typing.get_type_hints(TrainConfig)
 
 
 def _listed_steps(given: object) -> list[int]:
