@@ -28,7 +28,7 @@ def branch_everywhere():
         assert_same_run(new.run_dir, "run")
 
 
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_with_no_changes_it_ends_with_the_originals_bits(count):
     on_ranks(count, branch_everywhere)
     assert at.Run("from-6").best_checkpoint.name == at.Run("run").best_checkpoint.name

@@ -67,6 +67,7 @@ def train_long(run_dir="run", steps=150, workers=0):
     fit(Averaged(width=64), Points(noisy=True), run_dir=run_dir, steps=steps, workers=workers, **settings)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments():
     chooser, reached = random.Random(0), 0
     for _ in range(6):

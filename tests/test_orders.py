@@ -43,6 +43,7 @@ def test_a_resumed_run_ends_with_the_same_bits(name):
     assert (rows()[-1]["val/count"], rows()[-1]["val/in_order"]) == (COUNTS.get(name, len(ORDERS[name]())), 1)
 
 
+@pytest.mark.slow
 def test_three_processes_see_the_same_samples_and_score_each_once():
     write_files()
     by_rank = on_ranks(3, train_each)

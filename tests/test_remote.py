@@ -89,6 +89,7 @@ def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3):
     assert not Path("s3:").exists()
 
 
+@pytest.mark.slow
 def test_every_command_reads_a_url(s3, capsys):
     Path("config.yaml").write_text(
         "task: {class_path: toys.Regression, init_args: {width: 400_000}}\ntrain_data: toys.Points\nlr: 1e-6\n"

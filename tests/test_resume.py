@@ -16,7 +16,6 @@ from ranks import on_ranks
 from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, rows, saved, trainer
 
 import accel_train as at
-from accel_train.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

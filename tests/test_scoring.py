@@ -210,6 +210,7 @@ def score_twice():
     return [at.evaluate(task, Points(60), batch_size=size) for size in (7, 40)]
 
 
+@pytest.mark.slow
 def test_torchmetrics_in_a_dict_and_with_an_idle_process_gives_the_whole_sets_value(capsys):
     from sklearn.metrics import confusion_matrix, roc_auc_score
 

@@ -177,6 +177,7 @@ def retrace(is_sharded):
     return findings, replays
 
 
+@pytest.mark.slow
 def test_check_replay_and_branch_work_when_sharded():
     _, expected = retrace(is_sharded=False)
     for findings, replays in on_ranks(2, retrace, True):

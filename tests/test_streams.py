@@ -134,7 +134,7 @@ def two_epochs_of_each(workers):
     return {name: seen(data, run_dir=name, steps=16, workers=workers, **SETTINGS) for name, data in streams.items()}
 
 
-@pytest.mark.parametrize(("count", "workers"), [pytest.param(1, 2, marks=SLOW), pytest.param(2, 0, marks=SLOW), (2, 2)])
+@pytest.mark.parametrize(("count", "workers"), [(1, 2), pytest.param(2, 0, marks=SLOW), pytest.param(2, 2, marks=SLOW)])
 def test_each_sample_comes_once_an_epoch(count, workers):
     write_files()
     by_rank = on_ranks(count, two_epochs_of_each, workers)

@@ -30,6 +30,7 @@ import accel_train as at
 from accel_train.cli import main
 from accel_train.recipes.triplane import GeneratedShapes, Shapes, TriplaneDiffusion
 
+pytestmark = pytest.mark.slow
 SHAPES = {name: box_shape(number, 1003 + number) for number, name in enumerate("abc")}
 SMALL = {"surface_points": 1500, "near_queries": 16, "partial_points": 256}
 FEW = "--val_data.count 3 --val_data.queries 4000 --val_data.truth_points 2000 --val_data.surface_points 2000"
