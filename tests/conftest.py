@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="also run the notebooks, installs, long examples and long sweeps"
     )
+    parser.addoption("--sweep", type=int, default=1, help="draw this many times as many cases in the long sweeps")
 
 
 def pytest_configure(config):

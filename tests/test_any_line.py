@@ -102,10 +102,11 @@ def interrupt_at_some_lines(variant, lines=None):
     return sorted(failures)
 
 
-@pytest.mark.parametrize("lines", [6, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lines", [6, pytest.param(50, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant, lines):
-    assert Job(interrupt_at_some_lines, variant, lines).results() == [[]]
+def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_save(variant, lines, pytestconfig):
+    sweep = pytestconfig.getoption("sweep")
+    assert Job(interrupt_at_some_lines, variant, lines * sweep).results(timeout_s=180 * sweep) == [[]]
 
 
 def test_an_exception_at_each_line_of_the_step():

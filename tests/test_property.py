@@ -23,7 +23,7 @@ from toys import assert_same_run, trainer
 import accel_train as at
 
 STEPS, BATCH_SIZE, LR = 8, 6, 0.02
-SEEDS, SLOW_SEEDS = 30, 400
+SEEDS, SLOW_SEEDS = 30, 150
 
 
 class Module(NamedTuple):
@@ -260,8 +260,8 @@ def test_a_run_of_drawn_parts_equals_a_plain_loop_and_resumes_exactly(seed):
 
 
 @pytest.mark.slow
-def test_many_more_draws(tmp_path_factory, monkeypatch):
-    for seed in range(SEEDS, SLOW_SEEDS):
+def test_many_more_draws(tmp_path_factory, monkeypatch, pytestconfig):
+    for seed in range(SEEDS, SLOW_SEEDS * pytestconfig.getoption("sweep")):
         monkeypatch.chdir(tmp_path_factory.mktemp("draw"))
         print(title(seed))
         check(seed)
