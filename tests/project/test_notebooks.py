@@ -14,7 +14,7 @@ from toys import assert_same_run, saved_steps
 import accel_train as at
 
 pytestmark = pytest.mark.slow
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from plain import assert_same_state
 from ranks import on_ranks
-from test_trackers import offline_runs, values
+from reporting.test_trackers import offline_runs, values
 from toys import Masked, Points, Regression, assert_same_run, fit, rows, trainer
 
 import accel_train as at

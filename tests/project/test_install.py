@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 import accel_train as at
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*command, ok=True):

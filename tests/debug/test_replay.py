@@ -10,9 +10,9 @@ import torch
 from plain import PAIRS, assert_same_state, logged
 from ranks import on_ranks
 from safetensors.torch import load_file
-from test_phases import LATE, Gan
 from torch import nn
 from toys import Masked, Points, Regression, assert_identical, fit, trainer
+from train.test_phases import LATE, Gan
 
 import accel_train as at
 from accel_train.cli import main

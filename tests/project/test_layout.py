@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "accel_train"
+PACKAGE = Path(__file__).parents[2] / "accel_train"
 MAP = (PACKAGE.parent / "docs/code-map.md").read_text()
 LAYERS = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", MAP, re.MULTILINE)
 SOURCES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -7,10 +7,10 @@ import pytest
 import torch
 from plain import logged
 from ranks import on_ranks
-from test_run_control import SCORES, Scripted
-from test_trackers import offline_runs
+from reporting.test_trackers import offline_runs
 from torch.utils.data import default_collate
 from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, rows, saved, trainer
+from train.test_run_control import SCORES, Scripted
 
 import accel_train as at
 from accel_train.cli import main

@@ -8,10 +8,10 @@ import pytest
 import torch
 from plain import PAIRS, assert_same_state
 from ranks import Job, on_ranks
-from test_batch_loss import SAMPLES, Clip
-from test_phases import LATE, Gan
 from torch.utils.data import Subset, get_worker_info
 from toys import EVERYTHING, Averaged, Masked, Points, Regression, TwoMasks, fit, trainer
+from train.test_batch_loss import SAMPLES, Clip
+from train.test_phases import LATE, Gan
 
 import accel_train as at
 from accel_train.cli import main

@@ -4,7 +4,7 @@ import pytest
 import torch
 from plain import PAIRS, logged, supervised
 from ranks import Job, on_ranks
-from test_trackers import offline_runs
+from reporting.test_trackers import offline_runs
 from toys import Points, Regression, assert_same_run, fit, rows, saved_steps
 
 import accel_train as at

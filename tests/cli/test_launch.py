@@ -31,7 +31,7 @@ micro_batch_size: 2
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):
     Path("c.yaml").write_text(CONFIG)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[1]), str(Path(__file__).parents[2])]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PATH", os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]]))
 

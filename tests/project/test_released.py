@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from surface import surface
 
-RELEASES = sorted((Path(__file__).parent / "fixtures").glob("public-*.json"))
+RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("public-*.json"))
 
 
 def keeps_calls(old, new):

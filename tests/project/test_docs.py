@@ -27,7 +27,7 @@ import accel_train as at
 from accel_train.cli import main
 from accel_train.cli.parser import _parser
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RECIPES = ["triplane", "jepa", "pointmap", "flow"]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
