@@ -28,7 +28,7 @@ from accel_train.retracing.replay import Replay, replay
 from accel_train.retracing.stepping import Template
 from accel_train.runtime.compiling import compile_backend
 from accel_train.runtime.console import in_notebook
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.stores import is_url
 from accel_train.task import Task
 from accel_train.training.job import Job
@@ -79,19 +79,19 @@ class Trainer:
         self.task = task
         check_kind(train_data, "train_data")
         config = dataclasses.replace(config)  # checks it again, in case a field was assigned to
-        self._processes = Processes(accelerator, config.precision)
+        self._distributed = Distributed(accelerator, config.precision)
         if is_stream(train_data):
             _refuse_epochs(config)
         else:
-            check_dataset(train_data, "train_data", self._processes)
+            check_dataset(train_data, "train_data", self._distributed)
         self._train_data, self._collate = train_data, collate_fn
-        self._val_sets = named_sets(val_data, self._processes)
+        self._val_sets = named_sets(val_data, self._distributed)
         _check_config(config, self._val_sets)
-        self.accelerator = self._processes.accelerator
+        self.accelerator = self._distributed.accelerator
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
-        compile_backend(config.compile, self._processes)
-        self.run_dir = self._processes.on_main(lambda: _choose_folder(config.run_dir, task))
+        compile_backend(config.compile, self._distributed)
+        self.run_dir = self._distributed.on_main(lambda: _choose_folder(config.run_dir, task))
         self._folder = folder_to_write(self.run_dir)
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
         self._further_arguments: dict[str, Any] = {
@@ -108,12 +108,12 @@ class Trainer:
         """Train to the end, or to `stop_after`."""
         for _ in self.steps():
             pass
-        return Run._in(self._folder if self._processes.is_main else folder_to_read(self.run_dir))
+        return Run._in(self._folder if self._distributed.is_main else folder_to_read(self.run_dir))
 
     def steps(self) -> Iterator[int]:
         """Train, yielding the number of finished steps after each. Leaving the loop early saves the run."""
         _close(self._open_loop)
-        steps = _with_active(self._processes, self._loop())
+        steps = _with_active(self._distributed, self._loop())
         self._open_loop = weakref.ref(steps)
         atexit.register(_close, self._open_loop)  # while there is still an interpreter to save with
         return steps
@@ -130,7 +130,7 @@ class Trainer:
             self._session.log_users(numbers)
         elif self._state is None or self._state.saved_step is None:
             raise InputError("log() needs a step to add its numbers to. Call it within steps(), or after fit().")
-        elif self._processes.is_main:
+        elif self._distributed.is_main:
             with self._folder.claim():
                 history.append(self._folder.metrics_file, {"step": self._state.step, **numbers})
                 self._folder.flush()
@@ -139,7 +139,7 @@ class Trainer:
         """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
         findings = check(self._template())
         if not in_notebook():
-            self._processes.say(str(findings))
+            self._distributed.say(str(findings))
         return findings
 
     def replay(self, step: int, *, save_batch: str | os.PathLike[str] | None = None) -> Replay:
@@ -171,7 +171,7 @@ class Trainer:
     def _job(self) -> Job:
         folder = self._folder if self._folder.location == self.run_dir else folder_to_write(self.run_dir)
         config = dataclasses.replace(self.config, run_dir=folder.shown)  # which leaves a URL's secrets out
-        return Job(self.task, self._train_data, self._val_sets, config, self._processes, folder, self._collate)
+        return Job(self.task, self._train_data, self._val_sets, config, self._distributed, folder, self._collate)
 
     def _loop(self) -> _Steps:
         job = self._job()
@@ -194,17 +194,17 @@ class Trainer:
                         session.saver.save_in_background()
 
 
-def _with_active(processes: Processes, steps: _Steps) -> _Steps:
+def _with_active(distributed: Distributed, steps: _Steps) -> _Steps:
     """The same steps, with our Accelerator's state in place while they run and not while the caller's code does."""
     try:
         while True:
-            with processes.active():
+            with distributed.active():
                 step = next(steps, None)
             if step is None:
                 return
             yield step
     finally:
-        with processes.active():
+        with distributed.active():
             steps.close()
 
 

@@ -127,7 +127,7 @@ def measure(case, accelerator, rounds):
 
 def host_exchanges(trainer, steps):
     """In a step with no report. The watchdog counts each, and also the start of a step and DDP's reduction."""
-    watchdog = trainer._processes.watchdog
+    watchdog = trainer._distributed.watchdog
     before = watchdog._arrivals
     next(steps)
     return watchdog._arrivals - before - 2 if dist.is_initialized() else 0

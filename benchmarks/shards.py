@@ -48,8 +48,8 @@ def undecoded(sample):
 def ours(urls, transform, workers, steps, start=0):
     """The loader that the Trainer uses, from the dataset's construction on."""
     shards, layout = at.Shards(urls, transform, cache_dir=Path(urls[0]).parent / "cache"), Layout(0, BATCH, BATCH)
-    draws = Plan(layout).draws(order_of(shards, layout), start, start + steps)
-    with Loader(shards, draws, torch.device("cpu"), workers) as loader:
+    specs = Plan(layout).specs(order_of(shards, layout), start, start + steps)
+    with Loader(shards, specs, torch.device("cpu"), workers) as loader:
         return sum(len(batch.data[1]) for batch in loader)
 
 

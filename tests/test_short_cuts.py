@@ -113,13 +113,13 @@ class Occasional:
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("first_user", [0, 2])
 def test_a_sample_that_wants_torchs_generator_after_all_finds_it_seeded(use, first_user):
-    draws = list(Plan(Layout(0, 100, 100)).draws(Shuffle(400, 0), 0, 4))
-    data = Occasional(USES[use], {draw.indices[5] for draw in draws[first_user:]})
+    specs = list(Plan(Layout(0, 100, 100)).specs(Shuffle(400, 0), 0, 4))
+    data = Occasional(USES[use], {spec.indices[5] for spec in specs[first_user:]})
     reader, generator, threshold = Reader(data, ReadOptions()), torch.default_generator, gc.get_threshold()
-    for draw in draws:
-        values = reader[draw].data
-        generator.manual_seed(draw.sample_seeds[5])
-        assert values[5].item() == data[draw.indices[5]]
+    for spec in specs:
+        values = reader[spec].data
+        generator.manual_seed(spec.sample_seeds[5])
+        assert values[5].item() == data[spec.indices[5]]
     assert torch.default_generator is torch.random.default_generator is generator and gc.get_threshold() == threshold
 
 
@@ -149,11 +149,11 @@ class Reshuffled:
 )
 def test_set_epoch_draws_from_its_own_seed_while_torchs_generator_is_only_watched(shuffle):
     reader = Reader(Reshuffled(shuffle), ReadOptions())
-    for draw in Plan(Layout(0, 64, 64)).draws(Shuffle(128, 0), 0, 6, with_epochs=True):
+    for spec in Plan(Layout(0, 64, 64)).specs(Shuffle(128, 0), 0, 6, with_epochs=True):
         wanted = torch.randperm(
-            128, generator=torch.Generator().manual_seed(derive_seed(0, "set_epoch", draw.epochs[0]))
+            128, generator=torch.Generator().manual_seed(derive_seed(0, "set_epoch", spec.epochs[0]))
         )
-        assert torch.equal(reader[draw].data, wanted[draw.indices])
+        assert torch.equal(reader[spec].data, wanted[spec.indices])
 
 
 def test_a_table_that_a_late_sample_seeds_and_keeps_is_right():
@@ -162,7 +162,7 @@ def test_a_table_that_a_late_sample_seeds_and_keeps_is_right():
         torch.manual_seed(7)
         return torch.rand(()).item()
 
-    draws = list(Plan(Layout(0, 100, 100)).draws(Shuffle(400, 0), 0, 2))
-    reader = Reader(Occasional(table, {draws[1].indices[5]}), ReadOptions())
-    values = [reader[draw].data for draw in draws]
+    specs = list(Plan(Layout(0, 100, 100)).specs(Shuffle(400, 0), 0, 2))
+    reader = Reader(Occasional(table, {specs[1].indices[5]}), ReadOptions())
+    values = [reader[spec].data for spec in specs]
     assert values[1][5].item() == torch.rand((), generator=torch.Generator().manual_seed(7)).item()

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.compat import MODULE_BOOKKEEPING
-from accel_train.runtime.names import plain_namer
+from accel_train.runtime.names import MODULE_BOOKKEEPING, plain_namer
 from accel_train.runtime.nested import map_tensors, tensors
 
 

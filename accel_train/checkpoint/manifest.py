@@ -5,18 +5,17 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from accel_train.checkpoint.encoding import needs_format_2
 from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 
 # Absent from checkpoints that the Trainer did not write.
 _TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings", "frozen_by_load", "scheduled", "sums")
 # Absent where they are empty. Format 1 may hold the first kind, as a release that ignores them still continues rightly.
-_OPTIONAL = ("task", "optimizer", "converted", "former_best", "reading")
+_OPTIONAL = ("task", "optimizer", "converted", "former_best")
 _OF_FORMAT_2 = (
-    *("helpers", "held_norms", "reads_anew", "data_state"),
+    *("helpers", "compiled_phases", "data_state"),
     *("optimizers", "phases", "phase_sums", "ema", "progress", "left_out", "origin"),
 )
 
@@ -147,9 +146,8 @@ class Manifest:
     config: JsonObject = field(default_factory=dict)
     settings: JsonObject = field(default_factory=dict)
     frozen_by_load: list[str] = field(default_factory=list)
-    held_norms: list[str] = field(default_factory=list)
-    reading: int | None = None  # the way of reading datasets that the run began with; absent for the first
-    reads_anew: bool = False  # whether the first way would read this run's data differently
+    held_norms: list[str] | None = None  # None where the run has yet to choose them
+    compiled_phases: dict[str, bool] = field(default_factory=dict)  # whether each phase that has run can be compiled
     data_state: JsonObject = field(default_factory=dict)  # encoded: a stream's place, or the unreadable samples
     scheduled: dict[str, float] = field(default_factory=dict)
     sums: Tally = field(default_factory=Tally)  # of the main phase
@@ -168,12 +166,7 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        """The oldest format that can hold this."""
-        optimizer = self.optimizer.to_json() if self.optimizer else {}
-        has_new_entries = any(getattr(self, name) for name in _OF_FORMAT_2) or "skip_steps" in self.settings
-        has_new_state = bool(optimizer.keys() - {"class", "groups", "state"})
-        has_new_values = needs_format_2([self.extra, self.module_state, optimizer])
-        return 2 if has_new_entries or has_new_state or has_new_values else 1
+        return NEWEST_FORMAT
 
     def to_json(self) -> JsonObject:
         entries = {"format_version": self.format_version} | vars(self)
@@ -199,6 +192,8 @@ class Manifest:
     @classmethod
     def from_json(cls, entries: JsonObject) -> Manifest:
         given = {name: value for name, value in entries.items() if name in cls.__annotations__ and value is not None}
+        if entries.get("reading", 1) > 1:
+            given.setdefault("held_norms", [])
         given["files"] = {name: FileRecord(**record) for name, record in given["files"].items()}
         if "optimizer" in given:
             given["optimizer"] = SavedOptimizer.from_json(given["optimizer"])

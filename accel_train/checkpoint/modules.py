@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.attributes import parameters_put_back, put_back
-from accel_train.runtime.buffers import has_same_form, is_dense, writable
-from accel_train.runtime.compat import EXTRA_STATE, has_load_hooks, own_buffers
+from accel_train.runtime.compat import has_load_hooks
 from accel_train.runtime.console import warn
-from accel_train.runtime.names import lineage, named_tensors, plain_namer, plain_state
+from accel_train.runtime.names import EXTRA_STATE, lineage, members, named_tensors, plain_namer, plain_state
 from accel_train.runtime.sharding import is_sharded, sharded_like
+from accel_train.runtime.snapshot import TaskSnapshot, has_same_form, is_dense, writable
 
 
 class Comparison(NamedTuple):
@@ -73,7 +72,7 @@ def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
 def _undone(module: nn.Module) -> Iterator[None]:
     extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if has_extra_state(child)}
     try:
-        with parameters_put_back(module), put_back(module):
+        with TaskSnapshot(module, parameters=True):
             yield
     finally:
         for child, state in extra.items():
@@ -128,7 +127,7 @@ def reformed_buffers(module: nn.Module, comparison: Comparison, parameters: Coll
         built = comparison.expected.get(name)
         if built is None:
             is_reformed = getattr(owners[path], own_name, None) is None
-        elif own_name in own_buffers(owners[path]):
+        elif own_name in members(owners[path]).buffers:
             has_turned_to_floats = value.is_floating_point() and not built.is_floating_point()
             is_reformed = has_turned_to_floats or comparison.differs_in_shape(name)
         else:
@@ -143,7 +142,7 @@ def register_buffers(module: nn.Module, values: Mapping[str, Tensor]) -> None:
     owners, device = _owners(module), next(module.parameters(), torch.empty(0)).device
     for name, value in values.items():
         path, _, own_name = name.rpartition(".")
-        if own_name not in own_buffers(owners[path]):
+        if own_name not in members(owners[path]).buffers:
             vars(owners[path]).pop(own_name, None)  # a plain None that stood in for it
         owners[path].register_buffer(own_name, value.to("cpu" if device.type == "meta" else device, copy=True))
 

@@ -12,27 +12,27 @@ import torch.distributed as dist
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.format import MANIFEST, Contents
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 _CHUNK_BYTES = 64 * 2**20
 
 
-def read_everywhere(path: Path, processes: Processes) -> Contents:
+def read_everywhere(path: Path, distributed: Distributed) -> Contents:
     """A checkpoint that the main process has verified. Every process must call this."""
-    if processes.count == 1:
+    if distributed.world_size == 1:
         return format.read(path)
-    expected = processes.on_main(lambda: _outline(path))
+    expected = distributed.on_main(lambda: _outline(path))
     has_it = _outline(path) == expected
-    if all(processes.gather(has_it)):
+    if all(distributed.gather(has_it)):
         return format.read(path)
-    copy = Path(tempfile.gettempdir(), processes.on_main(lambda: f"accel-train-{uuid.uuid4().hex}"))
+    copy = Path(tempfile.gettempdir(), distributed.on_main(lambda: f"accel-train-{uuid.uuid4().hex}"))
     is_receiver = not has_it and _is_first_to_make(copy)  # one for each machine
     try:
-        for name, size in processes.on_main(lambda: _sizes(path)).items():
-            _send(path / name, copy / name if is_receiver else None, size, processes)
-        processes.gather(None)
+        for name, size in distributed.on_main(lambda: _sizes(path)).items():
+            _send(path / name, copy / name if is_receiver else None, size, distributed)
+        distributed.gather(None)
         contents = format.read(path if has_it else copy)
-        processes.gather(None)
+        distributed.gather(None)
     finally:
         if is_receiver:
             shutil.rmtree(copy)  # whose tensors stay mapped
@@ -56,14 +56,14 @@ def _is_first_to_make(folder: Path) -> bool:
     return True
 
 
-def _send(source: Path, target: Path | None, size: int, processes: Processes) -> None:
+def _send(source: Path, target: Path | None, size: int, distributed: Distributed) -> None:
     for start in range(0, size, _CHUNK_BYTES):
         chunk = torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8, device="cpu")
-        if processes.is_main:
+        if distributed.is_main:
             with source.open("rb") as file:
                 file.seek(start)
                 file.readinto(chunk.numpy().data)
-        dist.broadcast(chunk, 0, group=processes.host_group)
+        dist.broadcast(chunk, 0, group=distributed.host_group)
         if target is not None:
             with target.open("ab") as file:
                 file.write(chunk.numpy().data)

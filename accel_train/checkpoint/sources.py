@@ -26,8 +26,8 @@ from accel_train.checkpoint.opening import open_checkpoint
 from accel_train.checkpoint.state import module_state
 from accel_train.config.text import decode_text
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.compat import WRAPPER_SEGMENTS
 from accel_train.runtime.console import warn
+from accel_train.runtime.names import WRAPPER_SEGMENTS
 from accel_train.runtime.stores import is_url
 
 _WEIGHT_FILES = (

@@ -21,9 +21,8 @@ from accel_train.config.describing import describe
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged
 from accel_train.optim.wrappers import Modes
-from accel_train.runtime.compat import EXTRA_STATE
 from accel_train.runtime.console import warn_once
-from accel_train.runtime.names import named_parameters, plain_state, unwrap
+from accel_train.runtime.names import EXTRA_STATE, named_parameters, plain_state, unwrap
 from accel_train.task import Task
 
 

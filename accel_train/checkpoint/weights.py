@@ -15,9 +15,9 @@ from accel_train.checkpoint.modules import compare, copy_into
 from accel_train.checkpoint.sources import read_stated, read_weights, strip_wrappers
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
-from accel_train.runtime.compat import EXTRA_STATE
 from accel_train.runtime.console import Rows, Tabular
 from accel_train.runtime.names import (
+    EXTRA_STATE,
     Patterns,
     as_list,
     matches,

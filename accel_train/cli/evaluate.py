@@ -25,23 +25,23 @@ def evaluate(
     with contextlib.redirect_stdout(sys.stderr):
         subject = Subject.stored(checkpoint, options, config)
         evaluation = score(subject)
-    if subject.processes.is_main:
+    if subject.distributed.is_main:
         if json:
             print(history.as_json(with_step(subject, evaluation.metrics)))
         else:
             _print_scores(checkpoint.manifest.step, evaluation)
         if folder := _folder_for_tables(checkpoint.path, out):
             _write_tables(evaluation, folder, checkpoint.path.name + "-ema" * ema)
-    subject.processes.leave()
+    subject.distributed.leave()
 
 
 def predict(run: str, out: str, best: bool, ema: bool, config: str | None, options: JsonObject) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         subject = Subject.stored(open_weights(run, best, ema), options, config)
         written = apply(subject, None, None, out)
-    if subject.processes.is_main:
+    if subject.distributed.is_main:
         print(*(itertools.chain(*written.values()) if isinstance(written, dict) else written), sep="\n")
-    subject.processes.leave()
+    subject.distributed.leave()
 
 
 def _print_scores(step: int, evaluation: Evaluation) -> None:

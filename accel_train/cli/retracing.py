@@ -21,8 +21,8 @@ from accel_train.retracing import branch as branching
 from accel_train.retracing import check as checking
 from accel_train.retracing import replay as replaying
 from accel_train.retracing.stepping import Template
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_leaves
-from accel_train.runtime.processes import Processes
 from accel_train.runtime.stores import shown
 
 
@@ -30,9 +30,9 @@ def check(config: str, options: JsonObject) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         template = _template(config_from(override(read_config(config), options)))
         findings = checking.check(template)
-    if template.job.processes.is_main:
+    if template.job.distributed.is_main:
         print(findings, flush=True)
-    template.job.processes.leave()
+    template.job.distributed.leave()
     if not findings:
         raise RunError(f"these checks failed: {', '.join(findings.failed)}")
 
@@ -41,9 +41,9 @@ def replay(run: str, step: int, json: bool, save_batch: str | None, config: str 
     with contextlib.redirect_stdout(sys.stderr):
         template = _template(config_from(override(_values_of(run, config), options)))
         account = replaying.replay(template, step, None if save_batch is None else Path(save_batch).expanduser())
-    if template.job.processes.is_main:
+    if template.job.distributed.is_main:
         print(json_module.dumps(map_leaves(_finite_or_none, dataclasses.asdict(account))) if json else account)
-    template.job.processes.leave()
+    template.job.distributed.leave()
 
 
 def branch(run: str, new: str, step: int, config: str | None, options: JsonObject) -> None:
@@ -53,9 +53,9 @@ def branch(run: str, new: str, step: int, config: str | None, options: JsonObjec
         template = _template(config_from(_values_of(run, config)))
         changed = config_from(override(describe(template.job.config), options | {"run_dir": new}))
         branching.branch(template, step, changed)
-    if template.job.processes.is_main:
+    if template.job.distributed.is_main:
         print(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")
-    template.job.processes.leave()
+    template.job.distributed.leave()
 
 
 def _values_of(run: str, config: str | None) -> JsonObject:
@@ -73,7 +73,7 @@ def _values_of(run: str, config: str | None) -> JsonObject:
 
 def _template(settings: TrainConfig) -> Template:
     """Each Task is built anew, as `train` would build it."""
-    job = build_trainer(settings, Processes(precision=settings.precision))._job()
+    job = build_trainer(settings, Distributed(precision=settings.precision))._job()
     return Template(job, lambda _: build_from(settings, "task").value)
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from accel_train.data.datasets import Collate, collate_at, collate_functions, name_samples
 from accel_train.data.dropping import DropFinder
 from accel_train.data.mix import Mix
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.errors import InputError
 from accel_train.runtime.nested import map_tensors
 
@@ -20,11 +20,11 @@ class MicroBatch(NamedTuple):
     """In `draw`, the indices are those of the samples that `data` really holds."""
 
     data: Any
-    draw: Draw
+    spec: MicroBatchSpec
 
     def copy(self) -> MicroBatch:
         """For a pass that is not the last, as a Task may change its batch."""
-        return MicroBatch(map_tensors(Tensor.clone, self.data), self.draw)
+        return MicroBatch(map_tensors(Tensor.clone, self.data), self.spec)
 
 
 def failure(action: str, dataset: object, indices: Iterable[int], error: Exception) -> Exception:
@@ -57,23 +57,23 @@ class Collator:
         self.functions = [override] if override else collate_functions(dataset)
         self._finders: dict[Collate, DropFinder] = {}
 
-    def function_for(self, draw: Draw) -> Collate:
+    def function_for(self, spec: MicroBatchSpec) -> Collate:
         """Sources that share a `collate` method may still have settings of their own for it."""
         is_by_source = len(self.functions) > 1 or (isinstance(self._dataset, Mix) and not self._is_overridden)
-        return collate_at(self._dataset, draw.indices[0]) if is_by_source else self.functions[0]
+        return collate_at(self._dataset, spec.indices[0]) if is_by_source else self.functions[0]
 
-    def collate(self, samples: Any, draw: Draw) -> MicroBatch:
+    def collate(self, samples: Any, spec: MicroBatchSpec) -> MicroBatch:
         """If every sample is dropped, the result has no indices."""
-        function = self.function_for(draw)
-        may_drop = function is not default_collate and isinstance(samples, list) and len(samples) == len(draw.indices)
+        function = self.function_for(spec)
+        may_drop = function is not default_collate and isinstance(samples, list) and len(samples) == len(spec.indices)
         given = list(samples) if may_drop else []  # it may take them out of the list
         try:
             data = function(samples)
         except Exception as error:
             if may_drop and all(sample is None for sample in given):
-                return MicroBatch(None, draw._replace(indices=[]))
-            raise failure("collate samples", self._dataset, draw.indices, error) from error
+                return MicroBatch(None, spec._replace(indices=[]))
+            raise failure("collate samples", self._dataset, spec.indices, error) from error
         if may_drop:
             finder = self._finders.setdefault(function, DropFinder(function))
-            draw = draw._replace(indices=[draw.indices[position] for position in finder.kept(given, data)])
-        return MicroBatch(data, draw)
+            spec = spec._replace(indices=[spec.indices[position] for position in finder.kept(given, data)])
+        return MicroBatch(data, spec)

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 from accel_train.config.describing import JsonObject, digest
 from accel_train.data.order import Layout, Order, Shuffle
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 Collate = Callable[[list[Any]], Any]
 
@@ -78,7 +78,7 @@ class OrderedDataset(Dataset):
         """A sample that could have been drawn in place of one that is unreadable."""
         return seed % self._count()
 
-    def _prepare(self, processes: Processes) -> None:
+    def _prepare(self, distributed: Distributed) -> None:
         """Do slow work once, shared among the processes. Every process calls this."""
 
     def _stage(self, indices: Sequence[int], ahead: Sequence[int]) -> None:
@@ -118,24 +118,24 @@ def check_indexed(dataset: Any, key: str) -> IndexedDataset:
     return dataset
 
 
-def check_dataset(dataset: Any, key: str, processes: Processes | None = None) -> IndexedDataset:
+def check_dataset(dataset: Any, key: str, distributed: Distributed | None = None) -> IndexedDataset:
     """The dataset, ready to be read by index. With `processes`, every one of them must call this."""
     check_indexed(dataset, key)
     for member in walk(dataset):
-        if isinstance(member, OrderedDataset) and processes is not None:
-            member._prepare(processes)
+        if isinstance(member, OrderedDataset) and distributed is not None:
+            member._prepare(distributed)
     if len(dataset) == 0:
         raise InputError(f"{key} is empty. Check its folder or split.")
     return dataset
 
 
-def named_sets(val_data: Any, processes: Processes) -> dict[str, IndexedDataset]:
+def named_sets(val_data: Any, distributed: Distributed) -> dict[str, IndexedDataset]:
     """Evaluation sets by the prefix of their keys."""
     if val_data is None:
         return {}
     if isinstance(val_data, Mapping):
-        return {f"val/{name}": check_dataset(one, f"val_data.{name}", processes) for name, one in val_data.items()}
-    return {"val": check_dataset(val_data, "val_data", processes)}
+        return {f"val/{name}": check_dataset(one, f"val_data.{name}", distributed) for name, one in val_data.items()}
+    return {"val": check_dataset(val_data, "val_data", distributed)}
 
 
 def members(dataset: object) -> Sequence[Any]:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.data.reader import Reader, ReadOptions
 from accel_train.runtime.compat import kill_workers
 from accel_train.runtime.nested import map_leaves
@@ -59,7 +59,7 @@ class Workers:
         self.close = multiprocessing.util.Finalize(self, kill_workers, [self.results], exitpriority=10)
 
 
-class Feed:
+class DevicePrefetcher:
     """Iterates once over micro-batches, and puts each on the device. Use it in a `with` block."""
 
     def __init__(
@@ -91,10 +91,10 @@ class Feed:
         if isinstance(batch, Exception):
             raise batch
         if self._copy_stream is not None:
-            return MicroBatch(self._copy_ahead(batch.data, self._copy_stream), batch.draw)
+            return MicroBatch(self._copy_ahead(batch.data, self._copy_stream), batch.spec)
         if self.device.type == "cpu" and not self.channels_last:
             return batch
-        return MicroBatch(map_leaves(self._place, batch.data), batch.draw)
+        return MicroBatch(map_leaves(self._place, batch.data), batch.spec)
 
     def batches(self, turns: int) -> Iterator[Iterator[MicroBatch]]:
         """The micro-batches in runs of `turns`. Each run's first is loaded at once, and the rest when asked for."""
@@ -137,7 +137,7 @@ class Feed:
         return data
 
 
-class Loader(Feed):
+class Loader(DevicePrefetcher):
     """The micro-batches of some draws, with one set of workers for all epochs.
 
     `on_read(draw)` is told of each, as it really came out.
@@ -146,22 +146,22 @@ class Loader(Feed):
     def __init__(
         self,
         dataset: IndexedDataset,
-        draws: Iterable[Draw],
+        specs: Iterable[MicroBatchSpec],
         device: torch.device,
         workers: int = 0,
         channels_last: bool = False,
         options: ReadOptions | None = None,
-        on_read: Callable[[Draw], None] = lambda draw: None,
+        on_read: Callable[[MicroBatchSpec], None] = lambda spec: None,
     ) -> None:
         self._on_read = on_read
         reader = Reader(dataset, options or ReadOptions())
         if workers:
-            pool = Workers(reader, draws, workers, pin_memory=device.type == "cuda")
+            pool = Workers(reader, specs, workers, pin_memory=device.type == "cuda")
             super().__init__(pool.results, lambda: pool.close(), device, channels_last)
         else:
-            super().__init__(map(reader.__getitem__, draws), lambda: None, device, channels_last)
+            super().__init__(map(reader.__getitem__, specs), lambda: None, device, channels_last)
 
     def __next__(self) -> MicroBatch:
         batch = super().__next__()
-        self._on_read(batch.draw)
+        self._on_read(batch.spec)
         return batch

@@ -101,7 +101,7 @@ class Unreadable(NamedTuple):
     message: str
 
 
-class Draw(NamedTuple):
+class MicroBatchSpec(NamedTuple):
     """What one micro-batch is made from."""
 
     indices: Sequence[int]
@@ -156,31 +156,35 @@ class Plan:
     def turns_of(self, rank: int) -> list[Turn]:
         return deal(self.micro_batches, rank, self._ranks, self._at_least)
 
-    def draws(self, order: Order, start_step: int, stop_step: int, with_epochs: bool = False) -> Iterator[Draw]:
+    def specs(
+        self, order: Order, start_step: int, stop_step: int, with_epochs: bool = False
+    ) -> Iterator[MicroBatchSpec]:
         for step in range(start_step, stop_step):
             for turn in self.turns:
                 positions = self.positions(step, turn.number)
                 start, stop = positions.start, positions.stop
-                draw = self.draw(step, turn, order.indices(start, stop))
+                spec = self.spec(step, turn, order.indices(start, stop))
                 if with_epochs:
-                    draw = draw._replace(epochs=order.epochs(start, stop))
+                    spec = spec._replace(epochs=order.epochs(start, stop))
                 if order.has_lanes and not turn.is_padding:
-                    draw = draw._replace(ahead=order.ahead(start, stop, stop_step * self.batch_size))
-                yield draw
+                    spec = spec._replace(ahead=order.ahead(start, stop, stop_step * self.batch_size))
+                yield spec
 
     def positions(self, step: int, number: int) -> range:
         offsets = self.layout.offsets(number)
         return range(step * self.batch_size + offsets.start, step * self.batch_size + offsets.stop)
 
-    def draw(self, step: int, turn: Turn, indices: Sequence[int]) -> Draw:
+    def spec(self, step: int, turn: Turn, indices: Sequence[int]) -> MicroBatchSpec:
         positions, overall = self.positions(step, turn.number), step * self.micro_batches + turn.number
         seeds = self._sample_seeds(positions.start, positions.stop)
         collate_seed, forward_seed = (derive_seed(self.seed, use, overall) for use in ("collate", "forward"))
-        return Draw(indices, seeds, collate_seed, forward_seed, turn.is_padding, step)
+        return MicroBatchSpec(indices, seeds, collate_seed, forward_seed, turn.is_padding, step)
 
 
-def evaluation_draw(indices: Sequence[int], seed: int = 0, is_padding: bool = False) -> Draw:
+def evaluation_spec(indices: Sequence[int], seed: int = 0, is_padding: bool = False) -> MicroBatchSpec:
     """Seeded by the samples' indices, and not by the run or the step."""
     indices = list(map(int, indices))
     seeds = [derive_seed(seed, "evaluation", index) for index in indices]
-    return Draw(indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding)
+    return MicroBatchSpec(
+        indices, seeds, derive_seed(seeds[0], "collate"), derive_seed(seeds[0], "forward"), is_padding
+    )

@@ -10,12 +10,12 @@ from accel_train.data.collating import check_collates
 from accel_train.data.datasets import IndexedDataset, OrderedDataset, members, order_of, walk
 from accel_train.data.generators import held_by
 from accel_train.data.hooks import has_hooks
-from accel_train.data.loader import Feed, Loader
-from accel_train.data.order import Draw, Plan, Unreadable
+from accel_train.data.loader import DevicePrefetcher, Loader
+from accel_train.data.order import MicroBatchSpec, Plan, Unreadable
 from accel_train.data.reader import ReadOptions, Way, is_read_anew
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,20 @@ class Loading:
     """How a run wants its data read."""
 
     plan: Plan
-    processes: Processes
+    distributed: Distributed
     options: ReadOptions
     workers: int
     channels_last: bool
 
 
-class Source:
+class DataSource:
     """Every process must call the methods."""
 
     notes: list[str]
     """For the user, after the run's first line."""
     needs_format_2: bool
 
-    def open(self, start_step: int, stop_step: int) -> Feed:
+    def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         """This process's micro-batches for the steps that follow `start_step` finished ones."""
         raise NotImplementedError
 
@@ -44,12 +44,12 @@ class Source:
         """What the log says of the data after a step, such as the epoch."""
         raise NotImplementedError
 
-    def state(self, step: int) -> JsonObject:
+    def state_dict(self, step: int) -> JsonObject:
         """What a checkpoint of this step must hold. The constructor takes it back."""
         raise NotImplementedError
 
 
-class IndexedSource(Source):
+class IndexedSource(DataSource):
     """Its batches follow from the seed and the step. All that it remembers is which samples were unreadable."""
 
     def __init__(self, dataset: IndexedDataset, loading: Loading, saved: JsonObject) -> None:
@@ -62,11 +62,11 @@ class IndexedSource(Source):
         self.needs_format_2 = isinstance(dataset, OrderedDataset) or (not is_first_way and is_read_anew(dataset))
         self.notes = [f"warning: {text}" for text in _doubts(dataset, is_first_way)]
 
-    def open(self, start_step: int, stop_step: int) -> Feed:
+    def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         loading = self._loading
-        draws = loading.plan.draws(self._order, start_step, stop_step, self._wants_epochs)
-        device = loading.processes.device
-        return Loader(self._dataset, draws, device, loading.workers, loading.channels_last, loading.options, self._note)
+        specs = loading.plan.specs(self._order, start_step, stop_step, self._wants_epochs)
+        device = loading.distributed.device
+        return Loader(self._dataset, specs, device, loading.workers, loading.channels_last, loading.options, self._note)
 
     def figures(self, step: int) -> dict[str, float]:
         position = step * self._loading.plan.batch_size
@@ -76,12 +76,12 @@ class IndexedSource(Source):
             figures["unreadable_samples"] = len(self._all_unreadable())
         return figures
 
-    def state(self, step: int) -> JsonObject:
+    def state_dict(self, step: int) -> JsonObject:
         unreadable = self._all_unreadable()
         return {"unreadable": sorted(unreadable)} if unreadable else {}
 
-    def _note(self, draw: Draw) -> None:
-        for sample in draw.unreadable:
+    def _note(self, spec: MicroBatchSpec) -> None:
+        for sample in spec.unreadable:
             self._note_one(sample)
 
     def _note_one(self, unreadable: Unreadable) -> None:
@@ -96,7 +96,7 @@ class IndexedSource(Source):
     def _all_unreadable(self) -> set[int]:
         """Each process has counted only its own since this was last asked."""
         if self._loading.options.max_unreadable:
-            self._unreadable = set().union(*self._loading.processes.gather(self._unreadable))
+            self._unreadable = set().union(*self._loading.distributed.gather(self._unreadable))
             if len(self._unreadable) > self._loading.options.max_unreadable:
                 raise InputError(f"samples {abridged(sorted(self._unreadable))} are unreadable. {self._too_many()}")
         return self._unreadable

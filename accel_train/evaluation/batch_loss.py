@@ -26,7 +26,7 @@ def batch_loss_scores(task: Task, one_pass: Pass, dataset: IndexedDataset, batch
 
     @torch.no_grad()
     def score() -> dict[str, float]:
-        sums, device = Sums(), one_pass.processes.device
+        sums, device = Sums(), one_pass.distributed.device
         for number, results in batches.items():
             pieces = [Piece.of(outputs, len(samples)) for samples, outputs in results]
             outputs = pieces[0].refill(results[0].value, join(pieces))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from accel_train.runtime.compat import MODULE_BOOKKEEPING
+from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.names import MODULE_BOOKKEEPING
 from accel_train.runtime.nested import leaves, map_tensors
-from accel_train.runtime.processes import Processes
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class MetricObjects:
     """Every process must build one, and call its methods."""
 
-    def __init__(self, task: nn.Module, processes: Processes) -> None:
-        self.processes = processes
+    def __init__(self, task: nn.Module, distributed: Distributed) -> None:
+        self.distributed = distributed
         library = sys.modules.get("torchmetrics")
         self._metrics: list[Metric] = [m for m in _modules(task) if isinstance(m, library.Metric)] if library else []
 
@@ -46,11 +46,11 @@ class MetricObjects:
     def joined(self) -> Iterator[None]:
         """Around `summarize`: each object holds what all processes gave it, and `compute` asks no other for more."""
         with contextlib.ExitStack() as stack:
-            if self.processes.count > 1 and self._metrics:
-                by_rank = self.processes.gather([metric.update_called for metric in self._metrics])
+            if self.distributed.world_size > 1 and self._metrics:
+                by_rank = self.distributed.gather([metric.update_called for metric in self._metrics])
                 for metric, *was_updated in zip(self._metrics, *by_rank, strict=True):
                     if any(was_updated):
-                        _join(metric, self.processes)
+                        _join(metric, self.distributed)
                     stack.enter_context(_kept_local(metric))
             yield
 
@@ -77,10 +77,10 @@ def _modules(task: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def _join(metric: Metric, processes: Processes) -> None:
+def _join(metric: Metric, distributed: Distributed) -> None:
     """Lists are gathered here, as torchmetrics aborts if one process has an empty one."""
     lists = {name: value for name, value in metric.metric_state.items() if isinstance(value, list)}
-    by_rank = processes.gather(map_tensors(Tensor.cpu, lists))
+    by_rank = distributed.gather(map_tensors(Tensor.cpu, lists))
     for name in lists:
         setattr(metric, name, [])
     with metric.sync_context():

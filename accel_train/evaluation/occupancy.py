@@ -18,7 +18,7 @@ from accel_train.evaluation.overlap import Thresholds, scores_of, tally_in_chunk
 from accel_train.evaluation.passes import Pass, Result
 from accel_train.evaluation.surfaces import check_distance, cloud_of_mesh, cloud_of_points, compare
 from accel_train.mesh import Cloud, Mesh
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -112,10 +112,10 @@ def evaluate_occupancy(
             [] if group_by is None else _groups(shapes, group_by),
         )
 
-    processes = Processes(accelerator)
-    check_dataset(dataset, "the dataset", processes)
-    with processes.active():
-        results = Pass(processes, batch_size, workers, seed=seed).over(dataset, measure)
+    distributed = Distributed(accelerator)
+    check_dataset(dataset, "the dataset", distributed)
+    with distributed.active():
+        results = Pass(distributed, batch_size, workers, seed=seed).over(dataset, measure)
     return _summary(results, thresholds, dataset)
 
 

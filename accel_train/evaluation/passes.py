@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, count_of, evaluation_groups
 from accel_train.data.loader import Loader
-from accel_train.data.order import Draw, evaluation_draw
+from accel_train.data.order import MicroBatchSpec, evaluation_spec
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import seed_all, undisturbed
 from accel_train.errors import InputError
-from accel_train.runtime.buffers import buffers_put_back, is_dense, writable
 from accel_train.runtime.collectives import Evenness, refusing_collectives
 from accel_train.runtime.console import warn_once, with_progress
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_tensors
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.snapshot import TaskSnapshot, is_dense, writable
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Pass:
     A pass that `is_trial` takes only each process's first batch, and on several processes the uneven last ones.
     """
 
-    processes: Processes
+    distributed: Distributed
     batch_size: int
     workers: int = 0
     channels_last: bool = False
@@ -78,22 +78,22 @@ class Pass:
         self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], rounds_at_once: int | None = 1
     ) -> Generator[Result[T], None, None]:
         """The same results in the order of `batches`, with few held at once. In a round, each process takes a batch."""
-        processes, rounds = self.processes, self._rounds(dataset)
+        distributed, rounds = self.distributed, self._rounds(dataset)
         # A sharded model needs every process in every forward pass.
-        mine = [one for one in rounds if processes.rank < len(one) or processes.is_sharded]
+        mine = [one for one in rounds if distributed.rank < len(one) or distributed.is_sharded]
         evennesses = map(self._evenness, mine)
         message = (
             f"evaluation communicates between processes, but {count_of(dataset)} samples in batches of "
-            f"{self.batch_size} do not divide evenly among {processes.count}, so it would hang. Define an evaluate() "
-            "that does not communicate, or choose an eval_batch_size that divides evenly."
+            f"{self.batch_size} do not divide evenly among {distributed.world_size}, so it would hang. "
+            "Define an evaluate() that does not communicate, or choose an eval_batch_size that divides evenly."
         )
 
         def guarded(batch: MicroBatch) -> T:
             with refusing_collectives(next(evennesses), message):
                 return function(batch)
 
-        outcomes = self._apply(dataset, map(self._my_draw, mine), self.workers, guarded)
-        if self.activity and processes.is_main:
+        outcomes = self._apply(dataset, map(self._my_spec, mine), self.workers, guarded)
+        if self.activity and distributed.is_main:
             outcomes = with_progress(outcomes, len(mine), f"{self.activity} {count_of(dataset):,} samples")
 
         def my_share() -> list[Result[T]]:
@@ -103,14 +103,14 @@ class Pass:
         with contextlib.closing(outcomes):
             for _ in range(0, len(rounds), rounds_at_once or len(rounds)):
                 # A sharded model's forward pass has collectives, so its failure on one process cannot be shared.
-                shares = processes.gather(my_share()) if processes.is_sharded else processes.together(my_share)
+                shares = distributed.gather(my_share()) if distributed.is_sharded else distributed.together(my_share)
                 for result in chain(*shares):
                     seen += len(result.samples)
                     yield result
         self._note_dropped(count_of(dataset), seen)
 
     def _rounds(self, dataset: IndexedDataset) -> list[list[Sequence[int]]]:
-        batches, count = self.batches(dataset), self.processes.count
+        batches, count = self.batches(dataset), self.distributed.world_size
         rounds = [batches[first : first + count] for first in range(0, len(batches), count)]
         if self.is_trial:
             return rounds[:1] + [one for one in rounds[1:] if self._evenness(one) is not Evenness.EVEN][-1:]
@@ -121,23 +121,23 @@ class Pass:
             return
         if not seen:
             raise InputError("collate dropped every evaluation sample. Check that the files can be read.")
-        if self.processes.is_main:
+        if self.distributed.is_main:
             warn_once(f"collate dropped {count - seen} of {count} evaluation samples")
 
     def first(self, dataset: IndexedDataset, function: Callable[[MicroBatch], T], name: str) -> T | None:
         """The result for the first batch, on the main process. The others help if they hold shards of the weights."""
-        draws = [evaluation_draw(self.batches(dataset)[0], self.seed)]
+        specs = [evaluation_spec(self.batches(dataset)[0], self.seed)]
         results: list[Result[T]] = []
 
         def make() -> None:
             # In a worker if there are any: a file that this process opened would be shared by all later ones.
-            results.extend(filter(None, self._apply(dataset, draws, min(self.workers, 1), function)))
+            results.extend(filter(None, self._apply(dataset, specs, min(self.workers, 1), function)))
 
-        if self.processes.is_sharded:
+        if self.distributed.is_sharded:
             make()
         else:
             self.alone(make, name)
-        return results[0].value if results and self.processes.is_main else None
+        return results[0].value if results and self.distributed.is_main else None
 
     def alone(self, function: Callable[[], T], name: str) -> T:
         """Call a hook of the Task on the main process, and give all its result."""
@@ -148,42 +148,48 @@ class Pass:
         )
 
         def call() -> T:
-            with refusing_collectives(Evenness.of([1], self.processes.count), message):
+            with refusing_collectives(Evenness.of([1], self.distributed.world_size), message):
                 return function()
 
-        return self.processes.on_main(call)
+        return self.distributed.on_main(call)
 
-    def _my_draw(self, one_round: list[Sequence[int]]) -> Draw:
-        is_padding = self.processes.rank >= len(one_round)
-        return evaluation_draw(one_round[0 if is_padding else self.processes.rank], self.seed, is_padding)
+    def _my_spec(self, one_round: list[Sequence[int]]) -> MicroBatchSpec:
+        is_padding = self.distributed.rank >= len(one_round)
+        return evaluation_spec(one_round[0 if is_padding else self.distributed.rank], self.seed, is_padding)
 
     def _evenness(self, one_round: list[Sequence[int]]) -> Evenness:
         return (
-            Evenness.EVEN if self.processes.is_sharded else Evenness.of(list(map(len, one_round)), self.processes.count)
+            Evenness.EVEN
+            if self.distributed.is_sharded
+            else Evenness.of(list(map(len, one_round)), self.distributed.world_size)
         )
 
     def _apply(
-        self, dataset: IndexedDataset, draws: Iterable[Draw], workers: int, function: Callable[[MicroBatch], T]
+        self,
+        dataset: IndexedDataset,
+        specs: Iterable[MicroBatchSpec],
+        workers: int,
+        function: Callable[[MicroBatch], T],
     ) -> Generator[Result[T] | None, None, None]:
         """None stands for a batch that was only padding."""
-        device = self.processes.device
-        with undisturbed(device), Loader(dataset, draws, device, workers, self.channels_last, self.options) as loader:
+        device = self.distributed.device
+        with undisturbed(device), Loader(dataset, specs, device, workers, self.channels_last, self.options) as loader:
             for batch in loader:
                 self.before_batch()
-                seed_all(batch.draw.forward_seed, device)
+                seed_all(batch.spec.forward_seed, device)
                 try:
-                    with torch.no_grad(), self.processes.accelerator.autocast():
+                    with torch.no_grad(), self.distributed.accelerator.autocast():
                         value = function(batch)
                 except Exception as error:
-                    error.add_note(f"This happened in the batch of evaluation samples {list(batch.draw.indices)}.")
+                    error.add_note(f"This happened in the batch of evaluation samples {list(batch.spec.indices)}.")
                     if "has no attribute 'phase'" in str(error):
                         error.add_note('A run with phases sets it. On a Task that no run has had, set phase = "main".')
                     raise
-                yield None if batch.draw.is_padding else Result(batch.draw.indices, value)
+                yield None if batch.spec.is_padding else Result(batch.spec.indices, value)
 
     def _to_host(self, results: list[Result[T]]) -> list[Result[T]]:
         """With one wait for the device, however many there are."""
-        device = self.processes.device
+        device = self.distributed.device
         if device.type == "cpu":
             return results
         copies = [Result(samples, map_tensors(_start_copy, value)) for samples, value in results]
@@ -192,12 +198,12 @@ class Pass:
 
 
 @contextlib.contextmanager
-def evaluating(module: nn.Module, processes: Processes) -> Iterator[None]:
+def evaluating(module: nn.Module, distributed: Distributed) -> Iterator[None]:
     """In eval mode. Modes, buffers and generators are put back afterwards. Every process must call this."""
     was_training = {child: child.training for child in module.modules()}
     try:
-        with buffers_put_back(module), undisturbed(processes.device):
-            _take_main_buffers(module, processes)
+        with TaskSnapshot(module, attributes=False), undisturbed(distributed.device):
+            _take_main_buffers(module, distributed)
             module.eval()
             yield
     finally:
@@ -206,14 +212,14 @@ def evaluating(module: nn.Module, processes: Processes) -> Iterator[None]:
             child.training = training
 
 
-def _take_main_buffers(module: nn.Module, processes: Processes) -> None:
+def _take_main_buffers(module: nn.Module, distributed: Distributed) -> None:
     """What a checkpoint holds is what gets scored. A cache that has grown differently on each process is left."""
-    if processes.count == 1:
+    if distributed.world_size == 1:
         return
     mine = {name: writable(buffer) for name, buffer in module.named_buffers() if is_dense(buffer)}
-    by_rank = processes.gather({name: buffer.shape for name, buffer in mine.items()})
+    by_rank = distributed.gather({name: buffer.shape for name, buffer in mine.items()})
     shared = [name for name, shape in by_rank[0].items() if all(shapes.get(name) == shape for shapes in by_rank)]
-    processes.copy_from_main([mine[name] for name in shared])
+    distributed.copy_from_main([mine[name] for name in shared])
 
 
 def dataset_order(results: Sequence[Result[T]]) -> Tensor | None:

@@ -33,8 +33,8 @@ def predict_all(task: Task, one_pass: Pass, dataset: IndexedDataset) -> Any:
 
 def predict_into(folder: Path, task: Task, one_pass: Pass, dataset: IndexedDataset) -> list[Path]:
     """Every process must call this, and the main one writes. The files appear only once all are whole."""
-    processes, staging = one_pass.processes, folder / _STAGING
-    processes.on_main(lambda: _make_way(folder))
+    distributed, staging = one_pass.distributed, folder / _STAGING
+    distributed.on_main(lambda: _make_way(folder))
     names: list[str] = []
     probe: Result[Any] | None = None
     with contextlib.closing(_results(task, one_pass, dataset)) as results:
@@ -42,9 +42,9 @@ def predict_into(folder: Path, task: Task, one_pass: Pass, dataset: IndexedDatas
             if not names:
                 probe = _probe(task, one_pass, dataset, part[0])
             names.append(f"part-{len(names):05d}")
-            processes.on_main(functools.partial(_write, staging / names[-1], part, probe))
+            distributed.on_main(functools.partial(_write, staging / names[-1], part, probe))
             part.clear()
-    processes.on_main(lambda: _move_up(staging))
+    distributed.on_main(lambda: _move_up(staging))
     return [folder / f"{name}.safetensors" for name in names]
 
 
@@ -54,12 +54,12 @@ def check_is_free(folder: Path) -> None:
 
 
 def _results(task: Task, one_pass: Pass, dataset: IndexedDataset) -> Generator[Result[Any], None, None]:
-    with evaluating(task, one_pass.processes):
+    with evaluating(task, one_pass.distributed):
         yield from one_pass.each(dataset, functools.partial(_outputs, task))
 
 
 def _outputs(task: Task, batch: MicroBatch) -> Any:
-    with task._looking_at(batch.draw.indices):
+    with task._looking_at(batch.spec.indices):
         return map_tensors(lambda tensor: tensor.detach().clone(), outputs_of(task, batch.data))
 
 
@@ -71,18 +71,18 @@ def _probe(task: Task, one_pass: Pass, dataset: IndexedDataset, first: Result[An
     other = dataclasses.replace(one_pass, batch_size=size + 1 if size <= 2 and size < available else size - 1)
 
     def outputs(batch: MicroBatch) -> Result[Any]:
-        return Result(batch.draw.indices, map_tensors(Tensor.cpu, _outputs(task, batch)))
+        return Result(batch.spec.indices, map_tensors(Tensor.cpu, _outputs(task, batch)))
 
     try:
-        with evaluating(task, one_pass.processes):
+        with evaluating(task, one_pass.distributed):
             probe = other.first(dataset, outputs, "predict")
     except (RuntimeError, ValueError) as error:
-        one_pass.processes.warn(
+        one_pass.distributed.warn(
             f"a batch of {other.batch_size} failed ({error}), so a list or an axis of predict()'s outputs that is as "
             f"long as the batch, {size}, is told from the samples by its looks alone. Check the result."
         )
         return None
-    return one_pass.processes.on_main(lambda: probe)
+    return one_pass.distributed.on_main(lambda: probe)
 
 
 def _next_part(results: Generator[Result[Any], None, None]) -> list[Result[Any]]:

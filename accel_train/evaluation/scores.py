@@ -60,14 +60,14 @@ class Evaluator:
     def __init__(
         self, task: Task, one_pass: Pass, scoring: Scoring, call: Callable[[str, Any], Any] | None = None
     ) -> None:
-        self.task, self.processes = task, one_pass.processes
+        self.task, self.distributed = task, one_pass.distributed
         self._pass, self._scoring = one_pass, scoring
         self._call = call or (lambda method, batch: getattr(task, method)(batch))
 
     def run(self, sets: dict[str, IndexedDataset], previews: bool = False) -> Evaluation:
         """Every process must call this, and gets the same scores. Only the main one gets the previews."""
         evaluation = Evaluation()
-        with evaluating(self.task, self.processes):
+        with evaluating(self.task, self.distributed):
             for prefix, dataset in sets.items():
                 evaluation |= self._run_on(prefix, dataset, previews)
         return evaluation
@@ -78,11 +78,11 @@ class Evaluator:
             scores = batch_loss_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size)
             scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
-        metric_objects = MetricObjects(self.task, self.processes)
+        metric_objects = MetricObjects(self.task, self.distributed)
         with metric_objects.afresh():
             batches = self._pass.over(dataset, self._score)
             rows = _rows_of(batches)
-            if self.processes.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
+            if self.distributed.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
                 warn_once(
                     "evaluation updates a torchmetrics object, but only compute() in summarize(rows) gives the whole "
                     "set's value. Define summarize, or update a metric of training only if self.training."
@@ -118,21 +118,21 @@ class Evaluator:
         return dict(self._pass.first(dataset, lambda batch: self._apply("preview", batch), "preview") or {})
 
     def _apply(self, method: str, batch: MicroBatch) -> Mapping[str, Any]:
-        with self.task._looking_at(batch.draw.indices):
+        with self.task._looking_at(batch.spec.indices):
             result = self._call(method, batch.data)
         if not isinstance(result, Mapping):
             raise InputError(f"{method}() must return a dict, not a {type(result).__name__}")
         return result
 
     def _score(self, batch: MicroBatch) -> _BatchScores:
-        size, by = len(batch.draw.indices), self._scoring.group_by
+        size, by = len(batch.spec.indices), self._scoring.group_by
         given = dict(batch.data) if by and isinstance(batch.data, Mapping) else {}  # the Task may take entries out
         quotients, rows = [], {}
         for name, value in self._apply("evaluate", batch).items():
             if is_per_sample(value):
                 rows[name] = self._kept(as_column(name, value, size))
             else:
-                quotients += quotients_of(name, value, size, self.processes.device)
+                quotients += quotients_of(name, value, size, self.distributed.device)
         if not by:
             return _BatchScores(quotients, rows, [])
         if not is_per_sample(labels := (given | rows).get(by)):
@@ -150,7 +150,7 @@ class Evaluator:
         summarize = getattr(self.task, "summarize", None)
         if summarize is None:
             unused = [key for key, column in rows.items() if as_cells(column) is None]
-            if unused and self.processes.is_main:
+            if unused and self.distributed.is_main:
                 warn_once(f"evaluate()'s {abridged(unused)} cannot be averaged. Define summarize(rows) to score them.")
             numbers = {key: as_numbers(column) for key, column in rows.items()}
             return {key: values.double().mean().item() for key, values in numbers.items() if values is not None}

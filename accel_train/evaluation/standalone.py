@@ -105,7 +105,7 @@ def apply(subject: Subject, data: Any, collate: _Collate | None, out: str | os.P
     """Each of several sets gets a folder inside `out`."""
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
-        subject.processes.on_main(lambda: check_is_free(folder))
+        subject.distributed.on_main(lambda: check_is_free(folder))
     sets = {prefix.partition("/")[2]: dataset for prefix, dataset in subject.sets(data).items()}
     task, one_pass = subject.task, subject.one_pass("predicting", collate)
     with subject.on_device():

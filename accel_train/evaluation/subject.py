@@ -23,8 +23,8 @@ from accel_train.data.reader import ReadOptions
 from accel_train.errors import InputError
 from accel_train.evaluation.passes import Pass
 from accel_train.from_config import build_from
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
-from accel_train.runtime.processes import Processes
 from accel_train.runtime.sharding import is_sharded
 from accel_train.task import Task
 
@@ -40,7 +40,7 @@ class Subject:
 
     task: Task
     config: TrainConfig
-    processes: Processes
+    distributed: Distributed
     checkpoint: Contents | None = None
     trusts_data: bool = False
 
@@ -49,7 +49,7 @@ class Subject:
         if any(map(is_sharded, task.parameters())):
             raise InputError("this Task is sharded. Give its run's folder, or load() the run into a new Task.")
         config = config_from({"steps": 1} | options)
-        return cls(task, config, Processes(accelerator, config.precision))
+        return cls(task, config, Distributed(accelerator, config.precision))
 
     @classmethod
     def stored(
@@ -60,15 +60,15 @@ class Subject:
         if accelerator is not None:
             values.pop("precision", None)
         config = config_from(override(values, options))
-        processes = Processes(accelerator, config.precision)
+        distributed = Distributed(accelerator, config.precision)
         if file is None:
             _check_overrides(config, options)
             task = rebuild_task(config.task, checkpoint)
         else:
             task = build_from(config, "task").value
-        restore(checkpoint, task.to(processes.device))
+        restore(checkpoint, task.to(distributed.device))
         trusts_data = file is not None or "val_data.class_path" in options or "val_data" in options
-        return cls(task, config, processes, checkpoint, trusts_data)
+        return cls(task, config, distributed, checkpoint, trusts_data)
 
     def sets(self, data: Any = None) -> dict[str, IndexedDataset]:
         """The data that was given, or else the config's `val_data`, by the prefix of each set's keys."""
@@ -78,24 +78,24 @@ class Subject:
                     "there is no val_data. Pass a dataset, or on the command line --config FILE, or "
                     "--val_data.class_path and its arguments."
                 )
-            data = self.processes.main_first(lambda: build_from(self.config, "val_data", self.trusts_data).value)
-        return named_sets(data, self.processes)
+            data = self.distributed.main_first(lambda: build_from(self.config, "val_data", self.trusts_data).value)
+        return named_sets(data, self.distributed)
 
     def one_pass(self, activity: str, collate: Collate | None = None) -> Pass:
         config, stored = self.config, self.checkpoint.manifest.config if self.checkpoint else {}
         sizes = config.eval_batch_size, config.micro_batch_size, stored.get("micro_batch_size"), config.batch_size
         size = next(size for size in sizes if isinstance(size, int))
-        return Pass(self.processes, size, config.workers, options=ReadOptions(collate=collate), activity=activity)
+        return Pass(self.distributed, size, config.workers, options=ReadOptions(collate=collate), activity=activity)
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
         """The Task goes back to where it was."""
-        device = self.processes.device
+        device = self.distributed.device
         home = next(self.task.parameters(), torch.empty(0)).device
         try:
             self._move(home, device)
             with (
-                self.processes.active(),
+                self.distributed.active(),
                 tensor_float_32(self.config.tf32, device),
                 deterministic_kernels(self.config.deterministic),
             ):

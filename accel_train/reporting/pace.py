@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from accel_train.data.loader import Feed
+from accel_train.data.loader import DevicePrefetcher
 from accel_train.runtime.console import say, warn
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 
 def peak_memory_bytes(device: torch.device) -> int:
@@ -26,8 +26,8 @@ def peak_memory_bytes(device: torch.device) -> int:
 class Pace:
     """Speed since the last report, without the time spent on evaluation."""
 
-    def __init__(self, feed: Feed, processes: Processes, batch_size: int, step: int) -> None:
-        self.feed, self.processes, self.batch_size = feed, processes, batch_size
+    def __init__(self, feed: DevicePrefetcher, distributed: Distributed, batch_size: int, step: int) -> None:
+        self.feed, self.distributed, self.batch_size = feed, distributed, batch_size
         self._step, self._time = step, time.perf_counter()
         self._starved_s, self._has_warned = 0.0, False
 
@@ -39,13 +39,13 @@ class Pace:
 
     def report(self, step: int) -> dict[str, float]:
         """Every process must call this, once the device has caught up. The worst process's figures are reported."""
-        now, memory = time.perf_counter(), peak_memory_bytes(self.processes.device)
+        now, memory = time.perf_counter(), peak_memory_bytes(self.distributed.device)
         elapsed_s, samples = now - self._time, (step - self._step) * self.batch_size
-        wait_us, memory = self.processes.largest([int(self.feed.take_wait_s() * 1e6), memory])
+        wait_us, memory = self.distributed.largest([int(self.feed.take_wait_s() * 1e6), memory])
         self._step, self._time = step, now
         wait_s = wait_us / 1e6
         self._starved_s = self._starved_s + elapsed_s if wait_s > elapsed_s / 2 else 0.0
-        if self._starved_s > 1 and not self._has_warned and self.processes.is_main:
+        if self._starved_s > 1 and not self._has_warned and self.distributed.is_main:
             self._has_warned = True
             warn(
                 f"{wait_s / elapsed_s:.0%} of the time is spent waiting for data. Raise workers, or cache the samples."

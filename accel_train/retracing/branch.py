@@ -28,23 +28,23 @@ _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that round
 def branch(template: Template, step: int, config: TrainConfig) -> None:
     """Make `config.run_dir` a run at this step of the template's, to go on with `config`. All processes call this."""
     template = template.reading()
-    old, processes, new = template.job.folder, template.job.processes, folder_to_write(str(config.run_dir))
+    old, distributed, new = template.job.folder, template.job.distributed, folder_to_write(str(config.run_dir))
     staging = RunFolder(new.path.with_name(f".branching-{new.path.name}"))
     saved = checkpoint_before(template.job, step, at_most=step)
-    processes.on_main(lambda: _check_is_free(new))
+    distributed.on_main(lambda: _check_is_free(new))
     if config.total_steps(template.job.samples) < step:
         raise InputError(f"the branch would end before step {step}. Its steps count from the start of the old run.")
     job = template.fresh(saved is None, allow_changes=True, max_nonfinite_steps=NO_LIMIT)
     try:
-        processes.on_main(lambda: _copy_checkpoints(old, staging, saved))
+        distributed.on_main(lambda: _copy_checkpoints(old, staging, saved))
         with stepping(dataclasses.replace(job, folder=staging), saved, step) as (state, batches):
             _arrive(Retracer(state, batches, old, keeps_scores=bool(job.config.best_metric)), saved, step)
             before = state.setup.stored_config() | {"max_nonfinite_steps": template.job.config.max_nonfinite_steps}
         changes = _changes(template.job, config)
         origin = Origin(str(old), step, sorted(changes.keys() - {"run_dir"}))
-        processes.on_main(lambda: _publish(old, staging, new, before, changes, origin))
+        distributed.on_main(lambda: _publish(old, staging, new, before, changes, origin))
     finally:
-        if processes.is_main:
+        if distributed.is_main:
             shutil.rmtree(staging.path, ignore_errors=True)
 
 
@@ -69,7 +69,7 @@ def _copy_checkpoints(old: RunFolder, staging: RunFolder, saved: format.Contents
 
 def _arrive(retracer: Retracer, saved: format.Contents | None, step: int) -> None:
     state, newest = retracer.state, saved.manifest if saved else None
-    kept = state.processes.on_main(lambda: list(state.job.folder.checkpoints()))
+    kept = state.distributed.on_main(lambda: list(state.job.folder.checkpoints()))
     state.start_from(newest, BestScores(best_rule(state), newest, kept))
     saver = Saver(state)
     retracer.catch_up()  # with an evaluation that the checkpoint owes
@@ -88,9 +88,9 @@ def _arrive(retracer: Retracer, saved: format.Contents | None, step: int) -> Non
 def _say_how_it_went(state: RunState, comparisons: list[Comparison], is_from_start: bool) -> None:
     if comparisons:
         lead = "warning: " if comparisons[-1].difference > ROUNDING else ""
-        state.processes.say(f"{lead}{comparisons[-1]}")
+        state.distributed.say(f"{lead}{comparisons[-1]}")
     elif is_from_start and state.config.task is None:
-        state.processes.warn("no report shows whether this Task was built with the old run's starting weights")
+        state.distributed.warn("no report shows whether this Task was built with the old run's starting weights")
 
 
 def _changes(old: Job, config: TrainConfig) -> JsonObject:

@@ -34,11 +34,11 @@ def check(template: Template) -> Findings:
 
 @contextlib.contextmanager
 def _scratch_folder(job: Job) -> Iterator[RunFolder]:
-    path = job.processes.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-check-"))
+    path = job.distributed.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-check-"))
     try:
         yield RunFolder(path)
     finally:
-        if job.processes.is_main:
+        if job.distributed.is_main:
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -53,7 +53,7 @@ def _findings(template: Template) -> Iterator[Finding]:
     try:
         first = trace(template.fresh(), tries_the_rest=True)
     except Exception as error:
-        if job.processes.count > 1:  # the others may be waiting for this one
+        if job.distributed.world_size > 1:  # the others may be waiting for this one
             raise
         yield Finding("training", FAILED, described(error))
         return
@@ -67,7 +67,7 @@ def _findings(template: Template) -> Iterator[Finding]:
     if first.states == second.states:
         yield _resume(template, first)
         yield check_split(template, first.micro_batch_size)
-        if is_compiled(job.config.compile, job.processes):
+        if is_compiled(job.config.compile, job.distributed):
             yield check_compiled(template)
         if job.config.cuda_graph:
             yield _captured(template, first)
@@ -75,7 +75,7 @@ def _findings(template: Template) -> Iterator[Finding]:
         yield Finding("resume and gradient", NOTE, "not tried, as they need steps that repeat")
     yield _unused(first)
     if job.val_sets:
-        yield job.processes.on_main(lambda: check_overlap(job))
+        yield job.distributed.on_main(lambda: check_overlap(job))
 
 
 def _training(first: Trace) -> Finding:
@@ -113,7 +113,7 @@ def _other_workers(template: Template, first: Trace) -> Finding:
     try:
         other = trace(template.fresh(workers=workers))
     except Exception as error:
-        if job.processes.count > 1:
+        if job.distributed.world_size > 1:
             raise
         return Finding("workers", FAILED, f"with {workers} workers: {described(error)}")
     if other.batches == first.batches:
@@ -128,11 +128,11 @@ def _other_workers(template: Template, first: Trace) -> Finding:
 
 def _resume(template: Template, first: Trace) -> Finding:
     job = template.job
-    path = job.processes.on_main(lambda: job.folder.checkpoints().get(SAVED_STEP))
+    path = job.distributed.on_main(lambda: job.folder.checkpoints().get(SAVED_STEP))
     if path is None:
         return Finding("resume", NOTE, "not tried, as the save failed")
     try:
-        resumed = trace(template.fresh(), read_everywhere(path, job.processes))
+        resumed = trace(template.fresh(), read_everywhere(path, job.distributed))
     except InputError as error:
         return Finding("resume", FAILED, described(error))
     unsaved = abridged(first.changed_attributes)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from accel_train.config.describing import digest
 from accel_train.data.collating import MicroBatch, has_own_collate
 from accel_train.data.loader import Loader
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError
 from accel_train.optim.freezing import hold_in_eval, is_held_in_eval
@@ -56,7 +56,7 @@ def check_split(template: Template, size: int) -> Finding:
         return Finding(_SPLIT, Outcome.NOTE, f"micro-batches of {other} could not be tried: {described(error)}")
     difference = _difference(first.values, second.values)
     found = f"the gradients in micro-batches of {size} and of {other} differ by {difference:.1e}"
-    if difference <= _TOLERANCE[job.processes.precision]:
+    if difference <= _TOLERANCE[job.distributed.precision]:
         if first.has_batch_norm:
             return Finding(_SPLIT, Outcome.NOTE, f"{found}, but for BatchNorm, which sees one micro-batch")
         return Finding(_SPLIT, Outcome.OK, found)
@@ -77,7 +77,7 @@ def check_compiled(template: Template) -> Finding:
     plain, compiled = (_gradient(template.fresh(tf32=False), compiles) for compiles in (False, True))
     difference = _difference(plain.values, compiled.values)
     found = f"the gradient differs from the plain step's by {difference:.1e}"
-    if difference <= _TOLERANCE[template.job.processes.precision]:
+    if difference <= _TOLERANCE[template.job.distributed.precision]:
         return Finding("compile", Outcome.OK, found)
     if _NOISE in plain.excuses:
         return Finding("compile", Outcome.NOTE, f"{found}, as compiled code may draw other noise")
@@ -93,13 +93,13 @@ def _gradient(job: Job, compiles: bool = False) -> _Gradient:
         batch = next(batches)
         if compiles:
             return _Gradient(_backward(state, batch), [], bool(norms), [])
-        with uncompiled() if is_compiled(job.config.compile, job.processes) else contextlib.nullcontext():
+        with uncompiled() if is_compiled(job.config.compile, job.distributed) else contextlib.nullcontext():
             values, excuses = _with_excuses(state, batch)
         if any(not norm.track_running_stats for norm in norms):
             excuses.append("BatchNorm sees one micro-batch")
-        mine = [index for _, draw in batch for index in draw.indices[: draw.size]]
-        samples = sorted(index for share in job.processes.gather(mine) for index in share)
-        every = dict.fromkeys(excuse for share in job.processes.gather(excuses) for excuse in share)
+        mine = [index for _, spec in batch for index in spec.indices[: spec.size]]
+        samples = sorted(index for share in job.distributed.gather(mine) for index in share)
+        every = dict.fromkeys(excuse for share in job.distributed.gather(excuses) for excuse in share)
         return _Gradient(values, samples, bool(norms), list(every))
 
 
@@ -108,14 +108,14 @@ def _with_excuses(state: RunState, batch: list[MicroBatch]) -> tuple[dict[str, T
     with put_back(state.task), InnerGradients() as inner:
         values = _backward(state, batch)
         after = _buffers(state)
-    reseeded = [MicroBatch(data, draw._replace(forward_seed=derive_seed(draw.forward_seed))) for data, draw in batch]
+    reseeded = [MicroBatch(data, spec._replace(forward_seed=derive_seed(spec.forward_seed))) for data, spec in batch]
     with InnerGradients():  # as above, so that the same kernels run
         has_noise = _difference(values, _backward(state, reseeded)) > 0
     reasons = {
         _NOISE: has_noise,
         "buffers move with each micro-batch": before != after,
         "the loss takes each micro-batch's own gradients": inner.were_taken,
-        "collate draws noise for each micro-batch": _collates_with_noise(state, batch[0].draw),
+        "collate draws noise for each micro-batch": _collates_with_noise(state, batch[0].spec),
     }
     return values, [reason for reason, holds in reasons.items() if holds]
 
@@ -134,13 +134,13 @@ def _buffers(state: RunState) -> list[str]:
     return list(map(digest, state.task.buffers()))
 
 
-def _collates_with_noise(state: RunState, draw: Draw) -> bool:
+def _collates_with_noise(state: RunState, spec: MicroBatchSpec) -> bool:
     job = state.job
     if job.samples is None or not has_own_collate(job.train_data, job.collate):
         return False
-    draws = [draw._replace(collate_seed=derive_seed(draw.collate_seed, number)) for number in range(4)]
+    specs = [spec._replace(collate_seed=derive_seed(spec.collate_seed, number)) for number in range(4)]
     with Loader(
-        job.train_data, draws, torch.device("cpu"), min(job.config.workers, 1), options=state.setup.read_options
+        job.train_data, specs, torch.device("cpu"), min(job.config.workers, 1), options=state.setup.read_options
     ) as loader:
         return len({fingerprint(data) for data, _ in loader}) > 1
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.mean import Mean
 from accel_train.runtime.names import plain_namer
 from accel_train.runtime.nested import leaves
@@ -49,7 +49,7 @@ class Sighting:
 
 
 def in_batch(micro_batch: MicroBatch) -> Sighting | None:
-    return _sighting(BATCH, None, _tensors(micro_batch.data), Harm.NONE, micro_batch.draw)
+    return _sighting(BATCH, None, _tensors(micro_batch.data), Harm.NONE, micro_batch.spec)
 
 
 def cause_among(sightings: list[Sighting], failed: Set[int]) -> Sighting | None:
@@ -137,10 +137,10 @@ class Lookout:
 
     def _claim(self, place: str, tensors: list[Tensor]) -> None:
         """The nodes that lead to these tensors, and that no module inside has made, are this place's."""
-        draw = self._draw()
+        spec = self._draw()
 
         def look(gradients: object, _: object) -> None:
-            if sighting := _sighting(place, BACKWARD, _tensors(gradients), Harm.NONE, draw):
+            if sighting := _sighting(place, BACKWARD, _tensors(gradients), Harm.NONE, spec):
                 self.sightings.append(sighting)
 
         pending = [tensor.grad_fn for tensor in tensors]
@@ -152,9 +152,9 @@ class Lookout:
             node.register_hook(look)
             pending += [following for following, _ in node.next_functions]
 
-    def _draw(self) -> Draw | None:
+    def _draw(self) -> MicroBatchSpec | None:
         name = getattr(self._state.task, "phase", None)
-        return next((phase for phase in self._state.phases if phase.name == name), self._state.phases[0]).draw
+        return next((phase for phase in self._state.phases if phase.name == name), self._state.phases[0]).spec
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -171,11 +171,11 @@ def _harm(tensors: list[Tensor]) -> Harm:
 
 
 def _sighting(
-    place: str, direction: str | None, tensors: list[Tensor], harm_before: Harm, draw: Draw | None
+    place: str, direction: str | None, tensors: list[Tensor], harm_before: Harm, spec: MicroBatchSpec | None
 ) -> Sighting | None:
-    if draw is None or draw.is_padding or (harm := _harm(tensors)) is Harm.NONE:
+    if spec is None or spec.is_padding or (harm := _harm(tensors)) is Harm.NONE:
         return None
-    indices, rows = tuple(draw.indices), set()
+    indices, rows = tuple(spec.indices), set()
     for tensor in tensors:
         flags = local(tensor.detach()).isnan() if harm is Harm.NAN else local(tensor.detach()).isinf()
         if flags.shape[:1] == (len(indices),):

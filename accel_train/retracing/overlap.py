@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accel_train.data.datasets import IndexedDataset, Located, count_of, locate, name_samples
 from accel_train.data.loader import Loader
-from accel_train.data.order import evaluation_draw
+from accel_train.data.order import evaluation_spec
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.retracing.findings import Finding, Outcome
@@ -62,13 +62,13 @@ def _places(dataset: IndexedDataset) -> Iterator[tuple[int, int]]:
 
 def _contents(job: Job, dataset: IndexedDataset, budget_s: float) -> Iterator[tuple[int, str]]:
     """A fingerprint of each sample, from the first on, for as long as the time lasts."""
-    draws = (evaluation_draw([index]) for index in range(count_of(dataset)))
+    specs = (evaluation_spec([index]) for index in range(count_of(dataset)))
     cpu, deadline = torch.device("cpu"), time.monotonic() + budget_s
     options = ReadOptions(collate=_of_its_arrays)
-    with undisturbed(cpu), Loader(dataset, draws, cpu, min(job.config.workers, 1), options=options) as loader:
-        for content, draw in loader:
-            if draw.size:
-                yield draw.indices[0], content
+    with undisturbed(cpu), Loader(dataset, specs, cpu, min(job.config.workers, 1), options=options) as loader:
+        for content, spec in loader:
+            if spec.size:
+                yield spec.indices[0], content
             if time.monotonic() > deadline:
                 return
 

@@ -45,8 +45,8 @@ class Comparison(NamedTuple):
 
 def checkpoint_before(job: Job, step: int, at_most: int) -> format.Contents | None:
     """On the way to `step`: the newest whole checkpoint up to `at_most`, if any. Every process must call this."""
-    path = job.processes.on_main(lambda: _find(job, step, at_most))
-    return read_everywhere(path, job.processes) if path else None
+    path = job.distributed.on_main(lambda: _find(job, step, at_most))
+    return read_everywhere(path, job.distributed) if path else None
 
 
 def _find(job: Job, step: int, at_most: int) -> Path | None:
@@ -86,7 +86,7 @@ class Retracer:
         self._keeps_scores = keeps_scores or state.config.plateau is not None  # which decides the learning rate
         first = state.phases[0].name
         self._key = "train/loss" if first == MAIN else f"train/{first}/loss"
-        self.logged = state.processes.on_main(lambda: _logged(log, self._key, after=state.step))
+        self.logged = state.distributed.on_main(lambda: _logged(log, self._key, after=state.step))
 
     def steps_up_to(self, step: int) -> Generator[int, None, None]:
         """Yields the number of finished steps after each."""
@@ -97,7 +97,7 @@ class Retracer:
                 self.catch_up()
                 yield self.state.step
 
-        if self.state.step >= step or not self.state.processes.is_main:
+        if self.state.step >= step or not self.state.distributed.is_main:
             return steps()
         return with_progress(steps(), step - self.state.step, f"taking steps {self.state.step + 1} to {step} again")
 

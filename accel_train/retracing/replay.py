@@ -131,23 +131,23 @@ class _Observer:
         self._samples: list[int] = []
 
     def take_step(self) -> None:
-        state, processes = self._state, self._state.processes
+        state, distributed = self._state, self._state.distributed
         before = {name: unsharded(p.detach()).to("cpu", copy=True) for name, p in self._trained.items()}
         spoilt = list(filter(None, map(in_batch, self._batch)))  # now, as the Task may change its batch
         lookout = Lookout(state)
-        compiles = is_compiled(state.config.compile, processes)
+        compiles = is_compiled(state.config.compile, distributed)
         with lookout.watching(), uncompiled() if compiles else contextlib.nullcontext():
             readings = take_step(state, self._batch, self._note_gradients)
         state.model.reshard()
         moves = {name: unsharded(p.detach()).cpu() - before[name] for name, p in self._trained.items()}
         self._update_norms = _norms_by_module(moves)
-        self._phases = list(zip(*processes.gather(read_back([readings])[0]), strict=True))
-        self._sightings = [each for share in processes.gather(spoilt + lookout.sightings) for each in share]
-        draws = in_batch_order(processes.gather([draw.indices[: draw.size] for _, draw in self._batch]))
-        self._samples = [index for indices in draws for index in indices]
+        self._phases = list(zip(*distributed.gather(read_back([readings])[0]), strict=True))
+        self._sightings = [each for share in distributed.gather(spoilt + lookout.sightings) for each in share]
+        specs = in_batch_order(distributed.gather([spec.indices[: spec.size] for _, spec in self._batch]))
+        self._samples = [index for indices in specs for index in indices]
 
     def _note_gradients(self, phase: Phase) -> None:
-        scaler, own = self._state.processes.accelerator.scaler, set(phase.parameters)
+        scaler, own = self._state.distributed.accelerator.scaler, set(phase.parameters)
         grads = {name: unsharded(p.grad) for name, p in self._trained.items() if p in own and p.grad is not None}
         for module, norm in _norms_by_module(grads).items():
             unscaled = norm / (1.0 if scaler is None else scaler.get_scale())
@@ -213,11 +213,11 @@ def _or_infinity(number: float) -> float:
 
 def _save(state: RunState, batch: list[MicroBatch], path: Path) -> None:
     """As one batch, in the layout of `predict`'s files."""
-    mine = [Result(draw.indices[: draw.size], map_tensors(Tensor.cpu, data)) for data, draw in batch]
-    results = [result for result in in_batch_order(state.processes.gather(mine)) if result.samples]
+    mine = [Result(spec.indices[: spec.size], map_tensors(Tensor.cpu, data)) for data, spec in batch]
+    results = [result for result in in_batch_order(state.distributed.gather(mine)) if result.samples]
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_outputs(path, results, in_dataset_order=False)
 
-    state.processes.on_main(write)
+    state.distributed.on_main(write)

@@ -31,7 +31,7 @@ class Template:
     def reading(self) -> Template:
         """The same, with a folder from which the stored run can be read."""
         folder = folder_to_read(self.job.folder.location)
-        self.job.processes.on_main(folder.refresh)
+        self.job.distributed.on_main(folder.refresh)
         return Template(dataclasses.replace(self.job, folder=folder), self.new_task)
 
     def fresh(self, needs_starting_weights: bool = True, **changes: Any) -> Job:
@@ -44,8 +44,8 @@ class Template:
 @contextlib.contextmanager
 def stepping(job: Job, saved: Contents | None, last_step: int) -> Iterator[tuple[RunState, Batches]]:
     """The state of a checkpoint or of step 0, and the batches that follow it. Every process must call this."""
-    processes = job.processes
-    with processes.active(), job.arithmetic(), forgetting_models(processes.accelerator):
+    distributed = job.distributed
+    with distributed.active(), job.arithmetic(), forgetting_models(distributed.accelerator):
         state = build_state(job, saved)
         state.pass_trial()
         with state.setup.source.open(state.step, last_step) as feed:

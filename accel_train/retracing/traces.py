@@ -69,7 +69,7 @@ def trace(job: Job, saved: format.Contents | None = None, tries_the_rest: bool =
         attributes: dict[str, object] = {}
         times_s = []
         for batch in batches:
-            found.batches[state.step + 1] = job.processes.gather(fingerprint([data for data, _ in batch]))
+            found.batches[state.step + 1] = job.distributed.gather(fingerprint([data for data, _ in batch]))
             start = time.perf_counter()
             take_step(state, batch)
             state.settle()  # which waits for the device
@@ -82,9 +82,9 @@ def trace(job: Job, saved: format.Contents | None = None, tries_the_rest: bool =
             if tries_the_rest and state.step == SAVED_STEP:
                 found.findings.append(_try_saving(state))
         changed = [name for name, now in _unsaved_state(job.task).items() if now != attributes.get(name)]
-        figures = statistics.median(times_s[1:]), peak_memory_bytes(job.processes.device)
-        found.step_s, found.peak_bytes = (max(each) for each in zip(*job.processes.gather(figures), strict=True))
-        found.unused, found.changed_attributes = job.processes.on_main(lambda: (list(unused), changed))
+        figures = statistics.median(times_s[1:]), peak_memory_bytes(job.distributed.device)
+        found.step_s, found.peak_bytes = (max(each) for each in zip(*job.distributed.gather(figures), strict=True))
+        found.unused, found.changed_attributes = job.distributed.on_main(lambda: (list(unused), changed))
         found.was_captured = any(isinstance(phase, CapturedPhase) and phase.graphs.is_on for phase in state.phases)
         if tries_the_rest:
             found.findings.append(_try_evaluation(state))
@@ -103,7 +103,7 @@ def _fingerprints(state: RunState) -> dict[str, str]:
     for file, tensors in contents.tensors.items():
         lead = "the average of " if file == format.EMA else ""
         found |= {lead + name: digest(unsharded(tensor)) for name, tensor in tensors.items()}
-    return state.processes.on_main(lambda: found)
+    return state.distributed.on_main(lambda: found)
 
 
 def _unsaved_state(task: Task) -> dict[str, object]:
@@ -122,12 +122,12 @@ def _try_saving(state: RunState) -> Finding:
     start, folder = time.perf_counter(), state.job.folder
     try:
         Saver(state).save_now()
-        files = state.processes.on_main(lambda: format.verify(folder.checkpoint(state.step)).manifest.files)
+        files = state.distributed.on_main(lambda: format.verify(folder.checkpoint(state.step)).manifest.files)
     except (InputError, RunError) as error:
         return Finding("save", Outcome.FAILED, described(error))
     size, seconds = (
         sum(file.bytes for file in files.values()),
-        state.processes.on_main(lambda: time.perf_counter() - start),
+        state.distributed.on_main(lambda: time.perf_counter() - start),
     )
     return Finding("save", Outcome.OK, f"{size / 2**20:,.1f} MiB, written and verified in {seconds:.2f} s")
 
@@ -141,7 +141,7 @@ def _try_evaluation(state: RunState) -> Finding:
         if evaluation.metrics:  # or else `summarize` has asked for more than one batch, and a warning says so
             BestScores(rule).check_metric(evaluation.metrics)
     except Exception as error:
-        if state.processes.is_sharded:
+        if state.distributed.is_sharded:
             raise
         return Finding("evaluation", Outcome.FAILED, described(error))
     found = f"one batch of each set was tried; scores: {len(evaluation.metrics)}, previews: {len(evaluation.previews)}"

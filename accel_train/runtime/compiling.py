@@ -10,19 +10,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from accel_train.errors import InputError
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import tensors
-from accel_train.runtime.processes import Processes
 
 MAX_STATIC_SHAPES = 3
 
 
-def _launcher_backend(processes: Processes) -> str:
-    return processes.accelerator.state.dynamo_plugin.backend.value.lower()
+def _launcher_backend(distributed: Distributed) -> str:
+    return distributed.accelerator.state.dynamo_plugin.backend.value.lower()
 
 
-def compile_backend(wanted: bool | str | None, processes: Processes) -> str | None:
+def compile_backend(wanted: bool | str | None, distributed: Distributed) -> str | None:
     """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
-    launcher = _launcher_backend(processes)
+    launcher = _launcher_backend(distributed)
     if launcher != "no":
         if wanted not in (None, True, launcher):
             raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {wanted}")
@@ -34,8 +34,8 @@ def compile_backend(wanted: bool | str | None, processes: Processes) -> str | No
     return wanted or None
 
 
-def is_compiled(wanted: bool | str | None, processes: Processes) -> bool:
-    return bool(wanted) or _launcher_backend(processes) != "no"
+def is_compiled(wanted: bool | str | None, distributed: Distributed) -> bool:
+    return bool(wanted) or _launcher_backend(distributed) != "no"
 
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:

@@ -3,15 +3,35 @@
 import itertools
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, suggest
-from accel_train.runtime.compat import COMPILED_CHILD, WRAPPER_SEGMENTS
 
 Patterns = str | Iterable[str]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+# torch writes these into the keys of state dicts, and has no public names for them.
+COMPILED_CHILD = "_orig_mod"
+WRAPPER_SEGMENTS = (COMPILED_CHILD, "_checkpoint_wrapped_module")
+EXTRA_STATE = "_extra_state"
+
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+"""The attributes that torch keeps on every module, as against those that its author set."""
+
+
+class Members(NamedTuple):
+    """A module's own live tables, by name. An entry may be None."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    modules: dict[str, Any]
+
+
+def members(module: nn.Module) -> Members:
+    # Private names: torch's public iterators hide an entry that is None, so they cannot tell how to put a table back.
+    return Members(module._parameters, module._buffers, module._modules)
 
 
 def as_list(patterns: Patterns) -> list[str]:

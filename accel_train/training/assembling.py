@@ -32,14 +32,14 @@ from accel_train.training.wrapping import WrappedTask
 
 def assemble(job: Job, setup: Setup, buffers: BufferGuard, saved: Manifest, warnings: list[str]) -> Machinery:
     """The Task must have its weights. Every process must call this."""
-    task, config, processes = job.task, setup.config, job.processes
+    task, config, distributed = job.task, setup.config, job.distributed
     claims = claims_by_phase(task, config)
     outside = None if list(claims) == [MAIN] else next(iter(claims))
-    if processes.is_sharded:
+    if distributed.is_sharded:
         _check_shardable(task, claims)
     if outside is not None:
         _take_phase_attribute(task, outside)
-    judge = Judge(config.max_nonfinite_steps, {phase: saved.sums_of(phase).failures for phase in claims}, processes)
+    judge = Judge(config.max_nonfinite_steps, {phase: saved.sums_of(phase).failures for phase in claims}, distributed)
     every_parts = []
     for phase, own in claims.items():
         others = _trained_elsewhere(task, own)
@@ -51,12 +51,12 @@ def assemble(job: Job, setup: Setup, buffers: BufferGuard, saved: Manifest, warn
         )
     average = None
     if config.ema is not None:
-        average = Average(task, Schedules({"ema": config.ema}, config, job.samples), processes.device)
+        average = Average(task, Schedules({"ema": config.ema}, config, job.samples), distributed.device)
     if config.cuda_graph:
         if (obstacle := capture.obstacle(every_parts[0])) is None:
             captured = capture.CapturedPhase(every_parts[0])
             return Machinery([captured], judge, capture.CapturedAfterUpdate(captured), average)
-        if processes.is_main:
+        if distributed.is_main:
             say_uncaptured(obstacle)
     phases = [BatchLossPhase(parts) if has_batch_loss(task) else Phase(parts) for parts in every_parts]
     return Machinery(phases, judge, AfterUpdate(phases), average)
@@ -64,7 +64,7 @@ def assemble(job: Job, setup: Setup, buffers: BufferGuard, saved: Manifest, warn
 
 def restore_machinery(job: Job, saved: Contents, machinery: Machinery, is_unchanged: bool) -> list[str]:
     """Returns warnings for the user."""
-    manifest, scaler, warnings = saved.manifest, job.processes.accelerator.scaler, []
+    manifest, scaler, warnings = saved.manifest, job.distributed.accelerator.scaler, []
     if scaler is not None and manifest.scaler:
         scaler.load_state_dict(manifest.scaler)
     fields = Fields.ALL_BUT_SCALES if is_unchanged else Fields.STATE
@@ -104,7 +104,7 @@ def _wrap(job: Job, others: list[Tensor]) -> WrappedTask:
     """So that a phase reduces only its own gradients."""
     try:
         set_requires_grad(others, False)
-        return WrappedTask(job.task, job.config.compile, job.processes)
+        return WrappedTask(job.task, job.config.compile, job.distributed)
     finally:
         set_requires_grad(others, True)
 
@@ -112,4 +112,4 @@ def _wrap(job: Job, others: list[Tensor]) -> WrappedTask:
 def _build_optimizer(job: Job, claim: Claim, warnings: list[str]) -> ScheduledOptimizer:
     inner = build_optimizer(job.task, job.config, claim)
     warnings += doubts_about(inner, job.task, claim)
-    return ScheduledOptimizer(inner, claim.settings, job.config, job.samples, job.processes.device)
+    return ScheduledOptimizer(inner, claim.settings, job.config, job.samples, job.distributed.device)

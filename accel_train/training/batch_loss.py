@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.order import Draw, in_batch_order
+from accel_train.data.order import MicroBatchSpec, in_batch_order
 from accel_train.data.seeds import derive_seed
 from accel_train.mean import as_mean
 from accel_train.runtime.buffers import buffers_put_back
@@ -81,10 +81,10 @@ class BatchLossPhase(Phase):
             self._evenness = Evenness.EVEN
             return finish(outputs)
 
-        self.draw = micro_batch.draw
-        self._seed(micro_batch.draw.forward_seed)
+        self.spec = micro_batch.spec
+        self._seed(micro_batch.spec.forward_seed)
         with contextlib.ExitStack() as around_predict:
-            around_predict.enter_context(naming_samples(micro_batch.draw))
+            around_predict.enter_context(naming_samples(micro_batch.spec))
             around_predict.enter_context(refusing_collectives(self._evenness, _COMMUNICATES))
             return self.model.predict_and(micro_batch.data, after_predict)
 
@@ -93,7 +93,7 @@ class BatchLossPhase(Phase):
         shares = []
 
         def keep(outputs: Any) -> Losses:
-            shares.append(_share_of(outputs, micro_batch.draw, _cut_off))
+            shares.append(_share_of(outputs, micro_batch.spec, _cut_off))
             return Losses([], {})
 
         with self.model.reducing(False):
@@ -103,22 +103,22 @@ class BatchLossPhase(Phase):
     def _backward_from_loss(self, micro_batch: MicroBatch, kept: list[_Share]) -> MicroBatchReading:
         """The loss runs inside the wrapper, where DDP can see the parameters that only the loss uses."""
         with self.model.reducing(not kept):
-            losses = self._forward(micro_batch, functools.partial(self._loss, kept=kept, draw=micro_batch.draw))
+            losses = self._forward(micro_batch, functools.partial(self._loss, kept=kept, spec=micro_batch.spec))
             if not kept:
-                self.processes.watchdog.arrive()
+                self.distributed.watchdog.arrive()
             self.model.backward(losses.totals[0], reduces=not kept)
         self._judge.note(losses.totals[0])
-        terms = take_terms(losses.terms, {}, self.processes.device)
-        return MicroBatchReading(self._samples if self.processes.is_main else self._samples[:0], terms)
+        terms = take_terms(losses.terms, {}, self.distributed.device)
+        return MicroBatchReading(self._samples if self.distributed.is_main else self._samples[:0], terms)
 
-    def _loss(self, outputs: Any, kept: list[_Share], draw: Draw) -> Losses:
-        live = _share_of(outputs, draw)
+    def _loss(self, outputs: Any, kept: list[_Share], spec: MicroBatchSpec) -> Losses:
+        live = _share_of(outputs, spec)
         shares = [share for share in self._of_all_processes([*kept, live]) if len(share.samples)]
         self._samples = np.concatenate([share.samples for share in shares or [live]])
         joined = join([share.piece for share in shares or [live]])
-        self._seed(derive_seed(self._run_seed, "batch_loss", draw.step))
+        self._seed(derive_seed(self._run_seed, "batch_loss", spec.step))
         terms = terms_of(self.model.task, live.piece.refill(outputs, joined), None)
-        if draw.size:  # a process that has only padding has no part in the loss
+        if spec.size:  # a process that has only padding has no part in the loss
             require_gradient(terms["loss"])
             if self._is_first_step and len(shares) > 1:
                 _warn_if_no_samples_meet(terms["loss"].value, tensors(joined))
@@ -127,13 +127,13 @@ class BatchLossPhase(Phase):
         return Losses([loss], terms)
 
     def _of_all_processes(self, mine: list[_Share]) -> list[_Share]:
-        by_rank = self.processes.gather_tensors(mine)
-        by_rank[self.processes.rank] = [self._making_up_for_the_average(share) for share in mine]
+        by_rank = self.distributed.gather_tensors(mine)
+        by_rank[self.distributed.rank] = [self._making_up_for_the_average(share) for share in mine]
         return in_batch_order(by_rank)
 
     def _making_up_for_the_average(self, share: _Share) -> _Share:
         """DDP averages, which is right for what the loss uses itself. But an output counts on one process only."""
-        count = self.processes.count
+        count = self.distributed.world_size
 
         def amplified(leaf: object) -> object:
             if count > 1 and isinstance(leaf, Tensor) and leaf.requires_grad:
@@ -151,18 +151,18 @@ class BatchLossPhase(Phase):
             used = [(then, now) for then, now in pairs if isinstance(then, Tensor) and then.grad is not None]
             if self._is_first_step:
                 _warn_of_drift(used)
-            total = torch.zeros((), device=self.processes.device)
+            total = torch.zeros((), device=self.distributed.device)
             return Losses([sum(((now * then.grad).sum() for then, now in used), total)], {})
 
         with self.model.reducing(reduces):
             if reduces:
-                self.processes.watchdog.arrive()
+                self.distributed.watchdog.arrive()
             self.model.backward(self._forward(micro_batch, product).totals[0], reduces, is_scaled=True)
 
 
-def _share_of(outputs: Any, draw: Draw, prepare: Callable[[object], object] = lambda leaf: leaf) -> _Share:
-    piece = Piece.of(outputs, len(draw.indices))
-    samples = np.array(draw.indices[: draw.size], dtype=np.int64)
+def _share_of(outputs: Any, spec: MicroBatchSpec, prepare: Callable[[object], object] = lambda leaf: leaf) -> _Share:
+    piece = Piece.of(outputs, len(spec.indices))
+    samples = np.array(spec.indices[: spec.size], dtype=np.int64)
     return _Share(samples, Piece(piece.size, list(map(prepare, piece.leaves))))
 
 

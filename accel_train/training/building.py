@@ -16,8 +16,8 @@ from accel_train.checkpoint.state import restore_checked
 from accel_train.config import changes
 from accel_train.data.datasets import identity
 from accel_train.data.hooks import shares_a_listener
-from accel_train.data.reader import ReadOptions, Way
-from accel_train.data.sources import IndexedSource, Loading, Source
+from accel_train.data.reader import ReadOptions
+from accel_train.data.sources import DataSource, IndexedSource, Loading
 from accel_train.data.streams.source import StreamSource
 from accel_train.errors import InputError, abridged
 from accel_train.optim.groups import NOTHING_TO_TRAIN
@@ -37,7 +37,7 @@ from accel_train.training.state import RunState, Setup
 
 def build_state(job: Job, saved: Contents | None) -> RunState:
     """Make the Task ready to train, and say how it will be. Every process must call this."""
-    task, processes = job.task, job.processes
+    task, distributed = job.task, job.distributed
     manifest = saved.manifest if saved else Manifest(step=0)
     notes: list[str] = []  # for the user, after the headline
 
@@ -47,15 +47,15 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
         load_left_out(job, manifest)
         materialize(task, saved.tensors[MODEL])
     else:
-        frozen_by_load = processes.main_first(lambda: load_starting_weights(task, job.config, notes))
+        frozen_by_load = distributed.main_first(lambda: load_starting_weights(task, job.config, notes))
     held_norms = _freeze(job, frozen_by_load, manifest, notes)
     if saved:
-        processes.on_main(lambda: check_left_out(saved, task))
+        distributed.on_main(lambda: check_left_out(saved, task))
     buffers = BufferGuard(task)
     _place(job, buffers)
     setup = _resolve(job, saved, frozen_by_load, held_norms, notes)
 
-    changed = processes.on_main(lambda: changes.check(manifest.settings, setup.settings, setup.config, task))
+    changed = distributed.on_main(lambda: changes.check(manifest.settings, setup.settings, setup.config, task))
     warnings = restore_checked(saved, task) if saved else []
     machinery = assemble(job, setup, buffers, manifest, warnings)
     if saved:
@@ -64,22 +64,22 @@ def build_state(job: Job, saved: Contents | None) -> RunState:
     state = RunState(job, setup, machinery, ledger, manifest)
     if job.config.optimizers:
         notes.insert(0, groups_table(state.optimizers))
-    processes.say("\n".join([headline(job, setup), *notes, *changed, *(f"warning: {text}" for text in warnings)]))
+    distributed.say("\n".join([headline(job, setup), *notes, *changed, *(f"warning: {text}" for text in warnings)]))
     return state
 
 
 def _check_sharding(job: Job, notes: list[str]) -> None:
     if any(map(is_sharded, job.task.parameters())):
         raise InputError("this Task is already sharded. Build a new one: the run continues from its checkpoint.")
-    if job.processes.is_sharded and job.config.channels_last:
+    if job.distributed.is_sharded and job.config.channels_last:
         raise InputError("FSDP cannot shard channels-last weights. Turn channels_last off.")
-    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not job.processes.is_sharded:
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not job.distributed.is_sharded:
         notes.append("warning: Accelerate shards only across GPUs, so this run is not sharded")
 
 
 def _freeze(job: Job, frozen_by_load: list[str], manifest: Manifest, notes: list[str]) -> list[str]:
     """Returns the norms that stay in eval mode as the user left them. A run keeps those that it began with."""
-    began_with = manifest.held_norms if manifest.settings else None
+    began_with = manifest.held_norms
     by_hand = apply_freezing(job.task, job.config, frozen_by_load, began_with)
     held = by_hand if began_with is None else began_with
     if held:
@@ -93,13 +93,13 @@ def _freeze(job: Job, frozen_by_load: list[str], manifest: Manifest, notes: list
 
 def _place(job: Job, buffers: BufferGuard) -> None:
     """Put the Task on its device, in training mode, with the config's memory options and scheduled values."""
-    task, config, device = job.task, job.config, job.processes.device
+    task, config, device = job.task, job.config, job.distributed.device
     for name, tensor in named_tensors(task).items():
         if isinstance(tensor, nn.Parameter) and nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} is lazy and has no size yet. Call the Task on one batch before training.")
         if tensor.is_meta:
             raise InputError(f"{name} is on the meta device, and has no values. Build it, or name it in load_weights.")
-    if not job.processes.is_sharded:  # FSDP moves one shard at a time
+    if not job.distributed.is_sharded:  # FSDP moves one shard at a time
         task.to(device)
     lay_out(task, config.channels_last)
     checkpoint_activations(task, config.activation_checkpointing, buffers)
@@ -116,17 +116,16 @@ def _resolve(
     if not trainable:
         raise InputError(NOTHING_TO_TRAIN)
     manifest = saved.manifest if saved else Manifest(step=0)
-    way = Way(manifest.reading or Way.FIRST) if manifest.settings else max(Way)
-    options = ReadOptions(way, job.collate, job.config.seed, job.config.max_unreadable_samples)
+    options = ReadOptions(collate=job.collate, seed=job.config.seed, max_unreadable=job.config.max_unreadable_samples)
     size = choose_micro_batch_size(job, manifest.settings, options)
-    config = dataclasses.replace(job.config, micro_batch_size=size, precision=job.processes.precision)
+    config = dataclasses.replace(job.config, micro_batch_size=size, precision=job.distributed.precision)
     if manifest.origin and manifest.origin.step == manifest.step and config.allow_changes is not True:
         config = dataclasses.replace(config, allow_changes=[*(config.allow_changes or ()), *manifest.origin.changes])
 
     plan = plan_batches(job, size)
-    source = _build_source(job, Loading(plan, job.processes, options, config.workers, config.channels_last), saved)
+    source = _build_source(job, Loading(plan, job.distributed, options, config.workers, config.channels_last), saved)
     notes += source.notes + _val_data_notes(job)
-    identities = job.processes.gather({"length": None} if job.samples is None else identity(job.train_data))
+    identities = job.distributed.gather({"length": None} if job.samples is None else identity(job.train_data))
     if any(other != identities[0] for other in identities):
         notes.append(
             "warning: the processes have different train_data, as an unseeded random_split gives. Each must have all "
@@ -141,12 +140,12 @@ def _resolve(
         held_norms,
         options,
         source,
-        job.processes.on_main(lambda: choose_left_out(job, manifest, notes)),
+        job.distributed.on_main(lambda: choose_left_out(job, manifest, notes)),
         manifest.origin,
     )
 
 
-def _build_source(job: Job, loading: Loading, saved: Contents | None) -> Source:
+def _build_source(job: Job, loading: Loading, saved: Contents | None) -> DataSource:
     config = job.config
     state = decode(saved.manifest.data_state, saved.tensors[EXTRA]) if saved else {}
     if job.samples is not None:

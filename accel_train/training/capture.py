@@ -22,12 +22,12 @@ MAX_RESTARTS = 8
 def obstacle(parts: PhaseParts) -> str | None:
     """Why this run cannot be captured, whatever its batches."""
     config, model, optimizer = parts.config, parts.model, parts.optimizers[0]
-    processes = model.processes
-    if processes.device.type not in BACKENDS:
-        return f"the device is {processes.device.type}, not CUDA"
-    if processes.count > 1:
+    distributed = model.distributed
+    if distributed.device.type not in BACKENDS:
+        return f"the device is {distributed.device.type}, not CUDA"
+    if distributed.world_size > 1:
         return "only single-process runs are captured"
-    if processes.accelerator.scaler is not None:
+    if distributed.accelerator.scaler is not None:
         return "fp16's loss scaling is not captured; use bf16"
     if config.optimizers:
         return "only runs with one optimizer are captured"
@@ -50,7 +50,7 @@ class CapturedPhase(Phase):
     def __init__(self, parts: PhaseParts) -> None:
         super().__init__(parts)
         [self._optimizer] = parts.optimizers
-        self.graphs = Graphs(self.processes.device, while_recording=self._optimizer.capturable)
+        self.graphs = Graphs(self.distributed.device, while_recording=self._optimizer.capturable)
         self._modules = list(self.model.task.modules())
         self._host_state = host_state(self._modules)
         self._restarts = 0
@@ -92,7 +92,7 @@ class CapturedPhase(Phase):
         if len(self._shapes) == MAX_SHAPES:
             return f"batches came in more than {MAX_SHAPES} shapes"
         self._shapes.add(shape)
-        rehearsal = rehearse(self.model.task, self.processes, data)
+        rehearsal = rehearse(self.model.task, self.distributed, data)
         if rehearsal.obstacle:
             return rehearsal.obstacle
         # A gradient that stays in place is zero, not None, for a parameter that goes unused, and it would decay.

@@ -22,7 +22,7 @@ def check_first_step(state: RunState, generators_before: dict[str, object], try_
     """
     with state.in_trained_form():
         contents = contents_of(state)  # which refuses wrong counts, and state that cannot be saved
-    for optimizer in state.optimizers if state.processes.is_sharded else ():
+    for optimizer in state.optimizers if state.distributed.is_sharded else ():
         _warn_of_unshardable_state(state, optimizer, contents.manifest.every_optimizer[optimizer.settings.name])
     _warn_of_unread_schedules(state)
     _warn_of_own_generators(state, generators_before)
@@ -39,7 +39,7 @@ def _warn_of_unshardable_state(state: RunState, optimizer: ScheduledOptimizer, s
         for tensor in tensors(optimizer.inner.state.get(parameter))
     )
     if has_other_shapes or saved.other_entries or saved.other_state:
-        state.processes.warn(
+        state.distributed.warn(
             f"{saved.kind} keeps state that is not laid out like the parameters, which may not resume under FSDP. "
             "Try a resume now."
         )
@@ -47,17 +47,17 @@ def _warn_of_unshardable_state(state: RunState, optimizer: ScheduledOptimizer, s
 
 def _warn_of_own_generators(state: RunState, before: dict[str, object]) -> None:
     if used := [name for name, now in generator_states(state.task).items() if now != before.get(name)]:
-        state.processes.warn(
+        state.distributed.warn(
             f"the Task draws from its own generator {abridged(used)}, which no checkpoint holds. Unless it is seeded "
             "afresh for each batch, a resumed run will differ: draw from the global generators instead."
         )
 
 
 def _warn_of_unread_schedules(state: RunState) -> None:
-    if is_compiled(state.config.compile, state.processes):  # compiled reads leave no trace
+    if is_compiled(state.config.compile, state.distributed):  # compiled reads leave no trace
         return
     used = state.task.scheduled.read.union(*(optimizer.fields for optimizer in state.optimizers))
     for name in sorted(state.config.schedules.keys() - used):
-        state.processes.warn(
+        state.distributed.warn(
             f"schedules.{name} is no field of the optimizer, and the Task's first step did not read it"
         )

@@ -28,8 +28,8 @@ def load_left_out(job: Job, saved: Manifest) -> None:
     if not job.config.load_weights:
         return
     is_new_choice = not job.config.save_frozen and not _has_chosen(saved)
-    if is_new_choice or job.processes.on_main(lambda: differing(saved.left_out, job.task)):
-        job.processes.main_first(lambda: load_starting_weights(job.task, job.config, []))
+    if is_new_choice or job.distributed.on_main(lambda: differing(saved.left_out, job.task)):
+        job.distributed.main_first(lambda: load_starting_weights(job.task, job.config, []))
 
 
 def choose_left_out(job: Job, saved: Manifest, notes: list[str]) -> dict[str, str]:
@@ -70,7 +70,7 @@ def _differing_when_rebuilt(job: Job, hashes: dict[str, str], notes: list[str]) 
     arguments, kind = describe(job.task)["init_args"], type(job.task)
     if is_opaque(arguments):
         return None
-    with undisturbed(job.processes.device):
+    with undisturbed(job.distributed.device):
         # The command line builds a Task from the first of these seeds, and a script from one that we do not know.
         seed_all(derive_seed(job.config.seed, "task" if job.config.task else "another task"))
         try:

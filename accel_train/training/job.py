@@ -11,8 +11,8 @@ from accel_train.checkpoint.folder import RunFolder
 from accel_train.config.settings import TrainConfig
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
 from accel_train.data.seeds import undisturbed
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
-from accel_train.runtime.processes import Processes
 from accel_train.task import Task
 
 
@@ -24,7 +24,7 @@ class Job:
     train_data: Any  # read by index, or a stream
     val_sets: dict[str, IndexedDataset]
     config: TrainConfig
-    processes: Processes
+    distributed: Distributed
     folder: RunFolder
     collate: Collate | None = None
     is_retraced: bool = False  # whether its steps are only being looked into
@@ -37,6 +37,6 @@ class Job:
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:
         """Set TF32 and the choice of kernels. The caller's generators and settings are put back afterwards."""
-        config, device = self.config, self.processes.device
+        config, device = self.config, self.distributed.device
         with tensor_float_32(config.tf32, device), deterministic_kernels(config.deterministic), undisturbed(device):
             yield

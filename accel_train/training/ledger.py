@@ -64,7 +64,7 @@ class Ledger:
 
     def __init__(self, saved: Mapping[str, Tally], job: Job) -> None:
         """`saved` has an entry for each phase."""
-        self.dataset, self.has_counts, self.processes = job.train_data, declares_counts(job.task), job.processes
+        self.dataset, self.has_counts, self.distributed = job.train_data, declares_counts(job.task), job.distributed
         self.max_failures = job.config.max_nonfinite_steps
         self._job = job
         # Replaced in one assignment, so that an exception at any line counts no step twice.
@@ -103,7 +103,7 @@ class Ledger:
         pending = self._books.pending
         if not pending:
             return
-        by_rank = self.processes.gather_small(read_back(list(pending.values())))
+        by_rank = self.distributed.gather_small(read_back(list(pending.values())))
         accounts = {phase: _Account.of(tally) for phase, tally in self.tallies().items()}
         for step, *phases_by_rank in zip(pending, *by_rank, strict=True):
             for ranks in zip(*phases_by_rank, strict=True):
@@ -154,7 +154,7 @@ class Ledger:
         what = f"step {step}" if is_only_phase else f"the phase {phase} of step {step}"
         message = f"{what} was skipped: {'; '.join(self._causes(_with_samples(ranks))[:4])}"
         if in_a_row < self.max_failures:
-            self.processes.warn(message if self._job.is_retraced else f"{message}. {self._how_to_replay(step)}")
+            self.distributed.warn(message if self._job.is_retraced else f"{message}. {self._how_to_replay(step)}")
             return
         whose = "its" if is_only_phase else "that phase's"
         account.last_straw = (

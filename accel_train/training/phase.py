@@ -17,7 +17,7 @@ from accel_train.checkpoint.helpers import find_helpers
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.optim.clipping import Clipper
 from accel_train.optim.freezing import set_requires_grad
@@ -74,16 +74,16 @@ class Phase:
 
     def __init__(self, parts: PhaseParts) -> None:
         self.name, self.model, self.optimizers = parts.name, parts.model, parts.optimizers
-        self.buffers, self.split, self.processes = parts.buffers, parts.split, parts.model.processes
+        self.buffers, self.split, self.distributed = parts.buffers, parts.split, parts.model.distributed
         self.parameters = [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
         self.has_counts = declares_counts(parts.model.task)
         self._others, self._outside, self._judge = parts.others, parts.outside, parts.judge
-        self._weigher = Weigher(self.parameters, parts.config.batch_size, self.processes)
+        self._weigher = Weigher(self.parameters, parts.config.batch_size, self.distributed)
         self._clipper = Clipper(self.parameters, self.optimizers[0].settings.clip_norm)
         self._evenness = self.split.evenness  # until a first forward pass has shown that this does no harm
         self._due = self.optimizers  # those that take part in the present step
         self._resting: list[Tensor] = []  # trainable parameters that get no gradient for the moment
-        self.draw: Draw | None = None  # of the micro-batch that is, or last was, in the networks
+        self.spec: MicroBatchSpec | None = None  # of the micro-batch that is, or last was, in the networks
         self._turns_taken = 0
         self._samples_taken = 0
         self._shared_poison: Tensor | None = None  # where it has come with the gradients
@@ -121,7 +121,7 @@ class Phase:
         self._turns_taken = self._samples_taken = 0
         self._weigher.reset()
         self._judge.begin_phase()
-        self.processes.watchdog.arrive()
+        self.distributed.watchdog.arrive()
         self.model.share_buffers(self.buffers)
         self.buffers.remember()
 
@@ -136,7 +136,7 @@ class Phase:
 
     def clip(self) -> Tensor:
         """Clip the gradient if the config asks for it, and return its norm from before."""
-        if (scaler := self.processes.accelerator.scaler) is not None:
+        if (scaler := self.distributed.accelerator.scaler) is not None:
             for optimizer in self._due:
                 scaler.unscale_(optimizer.inner)
         return self._clipper.clip()
@@ -145,7 +145,7 @@ class Phase:
         """Whether to skip the update. Every process must call this, and gets the same answer."""
         poison = self._shared_poison
         if poison is None:
-            poison = self.processes.sum(self._own_poison())
+            poison = self.distributed.sum(self._own_poison())
         return self._judge.decide(self.name, grad_norm, poison)
 
     def update_unless(self, skip: Tensor) -> None:
@@ -153,7 +153,7 @@ class Phase:
         for optimizer in self._due:
             optimizer.step_unless(skip)
         self.buffers.restore_if(skip)
-        if (scaler := self.processes.accelerator.scaler) is not None:
+        if (scaler := self.distributed.accelerator.scaler) is not None:
             scaler.update()
 
     def _clear_gradients(self) -> None:
@@ -165,45 +165,45 @@ class Phase:
 
     def _passes(self, batch: Iterable[MicroBatch]) -> list[MicroBatchReading]:
         if self.has_counts:
-            return [self._take_turn(*counted) for counted in with_counts(self.model.task, batch, self.processes)]
-        return [self._take_turn(data, draw, None) for data, draw in batch]
+            return [self._take_turn(*counted) for counted in with_counts(self.model.task, batch, self.distributed)]
+        return [self._take_turn(data, spec, None) for data, spec in batch]
 
-    def _take_turn(self, data: Any, draw: Draw, counts: Counts | None) -> MicroBatchReading:
+    def _take_turn(self, data: Any, spec: MicroBatchSpec, counts: Counts | None) -> MicroBatchReading:
         """Add one micro-batch's share to the gradient. The process's last turn also averages over the processes."""
-        self.draw = draw
-        self._seed(draw.forward_seed)
-        with naming_samples(draw):
-            terms = self._accumulate(data, draw.size, counts)
+        self.spec = spec
+        self._seed(spec.forward_seed)
+        with naming_samples(spec):
+            terms = self._accumulate(data, spec.size, counts)
         self._turns_taken += 1
-        self._samples_taken += draw.size
-        return MicroBatchReading(np.array(draw.indices[: draw.size]), terms)
+        self._samples_taken += spec.size
+        return MicroBatchReading(np.array(spec.indices[: spec.size]), terms)
 
     def _seed(self, seed: int) -> None:
         """Each phase has noise of its own."""
-        seed_all(seed if self.name == MAIN else derive_seed(seed, "phase", self.name), self.processes.device)
+        seed_all(seed if self.name == MAIN else derive_seed(seed, "phase", self.name), self.distributed.device)
 
     def _accumulate(self, data: Any, size: int, counts: Counts | None) -> list[Term]:
         # A sharded model reduces at each turn, or it would have to hold full gradients.
-        is_due = self._turns_taken + 1 == self.split.turns or self.processes.is_sharded
-        reduces = is_due and self.processes.count > 1
+        is_due = self._turns_taken + 1 == self.split.turns or self.distributed.is_sharded
+        reduces = is_due and self.distributed.world_size > 1
         with self.model.reducing(reduces):
             with refusing_collectives(self._evenness, UNEVEN):
                 losses = self.model.losses(data)
             self._evenness = Evenness.EVEN
             if reduces:
-                self.processes.watchdog.arrive()
+                self.distributed.watchdog.arrive()
             loss = self._weigher.weigh(losses, size, counts, reduces)
             self.model.backward(loss.value, reduces)
         self._judge.note(loss.value)
-        return take_terms(losses.terms, loss.assumed_counts, self.processes.device)
+        return take_terms(losses.terms, loss.assumed_counts, self.distributed.device)
 
 
 @contextlib.contextmanager
-def naming_samples(draw: Draw) -> Iterator[None]:
+def naming_samples(spec: MicroBatchSpec) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"This happened in the micro-batch of training samples {list(draw.indices)}.")
+        error.add_note(f"This happened in the micro-batch of training samples {list(spec.indices)}.")
         raise
 
 

@@ -23,7 +23,7 @@ def tried(state: RunState, batches: Iterator[Iterable[MicroBatch]]) -> Iterator[
     A mistake in a phase that starts late should show now. And one with a gradient penalty cannot be compiled.
     """
     is_any_late = state.due_phases() != state.phases
-    if is_any_late or (state.config.optimizers and is_compiled(state.config.compile, state.processes)):
+    if is_any_late or (state.config.optimizers and is_compiled(state.config.compile, state.distributed)):
         first = list(next(batches))
         _try_phases(state, first[0])
         yield first
@@ -32,9 +32,9 @@ def tried(state: RunState, batches: Iterator[Iterable[MicroBatch]]) -> Iterator[
 
 
 def _try_phases(state: RunState, micro_batch: MicroBatch) -> None:
-    compiles = is_compiled(state.config.compile, state.processes)
+    compiles = is_compiled(state.config.compile, state.distributed)
     were_taken = False
-    with parameters_put_back(state.task), put_back(state.task), undisturbed(state.processes.device):
+    with parameters_put_back(state.task), put_back(state.task), undisturbed(state.distributed.device):
         state.task.train()
         for phase in state.phases:
             with uncompiled() if compiles else contextlib.nullcontext(), InnerGradients() as gradients:
@@ -42,9 +42,11 @@ def _try_phases(state: RunState, micro_batch: MicroBatch) -> None:
             were_taken |= gradients.were_taken
             if compiles and gradients.were_taken:
                 phase.model.stop_compiling()
-                state.processes.say(f"compile: the phase {phase.name} runs uncompiled, because it calls autograd.grad")
+                state.distributed.say(
+                    f"compile: the phase {phase.name} runs uncompiled, because it calls autograd.grad"
+                )
     if compiles and not were_taken and _mentions_autograd(state.task):
-        state.processes.warn(
+        state.distributed.warn(
             "the Task calls autograd.grad, but not in this step, and compiled code may fail where it does. Call "
             "it in every step of its phase, or turn compile off."
         )
@@ -58,8 +60,8 @@ def _mentions_autograd(task: Task) -> bool:
 def _try(phase: Phase, micro_batch: MicroBatch) -> None:
     with (
         phase.running(None),
-        naming_samples(micro_batch.draw),
+        naming_samples(micro_batch.spec),
         refusing_collectives(phase.split.evenness, UNEVEN),
-        phase.processes.accelerator.autocast(),
+        phase.distributed.accelerator.autocast(),
     ):
         require_gradient(loss_terms(phase.model.task, micro_batch.data)["loss"])

@@ -30,12 +30,12 @@ def restore_or_start(job: Job, earlier: RunState | None) -> RunState:
 
     `earlier` is what the Trainer's previous `fit()` left. Every process must call this.
     """
-    path = job.processes.on_main(lambda: _newest_checkpoint(job))
-    saved = read_everywhere(path, job.processes) if path else None
+    path = job.distributed.on_main(lambda: _newest_checkpoint(job))
+    saved = read_everywhere(path, job.distributed) if path else None
     newest = saved.manifest if saved else None
     if earlier is not None and _can_go_on(earlier, job, newest):
         state = earlier
-        job.processes.say(headline(job, state.setup))
+        job.distributed.say(headline(job, state.setup))
     else:
         if earlier is not None and (earlier.step > 0 or earlier.status not in USABLE):
             if saved is None:
@@ -71,9 +71,9 @@ def _best_scores(state: RunState, newest: Manifest | None) -> BestScores:
     rule, earlier = best_rule(state), newest.best if newest else None
     if newest and earlier and earlier.data is None and _names_other_val_data(state.config, newest):
         newest = dataclasses.replace(newest, best=dataclasses.replace(earlier, data="unknown"))
-    scores = BestScores(rule, newest, state.processes.on_main(lambda: list(state.job.folder.checkpoints())))
+    scores = BestScores(rule, newest, state.distributed.on_main(lambda: list(state.job.folder.checkpoints())))
     if newest and newest.best in scores.former and earlier:
-        state.processes.warn(
+        state.distributed.warn(
             f"best_metric, best_mode or val_data has changed, so {earlier.metric} {earlier.value:.4g} of step "
             f"{earlier.step} no longer counts as the best. Its checkpoint is kept."
         )
@@ -96,18 +96,18 @@ def rescue(state: RunState, saver: Saver, error: Exception, log: Callable[[], No
 
     `log` makes up for a report that the failure came just before.
     """
-    processes = state.processes
+    distributed = state.distributed
     try:
         if isinstance(error, TooManyFailures):  # every process has read the same verdicts
             state.rewind(error.good_step)
             _save(state, saver, log)
             state.spoil()  # the device still skips every update
         elif state.status is Status.EVALUATING:  # a failure of which all processes share, unless they shard
-            saver.write_held(together=not processes.is_sharded)
-            if not processes.is_sharded:
+            saver.write_held(together=not distributed.is_sharded)
+            if not distributed.is_sharded:
                 saver.flush()
             _say_saved(state)
-        elif processes.count == 1 and state.undo_step():
+        elif distributed.world_size == 1 and state.undo_step():
             _save(state, saver, log)
         else:
             state.spoil()
@@ -130,4 +130,4 @@ def _save(state: RunState, saver: Saver, log: Callable[[], None]) -> None:
 
 
 def _say_saved(state: RunState) -> None:
-    state.processes.say(f"saved step {state.step} in {state.job.folder} before stopping")
+    state.distributed.say(f"saved step {state.step} in {state.job.folder} before stopping")

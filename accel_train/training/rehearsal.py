@@ -13,10 +13,10 @@ from torch import Tensor
 from accel_train.data.seeds import undisturbed
 from accel_train.runtime.attributes import host_state, put_back
 from accel_train.runtime.compat import BUFFER_TABLE
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.gate import Gate
 from accel_train.runtime.host_reads import HostReads, noting_waits
 from accel_train.runtime.nested import graph_nodes, leaves, map_leaves, parameters_among
-from accel_train.runtime.processes import Processes
 from accel_train.task import Task, loss_terms
 
 
@@ -27,12 +27,12 @@ class Rehearsal(NamedTuple):
     used: set[Tensor]
 
 
-def rehearse(task: Task, processes: Processes, data: Any) -> Rehearsal:
+def rehearse(task: Task, distributed: Distributed, data: Any) -> Rehearsal:
     """Run the Task's forward pass and `after_update` on a copy of the batch, and leave no trace of it."""
     for leaf in leaves(data):
         if leaf is not None and not isinstance(leaf, Tensor | str | int | float):
             return Rehearsal(f"the batch holds a {type(leaf).__name__}, which a graph cannot be fed", set())
-    device, modules = processes.device, list(task.modules())
+    device, modules = distributed.device, list(task.modules())
     looks_at_text: list[str] = []
     text = _watched_text(looks_at_text)
     always = torch.ones((), dtype=torch.bool, device=device)
@@ -43,7 +43,7 @@ def rehearse(task: Task, processes: Processes, data: Any) -> Rehearsal:
         return text(leaf) if isinstance(leaf, str) else leaf
 
     def run_once() -> set[Tensor]:
-        with processes.accelerator.autocast():
+        with distributed.accelerator.autocast():
             loss = loss_terms(task, map_leaves(stand_in, data))["loss"]
         if hasattr(task, "after_update"):
             Gate(list(task.parameters())).call_unless(always, task.after_update)  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ def training_row(state: RunState) -> dict[str, float]:
             key = f"train/{name}"
             if key in row:
                 key = f"{aside}/{name}"
-                if state.processes.is_main:
+                if state.distributed.is_main:
                     warn_once(f"train/{name} is the Task's own, so the run's {name} is logged as {key}")
             row[key] = value
     return row

@@ -21,7 +21,7 @@ _POLL_EVERY_S = 0.05
 
 def contents_of(state: RunState) -> Contents:
     """All that a checkpoint holds. Its tensors are the live ones. Every process must call this."""
-    setup, average, scaler = state.setup, state.average, state.processes.accelerator.scaler
+    setup, average, scaler = state.setup, state.average, state.distributed.accelerator.scaler
     state.settle()
     state.model.reshard()
     status = state.status
@@ -37,9 +37,7 @@ def contents_of(state: RunState) -> Contents:
         settings=setup.settings,
         frozen_by_load=setup.frozen_by_load,
         held_norms=setup.held_norms,
-        reading=int(setup.read_options.way),
-        reads_anew=setup.source.needs_format_2,
-        data_state=encode(setup.source.state(state.step), "$data", contents.tensors[EXTRA]),
+        data_state=encode(setup.source.state_dict(state.step), "$data", contents.tensors[EXTRA]),
         scheduled=dict(state.scheduled),
         phases=[] if list(tallies) == [MAIN] else list(tallies),
         sums=tallies.get(MAIN, Tally()),
@@ -61,8 +59,8 @@ class Saver:
     """Every process must call its methods, and the main one writes."""
 
     def __init__(self, state: RunState) -> None:
-        self.state, self.folder, self.processes = state, state.job.folder, state.processes
-        self.writer = Writer(self.folder, self.processes.is_main)
+        self.state, self.folder, self.distributed = state, state.job.folder, state.distributed
+        self.writer = Writer(self.folder, self.distributed.is_main)
         self._held: Contents | None = None  # a copy from before an evaluation, not yet written
         self._saved_time = time.monotonic()
 
@@ -82,8 +80,8 @@ class Saver:
         self.flush()
 
     def flush(self) -> None:
-        with self.processes.watchdog.patient():
-            self.processes.on_main(self.folder.flush)
+        with self.distributed.watchdog.patient():
+            self.distributed.on_main(self.folder.flush)
 
     def hold(self) -> None:
         """Before an evaluation: take a copy, which can be written whatever then becomes of the Task."""
@@ -119,7 +117,7 @@ class Saver:
 
     def _start_held(self) -> None:
         held, self._held = self._held, None
-        if held is not None and self.processes.is_main:
+        if held is not None and self.distributed.is_main:
             self.writer.start(held, lambda: None, in_background=True)
 
     def _snapshot(self) -> Contents:
@@ -132,7 +130,7 @@ class Saver:
             return
         snapshot = self._snapshot()
         keep, spare = state.config.keep if prune else None, state.best.steps
-        if self.processes.is_main:
+        if self.distributed.is_main:
             self.writer.start(snapshot, lambda: self.folder.prune(keep, state.config.keep_every, spare), in_background)
         self._note_saved()
 
@@ -142,5 +140,5 @@ class Saver:
 
     def _wait_together(self) -> None:
         """All wait, as a launcher kills the rest once one process has exited."""
-        with self.processes.watchdog.patient():
-            self.processes.on_main(self.writer.wait)
+        with self.distributed.watchdog.patient():
+            self.distributed.on_main(self.writer.wait)

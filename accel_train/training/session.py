@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterable, Iterator
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.loader import Feed
+from accel_train.data.loader import DevicePrefetcher
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
 from accel_train.reporting.pace import Pace, Profiler
@@ -31,11 +31,11 @@ _LEAVING_TIMEOUT_S = 60
 @contextlib.contextmanager
 def claim_run(job: Job) -> Iterator[None]:
     """Hold the folder's lock, with the config's arithmetic."""
-    if any(job.processes.gather(launcher.has_died() or launcher.died_before_import())):
-        job.processes.say("the launcher has died, so the run does not start")
+    if any(job.distributed.gather(launcher.has_died() or launcher.died_before_import())):
+        job.distributed.say("the launcher has died, so the run does not start")
         raise leave(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
-        job.processes.on_main(lambda: stack.enter_context(job.folder.claim()))
+        job.distributed.on_main(lambda: stack.enter_context(job.folder.claim()))
         stack.enter_context(job.arithmetic())
         yield
 
@@ -50,7 +50,7 @@ def has_work(state: RunState) -> bool:
     remedy = ""
     if state.patience.has_stopped:
         why, remedy = "has ended early", ". To go on, raise patience and set allow_changes."
-    state.processes.say(f"{state.job.folder} {why}, at step {state.step}: nothing to do{remedy}")
+    state.distributed.say(f"{state.job.folder} {why}, at step {state.step}: nothing to do{remedy}")
     state.hand_back_task()
     return False
 
@@ -58,12 +58,12 @@ def has_work(state: RunState) -> bool:
 @contextlib.contextmanager
 def open_session(state: RunState) -> Iterator[Session]:
     """However the block ends, save what can be saved."""
-    setup, processes = state.setup, state.processes
+    setup, distributed = state.setup, state.distributed
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(Signals())
         feed = stack.enter_context(setup.source.open(state.step, setup.last_step))
         session = Session(state, signals, feed)
-        stack.enter_context(processes.watchdog.obeying(signals.poll_from_thread, session.saver.writer.join))
+        stack.enter_context(distributed.watchdog.obeying(signals.poll_from_thread, session.saver.writer.join))
         stack.push(session.close)
         try:
             session.begin()
@@ -78,8 +78,8 @@ def open_session(state: RunState) -> Iterator[Session]:
 class Session:
     """Every process has one, and calls the same methods. Nothing is written until the first step has passed."""
 
-    def __init__(self, state: RunState, signals: Signals, feed: Feed) -> None:
-        self.state, self.processes, self.folder = state, state.processes, state.job.folder
+    def __init__(self, state: RunState, signals: Signals, feed: DevicePrefetcher) -> None:
+        self.state, self.distributed, self.folder = state, state.distributed, state.job.folder
         self.saver = Saver(state)
         self._signals = signals
         self._batches = tried(state, feed.batches(len(state.setup.plan.turns)))
@@ -89,16 +89,16 @@ class Session:
         self._has_evaluated = False
         self._generators_at_start = generator_states(state.task)
         self._reporter = SilentReporter()
-        self._pace = Pace(feed, self.processes, state.config.batch_size, state.step)
+        self._pace = Pace(feed, self.distributed, state.config.batch_size, state.step)
         self._profiler = Profiler(self.folder.path / "profile", state.setup.last_step - state.step)
 
     def begin(self) -> None:
         state = self.state
         state.take_up_task()
         if self._resumed_step is not None:
-            self.processes.say(f"resuming {self.folder} from step {state.step}")
+            self.distributed.say(f"resuming {self.folder} from step {state.step}")
         elif self.folder.metrics_file.exists():
-            self.processes.say(f"{self.folder} was stopped before its first checkpoint, so it starts from step 0")
+            self.distributed.say(f"{self.folder} was stopped before its first checkpoint, so it starts from step 0")
         if state.config.eval_at_start and self._resumed_step is None:
             with self._pace.paused():
                 self._scores_at_start = validate(state, poll=lambda: 0)
@@ -107,7 +107,7 @@ class Session:
             self._start_writing(owes_evaluation=True)
         else:
             self._stop_at_last_step()
-        if state.config.profile and self.processes.is_main:
+        if state.config.profile and self.distributed.is_main:
             self._profiler.start()
 
     def next_batch(self) -> Iterable[MicroBatch]:
@@ -141,7 +141,7 @@ class Session:
 
     def log_again(self) -> None:
         """After a failure, which may have come before or after the row was written."""
-        if self.processes.on_main(lambda: history.last_step(self.folder.metrics_file)) == self.state.step:
+        if self.distributed.on_main(lambda: history.last_step(self.folder.metrics_file)) == self.state.step:
             self.state.note_logged()
         else:
             self.log()
@@ -163,7 +163,7 @@ class Session:
                 self._agree(is_leaving=False)
                 self._say_stopped()
                 raise leave(self._signal) from None
-            self.processes.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
+            self.distributed.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
         state.note_scores(evaluation.metrics)
         state.mark(Status.READY)
         self._has_evaluated = True
@@ -211,10 +211,10 @@ class Session:
         return Ending.PREEMPTED if is_cut_short else Ending.FINISHED
 
     def _is_save_due(self) -> bool:
-        return self.state.due.save or any(self.processes.largest([int(self.saver.is_overdue)]))
+        return self.state.due.save or any(self.distributed.largest([int(self.saver.is_overdue)]))
 
     def _say_stopped(self) -> None:
-        self.processes.say(f"saved and stopped after step {self.state.step}; {self.folder} can be continued")
+        self.distributed.say(f"saved and stopped after step {self.state.step}; {self.folder} can be continued")
 
     def _stop_at_last_step(self) -> None:
         state = self.state
@@ -227,7 +227,7 @@ class Session:
         # A loop may be left by an exception on one process, while the others wait for it somewhere else.
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
         mine = [self._signals.poll(), int(self.saver.is_overdue), int(is_leaving)]
-        self._signal, is_overdue, has_left = self.processes.largest(mine, timeout_s)
+        self._signal, is_overdue, has_left = self.distributed.largest(mine, timeout_s)
         if is_overdue:
             self.state.ask_for_save()
         if self._signal:
@@ -237,7 +237,7 @@ class Session:
 
     def _start_writing(self, owes_evaluation: bool) -> None:
         state = self.state
-        if not self.processes.is_main or isinstance(self._reporter, Reporter):
+        if not self.distributed.is_main or isinstance(self._reporter, Reporter):
             return
         self.folder.tidy(state.saved_step)
         with self._pace.paused():
@@ -249,7 +249,7 @@ class Session:
                 resumed_step=self._resumed_step,
                 owes_evaluation=owes_evaluation,
                 wandb_id=state.wandb_id,
-                accelerator=self.processes.accelerator,
+                accelerator=self.distributed.accelerator,
             )
         state.note_wandb_id(self._reporter.wandb_id)
         if self._scores_at_start and self._scores_at_start.metrics:

@@ -34,14 +34,14 @@ def choose_micro_batch_size(job: Job, saved_settings: JsonObject, options: ReadO
         return min(config.micro_batch_size, config.batch_size)
     if saved_settings.get("batch_size") == config.batch_size:
         return saved_settings["micro_batch_size"]
-    share = math.ceil(config.batch_size / job.processes.count)
+    share = math.ceil(config.batch_size / job.distributed.world_size)
     return _find_largest(job, share, options) if config.micro_batch_size == "auto" else share
 
 
 def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
     """The largest size, up to this process's share of the batch, whose forward and backward pass fit everywhere."""
-    task, config, processes, device = job.task, job.config, job.processes, job.processes.device
-    if processes.is_sharded:
+    task, config, distributed, device = job.task, job.config, job.distributed, job.distributed.device
+    if distributed.is_sharded:
         raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
     if job.samples is None:
         raise InputError("micro_batch_size: auto would use up samples of the stream. Give a number.")
@@ -50,15 +50,15 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
     def attempt(size: int) -> None:
         layout = Layout(config.seed, size, size)
         order = order_of(job.train_data, layout)
-        draws = Plan(layout).draws(order, 0, 2)  # the second pass meets the gradients of the first
-        loader = Loader(job.train_data, draws, device, min(config.workers, 1), config.channels_last, options)
+        specs = Plan(layout).specs(order, 0, 2)  # the second pass meets the gradients of the first
+        loader = Loader(job.train_data, specs, device, min(config.workers, 1), config.channels_last, options)
         try:
             with put_back(task), undisturbed(device), loader:
                 _ballast = torch.empty(spare_bytes, dtype=torch.uint8, device=device)
                 for batch, phase in itertools.product(loader, phases):
                     if phases != [MAIN]:
                         enter_phase(task, phase)
-                    with processes.accelerator.autocast():
+                    with distributed.accelerator.autocast():
                         loss = loss_terms(task, batch.copy().data)["loss"].value
                     if loss.requires_grad:
                         loss.backward()
@@ -66,7 +66,7 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
             task.zero_grad()
 
     with parameters_put_back(task):
-        size = min(processes.gather(largest_that_fits(attempt, share)))
+        size = min(distributed.gather(largest_that_fits(attempt, share)))
     if size == 0:
         raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
     while size > 2 and config.batch_size % size == 1:  # BatchNorm cannot train on a last micro-batch of one
@@ -76,49 +76,50 @@ def _find_largest(job: Job, share: int, options: ReadOptions) -> int:
 
 def _spare_bytes(job: Job) -> int:
     """Room for Adam's two moments, DDP's buckets, an average, and a tenth of the card against fragmentation."""
-    device = job.processes.device
+    device = job.distributed.device
     if device.type != "cuda":
         return 0
-    copies = 2 + (job.processes.count > 1) + (job.config.ema is not None)
+    copies = 2 + (job.distributed.world_size > 1) + (job.config.ema is not None)
     trainable_bytes = sum(parameter.nbytes for parameter in job.task.parameters() if parameter.requires_grad)
     _, card_bytes = torch.cuda.mem_get_info(device)
     return copies * trainable_bytes + card_bytes // 10
 
 
 def plan_batches(job: Job, micro_batch_size: int) -> Plan:
-    config, processes = job.config, job.processes
+    config, distributed = job.config, job.distributed
     layout = Layout(config.seed, config.batch_size, micro_batch_size)
-    plan = Plan(layout, processes.rank, processes.count, lockstep=processes.is_sharded)
-    is_uneven = plan.micro_batches % processes.count != 0
+    plan = Plan(layout, distributed.rank, distributed.world_size, lockstep=distributed.is_sharded)
+    is_uneven = plan.micro_batches % distributed.world_size != 0
     if is_uneven and any(isinstance(module, nn.SyncBatchNorm) for module in job.task.modules()):
         raise InputError(
-            f"SyncBatchNorm needs all {processes.count} processes in each forward pass, but a step has "
+            f"SyncBatchNorm needs all {distributed.world_size} processes in each forward pass, but a step has "
             f"{plan.micro_batches} micro-batches. Choose a micro_batch_size that gives each the same number."
         )
     return plan
 
 
 def split_of(job: Job, setup: Setup) -> Split:
-    plan, processes = setup.plan, job.processes
+    plan, distributed = setup.plan, job.distributed
     sizes = [len(plan.layout.offsets(number)) for number in range(plan.micro_batches)]
-    if len(sizes) < processes.count:  # the idle ones run padding
-        sizes += sizes[:1] * (processes.count - len(sizes))
-    evenness = Evenness.EVEN if processes.is_sharded else Evenness.of(sizes, processes.count)
+    if len(sizes) < distributed.world_size:  # the idle ones run padding
+        sizes += sizes[:1] * (distributed.world_size - len(sizes))
+    evenness = Evenness.EVEN if distributed.is_sharded else Evenness.of(sizes, distributed.world_size)
     return Split(len(plan.turns), evenness, may_drop_samples=has_own_collate(job.train_data, job.collate))
 
 
 def headline(job: Job, setup: Setup) -> str:
     """The device, processes, precision and batch arithmetic."""
-    processes, plan, samples = job.processes, setup.plan, job.samples
-    where = f"{processes.device.type}, {processes.count} {'process' if processes.count == 1 else 'processes'}"
-    if processes.is_sharded:
+    distributed, plan, samples = job.distributed, setup.plan, job.samples
+    size = distributed.world_size
+    where = f"{distributed.device.type}, {size} {'process' if size == 1 else 'processes'}"
+    if distributed.is_sharded:
         where += " (FSDP2)"
     length = f"{setup.total_steps:,} steps"
     if samples is not None:
         length += f", {setup.total_steps * plan.batch_size / samples:.4g} epochs of {samples:,} samples"
     return (
-        f"{type(job.task).__name__} on {where}, {processes.precision}: "
-        f"batch {plan.batch_size} = {_arithmetic(plan, processes.count)}; {length}"
+        f"{type(job.task).__name__} on {where}, {distributed.precision}: "
+        f"batch {plan.batch_size} = {_arithmetic(plan, distributed.world_size)}; {length}"
     )
 
 

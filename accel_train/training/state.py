@@ -17,7 +17,7 @@ from accel_train.config.settings import TrainConfig
 from accel_train.data.order import Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import derive_seed, seed_all
-from accel_train.data.sources import Source
+from accel_train.data.sources import DataSource
 from accel_train.errors import RunError, abridged
 from accel_train.optim.average import Average
 from accel_train.optim.scheduling import Schedules
@@ -74,7 +74,7 @@ class Setup:
     frozen_by_load: list[str]
     held_norms: list[str]  # those that the user left in eval mode
     read_options: ReadOptions
-    source: Source
+    source: DataSource
     left_out: dict[str, str]  # the hashes of the tensors that checkpoints leave out, unless they change
     origin: Origin | None
 
@@ -104,7 +104,7 @@ class RunState:
 
     def __init__(self, job: Job, setup: Setup, machinery: Machinery, ledger: Ledger, saved: Manifest) -> None:
         self.job, self.setup = job, setup
-        self.task, self.processes, self.config = job.task, job.processes, setup.config
+        self.task, self.distributed, self.config = job.task, job.distributed, setup.config
         self.phases, self.average, self.ledger = machinery.phases, machinery.average, ledger
         self.optimizers = [optimizer for phase in self.phases for optimizer in phase.optimizers]
         self.model, self.buffers = self.phases[0].model, self.phases[0].buffers  # for all but training
@@ -157,9 +157,9 @@ class RunState:
     def begin_update(self) -> None:
         self._form.check_shapes()
         self.status = Status.UPDATING
-        if self.processes.count > 1 and self._may_draw_in_update:
+        if self.distributed.world_size > 1 and self._may_draw_in_update:
             # Each process's generators stand where its last micro-batch left them, and the weights must not part.
-            seed_all(derive_seed(self.config.seed, "update", self.step), self.processes.device)
+            seed_all(derive_seed(self.config.seed, "update", self.step), self.distributed.device)
 
     def follow_updates(self, readings: list[PhaseReading]) -> None:
         """`after_update` and the average, unless no phase has updated."""
@@ -222,7 +222,7 @@ class RunState:
 
     def _take_new_form(self) -> None:
         if changed := self._form.check():
-            self.processes.warn(
+            self.distributed.warn(
                 f"the frozen {abridged(changed)} came, went or changed in size during the run. "
                 "To resume, the Task must be built in the form that the checkpoint has."
             )
@@ -268,7 +268,7 @@ class RunState:
         best_before, score = self.best.current, self.best.score(self.step, metrics)
         is_best = self.best.note(score)
         if news := self.patience.note(self.step, score, best_before, is_last=self.step >= self.setup.total_steps):
-            self.processes.say(news)
+            self.distributed.say(news)
         self.is_saved = False
         has_stopped = self.patience.has_stopped  # which makes this the last step, with its row in the log
         self.due = Due(

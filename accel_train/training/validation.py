@@ -12,7 +12,7 @@ from torch import Tensor
 from accel_train.config.describing import digest
 from accel_train.data.datasets import count_of, identity
 from accel_train.data.loader import Loader
-from accel_train.data.order import evaluation_draw
+from accel_train.data.order import evaluation_spec
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError, RunError, abridged
 from accel_train.evaluation.passes import Pass
@@ -34,7 +34,7 @@ def validate(state: RunState, poll: Callable[[], int]) -> Evaluation:
     """Evaluate on every set. Every process must call this, and all raise `Interrupted` if one has had a signal."""
 
     def stop_on_signal() -> None:
-        if poll() and not state.processes.is_sharded:  # where the others would wait for this one's shards
+        if poll() and not state.distributed.is_sharded:  # where the others would wait for this one's shards
             raise Interrupted("the evaluation was stopped by a signal")
 
     return _run(state, dataclasses.replace(_pass(state), before_batch=stop_on_signal))
@@ -44,7 +44,7 @@ def validate_one_batch(state: RunState) -> Evaluation:
     """Of each set, with its previews, and leaving no trace. Every process must call this."""
     with put_back(state.task):
         evaluation = _run(state, dataclasses.replace(_pass(state), is_trial=True))
-    state.processes.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
+    state.distributed.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
     return evaluation
 
 
@@ -53,14 +53,14 @@ def try_validation(state: RunState) -> None:
 
     A failure that few samples or barely trained weights might explain is only warned of.
     """
-    processes, one_pass = state.processes, _pass(state)
+    distributed, one_pass = state.distributed, _pass(state)
     try:
         evaluation = validate_one_batch(state)
     except Exception as error:
-        if processes.is_sharded or any(processes.gather(is_plain_mistake(error))):
+        if distributed.is_sharded or any(distributed.gather(is_plain_mistake(error))):
             error.add_note("This was a trial of the evaluation, on one batch after the first step.")
             raise
-        processes.warn(
+        distributed.warn(
             f"a trial of the evaluation failed with {error!r}. Unless that comes from weights that have had only one "
             "step, the real evaluation will fail too: stop now, and mend it."
         )
@@ -71,7 +71,7 @@ def try_validation(state: RunState) -> None:
         saw_all = all(len(one_pass.batches(dataset)) == 1 for dataset in state.job.val_sets.values())
         if saw_all and evaluation.metrics:
             raise
-        processes.warn(f"on one batch, {error}")
+        distributed.warn(f"on one batch, {error}")
 
 
 def best_rule(state: RunState) -> Rule | None:
@@ -80,7 +80,7 @@ def best_rule(state: RunState) -> Rule | None:
     if metric is None:
         return None
     prefix = max((prefix for prefix in state.job.val_sets if metric.startswith(f"{prefix}/")), key=len)
-    return Rule(metric, state.config.best_mode or "min", state.processes.on_main(lambda: _fingerprint(state, prefix)))
+    return Rule(metric, state.config.best_mode or "min", state.distributed.on_main(lambda: _fingerprint(state, prefix)))
 
 
 def _fingerprint(state: RunState, prefix: str) -> str:
@@ -90,7 +90,7 @@ def _fingerprint(state: RunState, prefix: str) -> str:
         {number * (count_of(dataset) - 1) // (_FINGERPRINTED_SAMPLES - 1) for number in range(_FINGERPRINTED_SAMPLES)}
     )
     options = dataclasses.replace(state.setup.read_options, collate=_digest_numbers)
-    loader = Loader(dataset, [evaluation_draw(indices)], cpu, min(state.config.workers, 1), options=options)
+    loader = Loader(dataset, [evaluation_spec(indices)], cpu, min(state.config.workers, 1), options=options)
     with undisturbed(cpu), loader:
         return digest([identity(dataset), next(loader).data])
 
@@ -102,7 +102,7 @@ def _digest_numbers(samples: object) -> str:
 def _pass(state: RunState) -> Pass:
     config = state.config
     size = config.eval_batch_size or state.setup.plan.micro_batch_size
-    return Pass(state.processes, size, config.workers, config.channels_last, options=state.setup.read_options)
+    return Pass(state.distributed, size, config.workers, config.channels_last, options=state.setup.read_options)
 
 
 def _run(state: RunState, one_pass: Pass) -> Evaluation:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.order import Draw
+from accel_train.data.order import MicroBatchSpec
 from accel_train.errors import InputError
 from accel_train.mean import Mean, Part, on_device, reciprocal
 from accel_train.runtime.compat import multiply_each
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.sharding import local
 from accel_train.task import Task
 from accel_train.training.wrapping import Losses
@@ -33,7 +33,7 @@ class CountedMicroBatch(NamedTuple):
     """A micro-batch, with its counts if the Task declares any."""
 
     data: Any
-    draw: Draw
+    spec: MicroBatchSpec
     counts: Counts | None
 
 
@@ -48,17 +48,17 @@ def declares_counts(task: Task) -> bool:
     return inspect.isroutine(getattr(task, "counts", None))  # it is a likely name for a buffer too
 
 
-def with_counts(task: Task, batch: Iterable[MicroBatch], processes: Processes) -> list[CountedMicroBatch]:
+def with_counts(task: Task, batch: Iterable[MicroBatch], distributed: Distributed) -> list[CountedMicroBatch]:
     """Ask the Task for the counts of all of this process's micro-batches. Every process must call this."""
     micro_batches = list(batch)
     declared = [_declared_counts(task, data) for data, _ in micro_batches]
-    each = [torch.stack([on_device(count, processes.device) for count in counts.values()]) for counts in declared]
-    without_padding = [here * bool(draw.size) for here, (_, draw) in zip(each, micro_batches, strict=True)]
-    samples = on_device(sum(draw.size for _, draw in micro_batches), processes.device)
-    totals = processes.sum(torch.cat([torch.stack(without_padding).sum(0), samples[None]]))
+    each = [torch.stack([on_device(count, distributed.device) for count in counts.values()]) for counts in declared]
+    without_padding = [here * bool(spec.size) for here, (_, spec) in zip(each, micro_batches, strict=True)]
+    samples = on_device(sum(spec.size for _, spec in micro_batches), distributed.device)
+    totals = distributed.sum(torch.cat([torch.stack(without_padding).sum(0), samples[None]]))
     return [
-        CountedMicroBatch(data, draw, Counts(tuple(counts), here, totals[:-1], totals[-1]))
-        for (data, draw), counts, here in zip(micro_batches, declared, each, strict=True)
+        CountedMicroBatch(data, spec, Counts(tuple(counts), here, totals[:-1], totals[-1]))
+        for (data, spec), counts, here in zip(micro_batches, declared, each, strict=True)
     ]
 
 
@@ -80,10 +80,10 @@ class Weigher:
     Several Means cannot be treated so, as their gradients mix, and take their counts from the Task's `counts`.
     """
 
-    def __init__(self, parameters: list[Tensor], batch_size: int, processes: Processes) -> None:
-        self.parameters, self.batch_size, self.processes = parameters, batch_size, processes
+    def __init__(self, parameters: list[Tensor], batch_size: int, distributed: Distributed) -> None:
+        self.parameters, self.batch_size, self.distributed = parameters, batch_size, distributed
         # These two carry over between micro-batches, and CUDA graphs need them to stay in place.
-        self._running = torch.zeros(2, device=processes.device)
+        self._running = torch.zeros(2, device=distributed.device)
         self._count_so_far, self._divisor = self._running
         self._is_plain = False  # whether the latest loss was weighted by its share of the samples alone
         self._is_running = False  # whether they have ever been used
@@ -116,8 +116,8 @@ class Weigher:
 
     def make_up_for_dropped(self, samples: int) -> None:
         """After a step's last micro-batch, given how many samples this process had. Every process must call this."""
-        if self._is_plain and (self.processes.count > 1 or samples < self.batch_size):
-            self._rescale(self._shortfall(self.processes.sum(on_device(samples, self.processes.device))))
+        if self._is_plain and (self.distributed.world_size > 1 or samples < self.batch_size):
+            self._rescale(self._shortfall(self.distributed.sum(on_device(samples, self.distributed.device))))
 
     def _shortfall(self, samples: Tensor) -> Tensor:
         """The batch size over the number of samples that the batch really had: exactly 1 if it had all."""
@@ -128,14 +128,14 @@ class Weigher:
             multiply_each(gradients, factor)
 
     def _share(self, size: int) -> float:
-        return size * self.processes.count / self.batch_size
+        return size * self.distributed.world_size / self.batch_size
 
     def _by_declared_counts(self, losses: Losses, size: int, counts: Counts) -> WeightedLoss:
         own_count = _match(losses.terms, counts.names)
         weighted = []
         for position, total in enumerate(losses.totals):
             if position in own_count:
-                scale = reciprocal(counts.in_batch[own_count[position]]) * self.processes.count * bool(size)
+                scale = reciprocal(counts.in_batch[own_count[position]]) * self.distributed.world_size * bool(size)
                 weighted.append(total * scale)
             else:
                 weighted.append(total * (self._share(size) * self._shortfall(counts.samples_in_batch)))
@@ -144,9 +144,9 @@ class Weigher:
     def _running_scale(self, count: Tensor | float, reduces: bool) -> Tensor | float:
         """One over the count so far. The gradients that have piled up are brought to the same scale."""
         self._is_running = True
-        divisor = self._count_so_far.add_(on_device(count, self.processes.device))
+        divisor = self._count_so_far.add_(on_device(count, self.distributed.device))
         if reduces:
-            divisor = self.processes.sum(divisor) / self.processes.count
+            divisor = self.distributed.sum(divisor) / self.distributed.world_size
         scale = reciprocal(divisor)
         self._rescale(self._divisor * scale)
         self._divisor.copy_(divisor)

@@ -17,8 +17,8 @@ from accel_train.mean import Mean
 from accel_train.runtime import compat
 from accel_train.runtime.buffers import is_dense, writable
 from accel_train.runtime.compiling import Compiled, compile_backend, is_compiled, uncompiled
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.guard import BufferGuard, is_large
-from accel_train.runtime.processes import Processes
 from accel_train.task import Task, has_batch_loss, loss_terms, outputs_of
 from accel_train.training.reducing import Carrier, Reduction, copy_sparse_gradients
 
@@ -42,24 +42,24 @@ class WrappedTask:
     It reduces the gradients of those parameters that require one while it is built.
     """
 
-    def __init__(self, task: Task, compile: bool | str | None, processes: Processes) -> None:
-        self.task, self.processes = task, processes
+    def __init__(self, task: Task, compile: bool | str | None, distributed: Distributed) -> None:
+        self.task, self.distributed = task, distributed
         self._own_broadcast: list[str] = []  # the buffers that DDP leaves to `share_buffers`
         self._may_compile = True
         self._has_two_passes = has_batch_loss(task)
-        self._is_launcher_compiling = is_compiled(None, processes)
-        backend = compile_backend(compile, processes)
+        self._is_launcher_compiling = is_compiled(None, distributed)
+        backend = compile_backend(compile, distributed)
         objective: nn.Module = _Predictor(task, backend) if self._has_two_passes else _Objective(task, backend)
-        carrier = Carrier(objective) if _can_carry_notes(processes) else None
-        if processes.count > 1:
+        carrier = Carrier(objective) if _can_carry_notes(distributed) else None
+        if distributed.world_size > 1:
             self._own_broadcast = [name for name, buffer in task.named_buffers() if self._is_ours_to_share(buffer)]
             prefix = "task" if carrier is None else "inner.task"
             compat.keep_from_ddp(carrier or objective, [f"{prefix}.{name}" for name in self._own_broadcast])
-        self.module = (_shard if processes.is_sharded else _replicate)(carrier or objective, processes)
+        self.module = (_shard if distributed.is_sharded else _replicate)(carrier or objective, distributed)
         with uncompiled() if self._is_launcher_compiling else contextlib.nullcontext():
             self.reduction = None if carrier is None else Reduction(carrier, self.module)
         if getattr(self.module, "broadcast_buffers", True):
-            processes.copy_from_main([writable(buffer) for buffer in self._buffers_to_share()])
+            distributed.copy_from_main([writable(buffer) for buffer in self._buffers_to_share()])
         else:  # the user's Accelerator says so
             self._own_broadcast = []
 
@@ -68,7 +68,7 @@ class WrappedTask:
 
         It also sends within the first forward pass, which is too late to note what a second pass must start from.
         """
-        if self.processes.is_sharded or self._has_two_passes:
+        if self.distributed.is_sharded or self._has_two_passes:
             return True
         return not is_dense(buffer) or is_large(buffer) or 0 in buffer.stride()
 
@@ -82,8 +82,8 @@ class WrappedTask:
         buffers = self._buffers_to_share()
         may_differ = [int(not guard.is_constant(buffer)) for buffer in buffers]
         if any(map(is_large, buffers)):
-            may_differ = list(self.processes.largest(may_differ))
-        self.processes.copy_from_main([writable(buffer) for buffer in itertools.compress(buffers, may_differ)])
+            may_differ = list(self.distributed.largest(may_differ))
+        self.distributed.copy_from_main([writable(buffer) for buffer in itertools.compress(buffers, may_differ)])
 
     def losses(self, batch: Any) -> Losses:
         """The forward pass of training."""
@@ -103,9 +103,9 @@ class WrappedTask:
 
     def reducing(self, reduces: bool) -> contextlib.AbstractContextManager[None]:
         """Around a forward and backward pass: whether that one averages the gradients over the processes."""
-        if reduces or self.processes.count == 1:
+        if reduces or self.distributed.world_size == 1:
             return contextlib.nullcontext()
-        return self.processes.accelerator.no_sync(self.module)
+        return self.distributed.accelerator.no_sync(self.module)
 
     def backward(self, loss: Tensor, reduces: bool, is_scaled: bool = False) -> None:
         """Within `reducing`. `is_scaled` says that the loss has fp16's scale in it already."""
@@ -113,11 +113,11 @@ class WrappedTask:
             if is_scaled:
                 loss.backward()
             else:
-                self.processes.accelerator.backward(loss)
+                self.distributed.accelerator.backward(loss)
 
     def call(self, method: str, batch: Any) -> Any:
         """Any other method of the Task. A sharded one gathers its weights only inside its wrapper."""
-        if not self.processes.is_sharded:
+        if not self.distributed.is_sharded:
             return getattr(self.task, method)(batch)
         result = self.module(batch, method).value
         self.reshard()
@@ -125,7 +125,7 @@ class WrappedTask:
 
     def reshard(self) -> None:
         """Put the shards back in place: FSDP leaves full weights behind a forward pass that has no backward pass."""
-        if self.processes.is_sharded:
+        if self.distributed.is_sharded:
             for module in self.module.modules():
                 if hasattr(module, "reshard"):
                     module.reshard()  # type: ignore[operator]
@@ -188,20 +188,20 @@ class _Opaque(Generic[T]):
         self.value = value
 
 
-def _can_carry_notes(processes: Processes) -> bool:
+def _can_carry_notes(distributed: Distributed) -> bool:
     """Under DDP, unless the user's Accelerator sets it up to search the graph, to record it, or to compress."""
-    theirs = processes.accelerator.ddp_handler or DistributedDataParallelKwargs()
+    theirs = distributed.accelerator.ddp_handler or DistributedDataParallelKwargs()
     is_special = theirs.find_unused_parameters or theirs.static_graph or theirs.comm_hook != DDPCommunicationHookType.NO
-    return processes.count > 1 and not processes.is_sharded and not is_special
+    return distributed.world_size > 1 and not distributed.is_sharded and not is_special
 
 
-def _replicate(objective: nn.Module, processes: Processes) -> nn.Module:
+def _replicate(objective: nn.Module, distributed: Distributed) -> nn.Module:
     """Prepare for one process or for DDP.
 
     Without a Carrier, DDP has to look for unused parameters itself. That also stops it from rebuilding its buckets
     after the first step, which would make a resumed run sum in another order than an unbroken one.
     """
-    accelerator, searches = processes.accelerator, not isinstance(objective, Carrier)
+    accelerator, searches = distributed.accelerator, not isinstance(objective, Carrier)
     theirs = accelerator.ddp_handler
     ours = dataclasses.replace(theirs or DistributedDataParallelKwargs(), find_unused_parameters=searches)
     accelerator.ddp_handler = ours
@@ -209,15 +209,15 @@ def _replicate(objective: nn.Module, processes: Processes) -> nn.Module:
         module = accelerator.prepare(objective)
     finally:
         accelerator.ddp_handler = theirs
-    if processes.count > 1:
+    if distributed.world_size > 1:
         copy_sparse_gradients(module)
     return module
 
 
-def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
+def _shard(objective: nn.Module, distributed: Distributed) -> nn.Module:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-    accelerator = processes.accelerator
+    accelerator = distributed.accelerator
     plugin = accelerator.state.fsdp_plugin
     if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
         raise InputError("FSDP's parameter offloading is not supported. Set fsdp_offload_params to false.")
@@ -225,15 +225,15 @@ def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
     for tensor in [*objective.parameters(), *objective.buffers()]:
         if not is_dense(tensor):
             continue
-        shared = tensor.detach().to(processes.device)
-        processes.copy_from_main([shared])
+        shared = tensor.detach().to(distributed.device)
+        distributed.copy_from_main([shared])
         tensor.data = shared.to(tensor.device)
     # Accelerate's policy would cast the batch, targets included, to bf16, and reduce in bf16. With none, autocast
     # alone decides, exactly as it does without sharding.
     plugin.mixed_precision_policy = MixedPrecisionPolicy(cast_forward_inputs=False)
     # Accelerate insists on an optimizer. The real one is built afterwards, over the shards.
     try:
-        with _without_absent_blocks(plugin, objective, processes):
+        with _without_absent_blocks(plugin, objective, distributed):
             module, stand_in = accelerator.prepare(objective, torch.optim.SGD(objective.parameters(), lr=0))
     except ValueError as error:
         raise InputError(f"FSDP cannot shard this Task: {error} Check the launcher's fsdp_config.") from error
@@ -242,13 +242,13 @@ def _shard(objective: nn.Module, processes: Processes) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _without_absent_blocks(plugin: Any, objective: nn.Module, processes: Processes) -> Iterator[None]:
+def _without_absent_blocks(plugin: Any, objective: nn.Module, distributed: Distributed) -> Iterator[None]:
     """So that one launcher config can name the blocks of several models. Accelerate refuses a name that it misses."""
     present = {type(module).__name__ for module in objective.modules()}
     named = plugin.transformer_cls_names_to_wrap or []
     found = [name for name in named if name in present]
     if found and len(found) < len(named):
-        processes.say(f"FSDP: the Task has no {abridged(name for name in named if name not in present)} to wrap")
+        distributed.say(f"FSDP: the Task has no {abridged(name for name in named if name not in present)} to wrap")
         plugin.transformer_cls_names_to_wrap = found
     try:
         yield

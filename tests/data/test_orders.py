@@ -39,7 +39,7 @@ def test_a_resumed_run_ends_with_the_same_bits(name):
     assert [batch for piece in pieces for batch in piece] == unbroken
     assert_same_run("run", "unbroken")
     manifest = json.loads((at.Run("run").last_checkpoint / "manifest.json").read_text())
-    assert manifest["format_version"] == 2 and "data_state" not in manifest
+    assert manifest["format_version"] == 3 and "data_state" not in manifest
     assert (rows()[-1]["val/count"], rows()[-1]["val/in_order"]) == (COUNTS.get(name, len(ORDERS[name]())), 1)
 
 

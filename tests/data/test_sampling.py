@@ -40,13 +40,13 @@ def test_any_split_deals_the_same_micro_batches():
     for _ in range(50):
         length, batch, ranks, step = (chooser.randint(1, top) for top in (10**12, 40, 5, 10**9))
         micro, lockstep = chooser.randint(1, batch), chooser.random() < 0.5
-        alone = list(Plan(Layout(1, batch, micro)).draws(Shuffle(length, 1), step, step + 1))
+        alone = list(Plan(Layout(1, batch, micro)).specs(Shuffle(length, 1), step, step + 1))
         dealt = [
-            list(Plan(Layout(1, batch, micro), r, ranks, lockstep).draws(Shuffle(length, 1), step, step + 1))
+            list(Plan(Layout(1, batch, micro), r, ranks, lockstep).specs(Shuffle(length, 1), step, step + 1))
             for r in range(ranks)
         ]
-        assert sorted(draw for mine in dealt for draw in mine if draw.size) == sorted(alone)
-        assert [i for draw in alone for i in draw.indices] == stream(1, length, step * batch, (step + 1) * batch)[0]
+        assert sorted(spec for mine in dealt for spec in mine if spec.size) == sorted(alone)
+        assert [i for spec in alone for i in spec.indices] == stream(1, length, step * batch, (step + 1) * batch)[0]
         assert all(dealt) and (not lockstep or len(set(map(len, dealt))) == 1)
 
 
@@ -63,21 +63,21 @@ class RarelyRandom:
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_loading_equals_seeding_everything_before_each_sample(workers):
-    dataset, draws = RarelyRandom(), list(Plan(Layout(0, 2, 2)).draws(Shuffle(40, 0), 0, 40))
-    assert not {7, 30} & set(draws[0].indices)
-    with Loader(Subset(dataset, range(40)), draws, CPU, workers) as loader:
+    dataset, specs = RarelyRandom(), list(Plan(Layout(0, 2, 2)).specs(Shuffle(40, 0), 0, 40))
+    assert not {7, 30} & set(specs[0].indices)
+    with Loader(Subset(dataset, range(40)), specs, CPU, workers) as loader:
         loaded = [batch.data for batch in loader]
-    for draw, batch in zip(draws, loaded, strict=True):
-        samples = [seed_all(seed) or dataset[i] for i, seed in zip(draw.indices, draw.sample_seeds, strict=True)]
-        seed_all(draw.collate_seed)
+    for spec, batch in zip(specs, loaded, strict=True):
+        samples = [seed_all(seed) or dataset[i] for i, seed in zip(spec.indices, spec.sample_seeds, strict=True)]
+        seed_all(spec.collate_seed)
         assert torch.equal(batch, dataset.collate(samples))
 
 
 def test_a_tensor_dataset_gives_what_indexing_gives():
     dataset = TensorDataset(torch.randn(9, 2), torch.arange(9))
-    with Loader(dataset, Plan(Layout(0, 4, 4)).draws(Shuffle(9, 0), 0, 3), CPU) as loader:
-        for batch, draw in loader:
-            torch.testing.assert_close(batch, default_collate([dataset[index] for index in draw.indices]))
+    with Loader(dataset, Plan(Layout(0, 4, 4)).specs(Shuffle(9, 0), 0, 3), CPU) as loader:
+        for batch, spec in loader:
+            torch.testing.assert_close(batch, default_collate([dataset[index] for index in spec.indices]))
 
 
 class Boxes:
@@ -94,8 +94,8 @@ class Boxed(TensorDataset):
 
 
 def test_concatenated_datasets_keep_their_collate_and_objects_move_themselves():
-    boxed, draws = Boxed(torch.ones(2)), list(Plan(Layout(0, 4, 4)).draws(Shuffle(4, 0), 0, 1))
-    batch = next(Loader(boxed + boxed, draws, torch.device("meta"))).data
+    boxed, specs = Boxed(torch.ones(2)), list(Plan(Layout(0, 4, 4)).specs(Shuffle(4, 0), 0, 1))
+    batch = next(Loader(boxed + boxed, specs, torch.device("meta"))).data
     assert batch["boxes"].tensor.is_meta and batch["packed"].data.is_meta and batch["packed"].batch_sizes.is_cpu
     with pytest.raises(ValueError, match="collate differently"):
-        Loader(boxed + TensorDataset(torch.ones(2)), draws, CPU)
+        Loader(boxed + TensorDataset(torch.ones(2)), specs, CPU)

@@ -57,7 +57,7 @@ def test_skipped_steps_pass_over_their_batches_as_schedules_move_on():
         torch.optim.SGD(plain.parameters(), 0.7 - 0.1 * step).step()
     torch.testing.assert_close(task.state_dict(), plain.state_dict())
     assert list(logged("train/loss")) == [2, 5, 6] and run.config["skip_steps"] == [1, 3, 4]
-    assert json.loads((run.last_checkpoint / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((run.last_checkpoint / "manifest.json").read_text())["format_version"] == 3
     for bad in (0, "5-3", "1-1000000", "soon"):
         with pytest.raises(at.InputError, match="skip_steps"):
             at.TrainConfig(steps=9, skip_steps=[bad])

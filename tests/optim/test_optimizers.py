@@ -190,9 +190,3 @@ def test_an_optimizer_of_sparse_gradients_resumes(optimizer):
         task = supervised(lambda: nn.EmbeddingBag(7, 2, sparse=True))
         fit(task, TensorDataset(WORDS, Y), optimizer=optimizer, run_dir=run_dir, stop_after=stop)
     assert_same_run("run", "unbroken")
-
-
-@pytest.mark.parametrize(("optimizer", "version"), [("AdamW", 1), (OPTIMIZERS["Lookahead"], 2)])
-def test_only_state_that_format_1_cannot_hold_makes_format_2(optimizer, version):
-    run = fit(supervised(), PAIRS, optimizer=optimizer, lr=LR)
-    assert json.loads((run.last_checkpoint / "manifest.json").read_text())["format_version"] == version

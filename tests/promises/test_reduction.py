@@ -23,7 +23,7 @@ STEPS, BATCH = 8, 6
 def exchanges_in_a_step(task, run_dir, **settings):
     """Over the device's group, over the hosts' gloo group, and the places at which a host may have to wait."""
     running = trainer(task, run_dir=run_dir, batch_size=12, **settings)
-    processes, counts = running._processes, []
+    processes, counts = running._distributed, []
     for _ in running.steps():
         groups = (dist.group.WORLD, processes.host_group)
         counts.append([*(group._get_sequence_number_for_group() for group in groups), processes.watchdog._arrivals])

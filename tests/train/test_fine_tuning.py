@@ -132,7 +132,7 @@ def test_whatever_changes_is_saved(count):
     assert_same_run("run", "unbroken")
     assert_identical(dict(at.load("run", Sly()).state_dict()), saved("whole"))
     early, late = (json.loads(Path(f"run/checkpoints/step-0000000{n}/manifest.json").read_text()) for n in (2, 6))
-    assert {"net.0.weight", "net.0.bias"} <= early["left_out"].keys() and early["format_version"] == 2
+    assert {"net.0.weight", "net.0.bias"} <= early["left_out"].keys() and early["format_version"] == 3
     assert saved("whole").keys() - saved("run").keys() == late["left_out"].keys()
     assert "net.0.weight" in late["left_out"] and "net.0.bias" not in late["left_out"]
 

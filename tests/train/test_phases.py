@@ -374,7 +374,7 @@ def test_muon_with_adamw_from_a_config_file():
     assert main(["train", "run"]) == 0
     manifest = json.loads((at.Run("run").last_checkpoint / "manifest.json").read_text())
     muon = manifest["optimizers"]["matrices"]
-    assert (manifest["format_version"], manifest["optimizer"]["class"], muon["class"]) == (2, "AdamW", "Muon")
+    assert (manifest["format_version"], manifest["optimizer"]["class"], muon["class"]) == (3, "AdamW", "Muon")
     assert muon["groups"][0]["fields"]["momentum"] == 0.8 and list(muon["state"]) == ["net.0.weight", "net.4.weight"]
     assert at.Run("run").step == 4
 

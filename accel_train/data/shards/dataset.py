@@ -24,7 +24,7 @@ from accel_train.data.shards.parquet_shard import ParquetShard
 from accel_train.data.shards.shard import Shard, Summary
 from accel_train.data.shards.tar_shard import TarShard
 from accel_train.errors import InputError, RunError
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 _OPEN_FILES = 512
 _FORGET_AFTER_BATCHES = 32
@@ -108,8 +108,8 @@ class Shards(OrderedDataset):
             self._index(None)
         return self._file_starts
 
-    def _index(self, processes: Processes | None) -> None:
-        self._summaries = summaries = index_files(self._files, self._cache, processes)
+    def _index(self, distributed: Distributed | None) -> None:
+        self._summaries = summaries = index_files(self._files, self._cache, distributed)
         for file, summary in zip(self._files, summaries, strict=True):
             if summary.kind != summaries[0].kind:
                 raise InputError(
@@ -127,9 +127,9 @@ class Shards(OrderedDataset):
             self._reading = _Reading(self._files, self._summaries, self._cache)
         return self._reading
 
-    def _prepare(self, processes: Processes) -> None:
-        if not all(processes.gather(bool(self._file_starts))):
-            self._index(processes)
+    def _prepare(self, distributed: Distributed) -> None:
+        if not all(distributed.gather(bool(self._file_starts))):
+            self._index(distributed)
 
     def _members(self) -> Sequence[Any]:
         return []

@@ -19,17 +19,17 @@ from accel_train.data.shards.shard import Index, Summary, index_key, piece_key
 from accel_train.data.shards.tar_shard import index_tar
 from accel_train.errors import InputError
 from accel_train.runtime.console import is_terminal, say
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 T = TypeVar("T")
 
 
-def index_files(files: list[File], cache: Cache, processes: Processes | None) -> list[Summary]:
+def index_files(files: list[File], cache: Cache, distributed: Distributed | None) -> list[Summary]:
     """Afterwards every process has every index in its cache. With `processes`, every one of them must call this."""
-    rank, count = (processes.rank, processes.count) if processes else (0, 1)
+    rank, count = (distributed.rank, distributed.world_size) if distributed else (0, 1)
 
     def together(function: Callable[[], T]) -> list[T]:
-        return processes.together(function) if processes else [function()]
+        return distributed.together(function) if distributed else [function()]
 
     summaries = [_cached_summary(file, cache) for file in files]
     lacking = together(lambda: (len(files), {number for number, summary in enumerate(summaries) if summary is None}))

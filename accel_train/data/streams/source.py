@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from accel_train.config.describing import JsonObject
 from accel_train.data.collating import Collator, MicroBatch
 from accel_train.data.hooks import call_seeded
-from accel_train.data.loader import Feed
+from accel_train.data.loader import DevicePrefetcher
 from accel_train.data.order import Turn
 from accel_train.data.seeds import seed_all
-from accel_train.data.sources import Loading, Source
+from accel_train.data.sources import DataSource, Loading
 from accel_train.data.streams.cursor import Lap, Mark, has_state
 from accel_train.data.streams.readers import Epoch, InThisProcess, InWorkers, Position, compacted
 from accel_train.data.streams.traits import Traits, find_traits, is_one_shot, tell_rank
@@ -27,7 +27,7 @@ class _Place(NamedTuple):
     positions: list[Position]
 
 
-class StreamSource(Source):
+class StreamSource(DataSource):
     """A stream that gives each process its own share is read by all, and one that runs dry is fed by the others until
     the epoch ends. Any other stream is read by the main process alone, which deals its samples out.
 
@@ -45,17 +45,17 @@ class StreamSource(Source):
         declared: str | None,
         remembered_steps: int,
     ) -> None:
-        self._stream, self._loading, self._processes, self._plan = stream, loading, loading.processes, loading.plan
+        self._stream, self._loading, self._distributed, self._plan = stream, loading, loading.distributed, loading.plan
         self._collator = Collator(stream, loading.options.collate)
         self._remembered_steps = remembered_steps
         self.notes = []
         workers = 0 if is_one_shot(stream) else loading.workers
-        tell_rank(stream, self._processes)
-        if saved and saved["processes"] == self._processes.count and declared is None:
+        tell_rank(stream, self._distributed)
+        if saved and saved["processes"] == self._distributed.world_size and declared is None:
             self._traits = Traits(**saved["traits"])
         else:
-            self._traits = find_traits(stream, declared, self._plan.seed, workers, self._processes)
-        self._is_shared = bool(self._traits.splits_by_process) and self._processes.count > 1
+            self._traits = find_traits(stream, declared, self._plan.seed, workers, self._distributed)
+        self._is_shared = bool(self._traits.splits_by_process) and self._distributed.world_size > 1
         self._readers = max(1, workers) if self._traits.splits_by_worker else 1
         self.has_lost_its_place = False
         self._places = {step: self._saved_place(saved)}
@@ -63,7 +63,7 @@ class StreamSource(Source):
         self._epoch_number = self._places[step].epoch
         self._epoch = Epoch()
         self._live_step: int | None = None  # the step whose samples come next from a reader in this process
-        if self._is_shared and self._plan.micro_batches < self._processes.count:
+        if self._is_shared and self._plan.micro_batches < self._distributed.world_size:
             raise InputError(
                 "a stream that splits itself needs a micro-batch for each process. Lower micro_batch_size."
             )
@@ -74,10 +74,10 @@ class StreamSource(Source):
         if not saved:
             return _Place(0, [Position()] * self._readers)
         by_rank = [[Position(taken, Mark(*mark)) for taken, mark in rank] for rank in saved["positions"] if rank]
-        if len(by_rank) != (self._processes.count if self._is_shared else 1):
+        if len(by_rank) != (self._distributed.world_size if self._is_shared else 1):
             self.has_lost_its_place = True
             return _Place(saved["epoch"] + 1, [Position()] * self._readers)
-        positions = by_rank[self._processes.rank if self._is_shared else 0]
+        positions = by_rank[self._distributed.rank if self._is_shared else 0]
         self._readers = len(positions)
         if behind := sum(position.taken for rank in by_rank for position in rank if position.mark.state is None):
             self.notes.append(f"the stream is read forward over {behind:,} samples, to where the run was in this epoch")
@@ -99,7 +99,7 @@ class StreamSource(Source):
         elif traits.is_repeatable:
             limits += " A resumed run ends with the same bits."
         notes = [f"train_data is a stream, which resumes {resumes}. {limits} The other promises hold."]
-        if self._processes.count > 1 and not self._is_shared:
+        if self._distributed.world_size > 1 and not self._is_shared:
             notes.append("the stream does not split itself among processes, so the main one reads it for all")
         if workers > self._readers:
             notes.append(
@@ -112,17 +112,19 @@ class StreamSource(Source):
             )
         return notes
 
-    def open(self, start_step: int, stop_step: int) -> Feed:
+    def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         batches = self._micro_batches(start_step, stop_step)
-        return Feed(batches, lambda: self._epoch.close(), self._processes.device, self._loading.channels_last)
+        return DevicePrefetcher(
+            batches, lambda: self._epoch.close(), self._distributed.device, self._loading.channels_last
+        )
 
     def figures(self, step: int) -> dict[str, float]:
         return {"epoch": self._places[step].epoch}
 
-    def state(self, step: int) -> JsonObject:
+    def state_dict(self, step: int) -> JsonObject:
         place = self._places[step]
         mine = [[position.taken, list(position.mark)] for position in place.positions] if self._reads else []
-        positions = self._processes.gather(mine)
+        positions = self._distributed.gather(mine)
         return {
             "traits": self._traits._asdict(),
             "processes": len(positions),
@@ -132,14 +134,14 @@ class StreamSource(Source):
 
     @property
     def _reads(self) -> bool:
-        return self._is_shared or self._processes.is_main
+        return self._is_shared or self._distributed.is_main
 
     def _micro_batches(self, start_step: int, stop_step: int) -> Iterator[MicroBatch]:
         for step in range(start_step, stop_step):
             if not self._has_workers and hasattr(self._stream, "set_step"):
                 call_seeded(self._stream, "set_step", step, self._plan.seed)
             if step == start_step and step != self._live_step:  # an iterator cannot go back, but it can go on
-                self._processes.together(lambda: self._begin_epoch(self._places[start_step]))
+                self._distributed.together(lambda: self._begin_epoch(self._places[start_step]))
             self._live_step = None
             by_turn = self._own_share() if self._is_shared else self._dealt()
             if step == 0:
@@ -152,8 +154,8 @@ class StreamSource(Source):
 
     def _warn_of_equal_readers(self) -> None:
         """A declared split has not been seen. Only first samples have the same noise, so those are compared."""
-        firsts = list(itertools.chain(*self._processes.gather(self._epoch.first_digests())))
-        if len(set(firsts)) < len(firsts) and self._processes.is_main:
+        firsts = list(itertools.chain(*self._distributed.gather(self._epoch.first_digests())))
+        if len(set(firsts)) < len(firsts) and self._distributed.is_main:
             warn(
                 "processes or workers that should each have a share of the stream began with the same sample, so "
                 "they may be giving the same samples throughout. All begin an epoch with the same random numbers: "
@@ -164,17 +166,17 @@ class StreamSource(Source):
     def _collated(self, step: int, turn: Turn, samples: list[Any]) -> MicroBatch:
         """Samples are known by their position in the run."""
         first = self._plan.positions(step, turn.number).start
-        draw = self._plan.draw(step, turn, list(range(first, first + len(samples))))
-        seed_all(draw.collate_seed)
-        batch = self._collator.collate(samples, draw)
-        if not batch.draw.indices:
+        spec = self._plan.spec(step, turn, list(range(first, first + len(samples))))
+        seed_all(spec.collate_seed)
+        batch = self._collator.collate(samples, spec)
+        if not batch.spec.indices:
             raise InputError("collate dropped all of a micro-batch. Leave unreadable samples out in the stream itself.")
         return batch
 
     def _begin_epoch(self, place: _Place) -> None:
         self._epoch.close()
         self._epoch_number = place.epoch
-        lap = Lap(self._plan.seed, place.epoch, (self._processes.rank,), self._traits.uses_state)
+        lap = Lap(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state)
         if self._reads and self._has_workers:
             self._epoch = InWorkers(self._stream, lap, place.positions)
         elif self._reads:
@@ -202,12 +204,12 @@ class StreamSource(Source):
             while len(samples) < plan.batch_size:
                 self._next_epoch(self._has_given_samples())
                 samples += self._epoch.take(plan.batch_size - len(samples))
-            for rank in range(self._processes.count):
+            for rank in range(self._distributed.world_size):
                 dealt.append([[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.turns_of(rank)])
             return self._epoch_number
 
-        self._epoch_number = self._processes.on_main(read)
-        return self._processes.scatter([compacted(share) for share in dealt] if len(dealt) > 1 else dealt)
+        self._epoch_number = self._distributed.on_main(read)
+        return self._distributed.scatter([compacted(share) for share in dealt] if len(dealt) > 1 else dealt)
 
     def _own_share(self) -> list[list[Any]]:
         sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.turns if not turn.is_padding]
@@ -217,25 +219,25 @@ class StreamSource(Source):
 
     def _filled(self, quota: int) -> list[Any]:
         """This many samples: its own while they last, then those of other processes, and then the next epoch's."""
-        processes = self._processes
+        distributed = self._distributed
         mine: list[Any] = []
 
         def top_up() -> int:
             mine.extend(self._epoch.take(quota - len(mine)))
             return quota - len(mine)
 
-        while any(lacking := processes.together(top_up)):
+        while any(lacking := distributed.together(top_up)):
             givers = [rank for rank, count in enumerate(lacking) if count == 0]
             while sum(lacking) and givers:
                 asked = {rank: len(range(sum(lacking))[n :: len(givers)]) for n, rank in enumerate(givers)}
-                gifts = processes.together(lambda: compacted(self._epoch.take(asked.get(processes.rank, 0))))  # noqa: B023
+                gifts = distributed.together(lambda: compacted(self._epoch.take(asked.get(distributed.rank, 0))))  # noqa: B023
                 givers = [rank for rank in givers if len(gifts[rank]) == asked[rank]]
                 pool = itertools.chain(*gifts)
                 shares = [list(itertools.islice(pool, count)) for count in lacking]
                 lacking = [count - len(share) for count, share in zip(lacking, shares, strict=True)]
-                mine.extend(shares[processes.rank])
+                mine.extend(shares[distributed.rank])
             if not sum(lacking):
                 break
-            had_samples = any(processes.gather(self._has_given_samples()))
-            processes.together(lambda: self._next_epoch(had_samples))  # noqa: B023
+            had_samples = any(distributed.gather(self._has_given_samples()))
+            distributed.together(lambda: self._next_epoch(had_samples))  # noqa: B023
         return mine

@@ -15,7 +15,7 @@ from accel_train.data.streams.readers import worker_number
 from accel_train.errors import InputError
 from accel_train.runtime.compat import has_shuffle_buffer
 from accel_train.runtime.console import warn
-from accel_train.runtime.processes import Processes
+from accel_train.runtime.distributed import Distributed
 
 _HEAD = 32  # samples, before the state is taken and again after it
 
@@ -57,20 +57,22 @@ def is_one_shot(stream: object) -> bool:
     return isinstance(stream, Iterator) and not isinstance(stream, IterableDataset)
 
 
-def tell_rank(stream: Any, processes: Processes) -> None:
+def tell_rank(stream: Any, distributed: Distributed) -> None:
     """A litdata stream that was built before the processes met takes each for the first, so all get one share."""
-    if hasattr(getattr(stream, "distributed_env", None), "detect") and processes.count > 1:
+    if hasattr(getattr(stream, "distributed_env", None), "detect") and distributed.world_size > 1:
         stream.distributed_env = stream.distributed_env.detect()
 
 
-def find_traits(stream: Iterable[Any], declared: str | None, seed: int, workers: int, processes: Processes) -> Traits:
+def find_traits(
+    stream: Iterable[Any], declared: str | None, seed: int, workers: int, distributed: Distributed
+) -> Traits:
     """`declared` is the config's `stream_splits`. Every process must call this, and gets the same answer."""
     if declared is not None:
         return Traits(declared in ("processes", "both"), declared in ("workers", "both"), None, _may_use_state(stream))
     can_look = not is_one_shot(stream) and (workers > 0 or sys.platform == "linux")  # which forks
-    has_question = processes.count > 1 or workers > 1 or has_state(stream)
+    has_question = distributed.world_size > 1 or workers > 1 or has_state(stream)
     traits = (
-        _look(stream, seed, max(workers, 1), processes)
+        _look(stream, seed, max(workers, 1), distributed)
         if can_look and has_question
         else Traits(None, None, None, _may_use_state(stream))
     )
@@ -78,7 +80,7 @@ def find_traits(stream: Iterable[Any], declared: str | None, seed: int, workers:
         traits = traits._replace(splits_by_process=True)
     if traits.splits_by_worker is None and _is_webdataset_with("split_by_worker", stream):
         traits = traits._replace(splits_by_worker=True)
-    if traits.splits_by_process is None and processes.count > 1:
+    if traits.splits_by_process is None and distributed.world_size > 1:
         raise InputError(
             f"cannot tell whether this {type(stream).__name__} gives each process a share of its own, so samples might "
             "be seen twice or never. Set stream_splits to processes or both if it does, and to none or workers if not."
@@ -86,7 +88,7 @@ def find_traits(stream: Iterable[Any], declared: str | None, seed: int, workers:
     return traits
 
 
-def _look(stream: Iterable[Any], seed: int, workers: int, processes: Processes) -> Traits:
+def _look(stream: Iterable[Any], seed: int, workers: int, distributed: Distributed) -> Traits:
     def heads(marks: list[Mark] | None = None) -> list[_Head]:
         pool = Workers(_Heads(stream, seed, marks), None, workers)
         try:
@@ -112,7 +114,7 @@ def _look(stream: Iterable[Any], seed: int, workers: int, processes: Processes) 
             uses_state = resumes_alike(first)
         return _Look(digests, is_repeatable, uses_state)
 
-    looks = processes.together(look_here)
+    looks = distributed.together(look_here)
     uses_state = all(look.uses_state for look in looks)
     if not all(look.is_repeatable for look in looks):
         return Traits(None, None, False, uses_state)

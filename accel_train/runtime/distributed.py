@@ -28,7 +28,7 @@ _SMALL_BYTES = 2**16
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
-class Processes:
+class Distributed:
     """Wraps the user's Accelerator, or builds one. Every process must call the methods, in the same order."""
 
     def __init__(self, accelerator: Accelerator | None = None, precision: str | None = None) -> None:
@@ -39,16 +39,16 @@ class Processes:
         self.accelerator = accelerator
         self.device: torch.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.rank: int = accelerator.process_index
-        self.count: int = accelerator.num_processes
+        self.world_size: int = accelerator.num_processes
         self.is_main = self.rank == 0
         self.is_sharded: bool = accelerator.is_fsdp2
         self.precision: Literal["fp32", "bf16", "fp16"] = (
             "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         )
         self._check(launched, precision)
-        self.host_group = _host_group(dist.group.WORLD) if self.count > 1 else None
-        self.watchdog = _watchdog(self.host_group, self.rank, self.count)
-        self._neighbours = _neighbours(self.host_group, self.rank, self.count) if self.count > 1 else None
+        self.host_group = _host_group(dist.group.WORLD) if self.world_size > 1 else None
+        self.watchdog = _watchdog(self.host_group, self.rank, self.world_size)
+        self._neighbours = _neighbours(self.host_group, self.rank, self.world_size) if self.world_size > 1 else None
         launcher.note_launcher()
 
     def _build(self, launched: int, precision: str | None) -> Accelerator:
@@ -77,9 +77,9 @@ class Processes:
 
     def _check(self, launched: int, precision: str | None) -> None:
         accelerator = self.accelerator
-        if launched > 1 and launched != self.count:
+        if launched > 1 and launched != self.world_size:
             raise InputError(
-                f"{launched} processes were launched, but the Accelerator joins {self.count}. "
+                f"{launched} processes were launched, but the Accelerator joins {self.world_size}. "
                 "On a machine with no GPU, build it with cpu=True, or let the Trainer build it."
             )
         if precision and precision != self.precision:
@@ -100,9 +100,9 @@ class Processes:
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.count
+        values: list[Any] = [None] * self.world_size
         self.watchdog.arrive()
         dist.all_gather_object(values, value, group=self.host_group)
         return values
@@ -116,7 +116,7 @@ class Processes:
 
     def scatter(self, values: list[T]) -> T:
         """This process's entry in the main process's list. The others' lists are not looked at."""
-        if self.count == 1:
+        if self.world_size == 1:
             return values[0]
         received: list[Any] = [None]
         self.watchdog.arrive()
@@ -149,7 +149,7 @@ class Processes:
 
     def largest(self, numbers: Sequence[int], timeout_s: float | None = None) -> Sequence[int]:
         """The maximum of each number over all processes."""
-        if self.count == 1:
+        if self.world_size == 1:
             return numbers
         self.watchdog.arrive()
         if self._neighbours is not None:
@@ -164,14 +164,14 @@ class Processes:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of a device tensor over all processes, left on the device."""
-        if self.count > 1:
+        if self.world_size > 1:
             tensor = tensor.clone()
             dist.all_reduce(tensor)
         return tensor
 
     def gather_tensors(self, value: T) -> list[T]:
         """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
         outlines = self.gather_small(outline_of(value))
         size = max(1, *map(packed_bytes, outlines))
@@ -186,14 +186,14 @@ class Processes:
 
     def leave(self) -> None:
         """End a program: wait for the others, so that none is cut off, and close the process group at exit."""
-        if self.count > 1:
+        if self.world_size > 1:
             self.gather(None)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         """Give every process the main one's values. Small tensors of one dtype travel together."""
         small: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-        for tensor in tensors if self.count > 1 else ():
+        for tensor in tensors if self.world_size > 1 else ():
             if tensor.nbytes < _SMALL_BYTES and 0 not in tensor.stride():
                 small.setdefault((tensor.dtype, tensor.device), []).append(tensor.detach())
                 continue
