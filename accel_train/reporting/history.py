@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import math
 import mmap
-import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,6 @@ from accel_train.runtime.console import warn
 
 Row = dict[str, Any]
 """A step, and numbers by key. A non-finite one is read back as None."""
-
-
-_BLOCK_BYTES = 2**20
-_MAX_PATTERNS = 32
 
 
 def as_json(row: Mapping[str, float]) -> str:
@@ -76,46 +70,13 @@ def latest(path: Path) -> Row:
 
 
 def latest_rows(path: Path) -> dict[str, Row]:
-    """The last row that has each key. Reading from the end, only a line with a new list of keys is parsed."""
-    rows: list[Row] = []
-    known: list[bytes] = []  # a pattern for each list of keys
-    for block in _blocks_from_end(path):
-        lines = _without(known, block).splitlines()
-        while lines:
-            if row := _row(lines.pop()):
-                rows.append(row)
-                if len(known) < _MAX_PATTERNS:
-                    known.append(_line_pattern(row))
-                    lines = _without(known[-1:], b"\n".join([b"", *lines, b""])).splitlines()
-    return {key: row for row in reversed(rows) for key in row}
-
-
-def _line_pattern(row: Row) -> bytes:
-    return b", ".join(re.escape(json.dumps(key).encode()) + rb": [^,\n]*+" for key in row)
-
-
-def _without(patterns: list[bytes], lines: bytes) -> bytes:
-    """`lines` starts with a line break."""
-    return re.sub(rb"\n\{(?:%b)(?=\n)" % b"|".join(patterns), b"", lines) if patterns else lines
-
-
-def _blocks_from_end(path: Path) -> Iterator[bytes]:
-    """Complete lines, a megabyte or so at a time. Each block starts and ends with a line break."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end, rest = file.seek(0, os.SEEK_END), b""
-        while end:
-            start = file.seek(max(0, end - _BLOCK_BYTES))
-            block, end = file.read(end - start) + rest, start
-            rest, _, lines = block.partition(b"\n") if start else (b"", b"", block)
-            yield b"\n" + lines + b"\n"
+    """The last row that has each key."""
+    return {key: row for row in read(path) for key in row}
 
 
 def last_step(path: Path) -> int | None:
     """The step of the last row, if there is one."""
-    rows = (_row(line) for block in _blocks_from_end(path) for line in reversed(block.splitlines()))
-    return next((row["step"] for row in rows if row), None)
+    return latest(path).get("step")
 
 
 def cut_after(path: Path, step: int, with_its_scores: bool = False) -> None:

@@ -1,12 +1,11 @@
-"""Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ, with no imaging library."""
+"""Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ."""
 
 import math
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, as_array
@@ -65,15 +64,7 @@ def check_preview(item: Any) -> None:
 def write_png(path: Path, picture: Any) -> None:
     """Write anything that `as_pixels` accepts."""
     pixels = as_pixels(picture)
-    height, width, channels = pixels.shape
-    rows = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # each row starts with filter type 0
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0),
-        b"IDAT" + zlib.compress(rows.tobytes()),
-        b"IEND",
-    ]
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(path, "PNG")
 
 
 def write_obj(path: Path, mesh: Mesh) -> None:

@@ -24,7 +24,7 @@ from accel_train.evaluation.tables import GroupTable, csv_name, without_details,
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
-from accel_train.reporting.trackers import Ending, TensorBoard, Tracker, UsersOwn, Wandb, wandb_run_id
+from accel_train.reporting.trackers import Ending, TensorBoard, Tracker, AcceleratorTrackers, Wandb, wandb_run_id
 from accel_train.runtime.console import in_notebook, is_terminal, say, warn
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Reporter(SilentReporter):
         if config.tensorboard:
             self._open("TensorBoard", lambda: TensorBoard(folder.path, first_new_step))
         if accelerator.trackers:
-            self._trackers["the Accelerator's tracker"] = UsersOwn(accelerator)
+            self._trackers["the Accelerator's tracker"] = AcceleratorTrackers(accelerator)
         folder.note_written()
         self._bar = _progress_bar(resumed_step or 0, self.total_steps)
 

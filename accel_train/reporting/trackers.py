@@ -167,7 +167,7 @@ class Wandb(Tracker):
         self.run.finish(exit_code=int(ending is not Ending.FINISHED))
 
 
-class UsersOwn(Tracker):
+class AcceleratorTrackers(Tracker):
     """The trackers that the user started on their own Accelerator. They get the numbers, and stay open."""
 
     def __init__(self, accelerator: Accelerator) -> None:
