@@ -128,8 +128,6 @@ class _Ramp(_WarmedUp):
     stretch: float = 1.0
     decay_fraction: float | None = None
 
-    _stored_only_if_set = ("decay_fraction",)
-
     def __call__(self, step: int, total_steps: int) -> float:
         step, warmup = min(step + self.offset, total_steps), self._warmup(total_steps)
         if step < warmup:

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
-from accel_train.runtime.compat import sparse_entries
-
-_TAGS_OF_FORMAT_2 = {"$sparse", "$deque", "$set", "$dtype"}
 
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """`value` as JSON, with its tensors moved into `tensors` under names that start with `path`."""
     if isinstance(value, Tensor) and value.is_sparse:
-        entries = [*sparse_entries(value.detach()), list(value.shape), value.is_coalesced()]
+        # Private names: the public ones need a coalesced tensor, and coalescing changes how later sums round.
+        entries = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
         return {"$sparse": encode(entries, path, tensors)}
     if isinstance(value, Tensor):
         tensors[path] = value.detach()
@@ -47,7 +45,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def _layout(tensor: Tensor) -> dict[str, list[int]]:
-    """A product with a transposed matrix rounds differently, and SOAP's eigenvectors are stored that way."""
+    """The order of the dimensions in memory, if unusual. A product with a transposed matrix rounds differently."""
     is_usual = tensor.layout != torch.strided or tensor.is_contiguous()
     if is_usual or tensor.is_contiguous(memory_format=torch.channels_last):  # which follows from the parameter's
         return {}
@@ -82,9 +80,3 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case dict():
             return {key: decode(item, tensors) for key, item in value.items()}
     return value
-
-
-def needs_format_2(encoded: object) -> bool:
-    if isinstance(encoded, dict):
-        return not _TAGS_OF_FORMAT_2.isdisjoint(encoded) or any(map(needs_format_2, encoded.values()))
-    return isinstance(encoded, list) and any(map(needs_format_2, encoded))

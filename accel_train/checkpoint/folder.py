@@ -1,21 +1,23 @@
-"""A run's folder: whose it is, who may write to it, and which checkpoints it keeps."""
+"""A run's folder: its paths, its lock, and the checkpoints that it holds."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import functools
 import gc
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import filelock
+import tenacity
 
 from accel_train.checkpoint.format import (
     MANIFEST,
     REPLACED,
+    WRITING,
     Contents,
     Damaged,
     Vanished,
@@ -33,7 +35,20 @@ LOCK = ".accel_train.lock"
 _HAS_SAVED = ".accel_train.saved"
 _MAX_ATTEMPTS = 100
 _CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
-_held: set[int] = set()
+
+
+class Retention(NamedTuple):
+    """Which checkpoints stay: the newest `keep` (None for all), multiples of `keep_every`, and the steps in `spare`."""
+
+    keep: int | None = None
+    keep_every: int | None = None
+    spare: Collection[int] = ()
+
+    def expired(self, steps: Iterable[int]) -> list[int]:
+        """Those of these steps whose checkpoints go."""
+        older = sorted(steps)[: -self.keep] if self.keep else []
+        regular = {step for step in older if self.keep_every and step % self.keep_every == 0}
+        return [step for step in older if step not in self.spare and step not in regular]
 
 
 class RunFolder:
@@ -54,7 +69,7 @@ class RunFolder:
     def __str__(self) -> str:
         return self.shown
 
-    # What a folder that stands for a URL does besides
+    # These do nothing, unless the folder stands for a URL
 
     def refresh(self) -> None:
         """Bring the config and the log up to date, for reading."""
@@ -63,8 +78,8 @@ class RunFolder:
         """One of `checkpoints`, with its files in place."""
         return checkpoint
 
-    def note_written(self) -> None:
-        """The run has begun to write."""
+    def upload(self, retention: Retention | None = None) -> None:
+        """Start to upload what has been written, and then to prune the store."""
 
     def check(self) -> None:
         """Raise if the run may no longer be written to."""
@@ -112,13 +127,10 @@ class RunFolder:
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            (self.path / LOCK).touch()
         except OSError as error:
             raise InputError(f"cannot write to {self.path} ({error.strerror}). Choose another run_dir.") from error
-        _close_locks_in_forks()
-        _held.add(descriptor)
-        try:
-            self._lock(descriptor)
+        with self._locked():
             self._put_back_replaced()
             try:
                 yield
@@ -126,24 +138,23 @@ class RunFolder:
                 if not was_run and not self.config_file.exists() and not self.checkpoints():
                     self._remove_traces(created)
                 raise
-        finally:
-            if descriptor in _held:
-                _held.remove(descriptor)
-                os.close(descriptor)
 
-    def _lock(self, descriptor: int, retry: bool = True) -> None:
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
+        """An flock, which ends with its process. filelock closes it in forked children, such as loader workers."""
+        lock = filelock.FileLock(self.path / LOCK, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not retry:
-                raise InputError(
-                    f"{self.path} is locked: another run is already using it. Stop that one (killing a launcher can "
-                    "leave its workers running), or choose another run_dir."
-                ) from None
+            with contextlib.suppress(filelock.Timeout):
+                return lock.acquire(blocking=False)
             gc.collect()  # in a notebook, the holder may be a loop that was abandoned
-            self._lock(descriptor, retry=False)
+            return lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"{self.path} is locked: another run is already using it. Stop that one (killing a launcher can "
+                "leave its workers running), or choose another run_dir."
+            ) from None
         except OSError as error:
             warn(f"{self.path} cannot be locked ({error.strerror}), so take care not to start this run twice")
+            return contextlib.nullcontext()
 
     def _put_back_replaced(self) -> None:
         """A kill may have come between taking a checkpoint away and putting its replacement there."""
@@ -184,25 +195,23 @@ class RunFolder:
             aside = next(name for name in names if not name.exists())
             os.rename(path, aside)
             warn(f"set {path.name} aside as {aside}")
-        for kind in (".writing-", ".deleting-", REPLACED):
+        for kind in (WRITING, ".deleting-", REPLACED):
             for path in self.checkpoint_dir.glob(f"{kind}step-*"):
                 _delete(path)
 
     def prune(self, keep: int | None, keep_every: int | None = None, spare: Collection[int] = ()) -> None:
         """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
-        if keep is None:
-            return
-        for step, path in list(self.checkpoints().items())[:-keep]:
-            if step in spare or (keep_every and step % keep_every == 0):
-                continue
-            doomed = path.with_name(f".deleting-{path.name}")
+        checkpoints = self.checkpoints()
+        for step in Retention(keep, keep_every, spare).expired(checkpoints):
+            path = checkpoints[step]
+            hidden = path.with_name(f".deleting-{path.name}")
             try:
-                os.rename(path, doomed)  # first, so that nothing half deleted ever looks like a checkpoint
+                os.rename(path, hidden)  # first, so that nothing half deleted ever looks like a checkpoint
                 fsync(self.checkpoint_dir)
             except OSError as error:
                 warn_once(f"could not delete the old checkpoint {path}: {error}")
             else:
-                _delete(doomed)
+                _delete(hidden)
 
     def note_saved(self, step: int) -> None:
         """Call this once the checkpoint of a step is on the disk."""
@@ -212,16 +221,16 @@ class RunFolder:
             self.saved_marker.touch()
 
     def adopt(self, finished: Path) -> None:
-        """Become the run that was put together in a folder beside this one, which must be empty."""
+        """Move a finished run here from a folder beside this one. This one must be empty or absent."""
         os.replace(finished, self.path)
 
     def write_text(self, path: Path, text: str) -> None:
         """Replace a small file in one step."""
-        staging = path.with_name(f".writing-{path.name}")
+        temporary = path.with_name(WRITING + path.name)
         try:
-            staging.write_text(text, encoding="utf-8")
-            fsync(staging)
-            os.replace(staging, path)
+            temporary.write_text(text, encoding="utf-8")
+            fsync(temporary)
+            os.replace(temporary, path)
         except OSError as error:
             raise RunError(f"could not write {path}: {error}. Free some space or mend the folder.") from error
 
@@ -237,20 +246,7 @@ def _delete(path: Path) -> None:
         warn_once(f"could not delete {path}, which is no longer needed: {error}")
 
 
-@functools.cache
-def _close_locks_in_forks() -> None:
-    """A forked loader worker can outlive a killed run, and must not keep its lock."""
-
-    def close() -> None:
-        while _held:
-            os.close(_held.pop())
-
-    os.register_at_fork(after_in_child=close)
-
-
 def retrying(read: Callable[[], T]) -> T:
     """Read from a run again if it is live, and has pruned a checkpoint meanwhile."""
-    for _ in range(_MAX_ATTEMPTS - 1):
-        with contextlib.suppress(Vanished):  # the last attempt lets it through
-            return read()
-    return read()
+    has_vanished = tenacity.retry_if_exception_type(Vanished)
+    return tenacity.Retrying(retry=has_vanished, stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS), reraise=True)(read)

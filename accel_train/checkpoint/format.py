@@ -1,4 +1,4 @@
-"""One checkpoint on disk: safetensors files, and a manifest that vouches for them. See docs/checkpoints.md."""
+"""One checkpoint on disk: safetensors files, and a manifest with their checksums. See docs/checkpoints.md."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import io
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +17,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from accel_train.checkpoint.manifest import NEWEST_FORMAT, FileRecord, Manifest
+from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
+from accel_train.checkpoint.migrate import migrate
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError, RunError
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 EMA = "ema.safetensors"
 _TENSOR_FILES = (MODEL, OPTIMIZER, EXTRA, EMA)
-REPLACED = ".replaced-"
+WRITING, REPLACED = ".writing-", ".replaced-"  # how the names of unfinished and of superseded work start
 MAX_MANIFEST_BYTES = 256 * 2**20
 
 
@@ -77,35 +77,22 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     fsync(path)
 
 
-def write(target: Path, contents: Contents) -> Manifest:
-    """Write a checkpoint beside `target`, and rename it into place once all of it is on the disk.
-
-    One that is there already is left under a name that starts with `REPLACED`.
-    """
-    staging = target.with_name(f".writing-{target.name}")
-    try:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
-        files = {}
-        for name, tensors in contents.tensors.items():
-            if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.every_optimizer):
-                write_tensors(staging / name, tensors)
-                with (staging / name).open("rb") as file:
-                    files[name] = _fingerprint(file)
-        manifest = dataclasses.replace(contents.manifest, files=files)
-        _write_manifest(staging / MANIFEST, manifest)
-        fsync(staging)
-        if target.exists():
-            os.rename(target, target.with_name(REPLACED + target.name))  # which a kill now leaves to be put back
-        os.rename(staging, target)
-        fsync(target.parent)
-    except OSError as error:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise _write_failure(target, error) from error
+def write(folder: Path, contents: Contents) -> Manifest:
+    """Write a checkpoint's files into a new folder, and sync them all. Returns the manifest, which lists them."""
+    folder.mkdir(parents=True)
+    files = {}
+    for name, tensors in contents.tensors.items():
+        if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.every_optimizer):
+            write_tensors(folder / name, tensors)
+            with (folder / name).open("rb") as file:
+                files[name] = _fingerprint(file)
+    manifest = dataclasses.replace(contents.manifest, files=files)
+    _write_manifest(folder / MANIFEST, manifest)
+    fsync(folder)
     return manifest
 
 
-def _write_failure(target: Path, error: OSError) -> RunError:
+def write_failure(target: Path, error: OSError) -> RunError:
     return RunError(
         f"could not write {target}: {error}. Earlier checkpoints are intact: free some space or mend the "
         "folder, then run the same command again."
@@ -120,13 +107,13 @@ def _write_manifest(path: Path, manifest: Manifest) -> None:
 
 def replace_manifest(folder: Path, manifest: Manifest) -> None:
     """Give a checkpoint another manifest, in one step."""
-    staging = folder / f".writing-{MANIFEST}"
+    temporary = folder / (WRITING + MANIFEST)
     try:
-        _write_manifest(staging, manifest)
-        os.replace(staging, folder / MANIFEST)
+        _write_manifest(temporary, manifest)
+        os.replace(temporary, folder / MANIFEST)
         fsync(folder)
     except OSError as error:
-        raise _write_failure(folder, error) from error
+        raise write_failure(folder, error) from error
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -139,16 +126,16 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{folder} is damaged: {MANIFEST} is not JSON ({error})") from error
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > NEWEST_FORMAT:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format version {version}, which is newer than this release's {NEWEST_FORMAT}. "
+            f"{folder} has format version {version}, which is newer than this release's {FORMAT_VERSION}. "
             "Upgrade accel_train."
         )
-    if version not in range(1, NEWEST_FORMAT + 1) or manifest.get("sha256") != _checksum(manifest):
+    if version not in range(1, FORMAT_VERSION + 1) or manifest.get("sha256") != _checksum(manifest):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
     if MODEL not in manifest["files"] or manifest["files"].keys() - set(_TENSOR_FILES):
         raise Damaged(f"{folder} is damaged: {MANIFEST} names files that are not a checkpoint's own")
-    return Manifest.from_json(manifest)
+    return Manifest.from_json(migrate(manifest))
 
 
 def verify(folder: Path) -> Contents:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.optimizers import placed
@@ -27,7 +27,7 @@ from accel_train.checkpoint.sources import (
     weights_in,
 )
 from accel_train.checkpoint.state import collect, restore_module
-from accel_train.checkpoint.writer import Writer
+from accel_train.checkpoint.store import RunStore
 from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError
@@ -210,5 +210,6 @@ def _split(names: list[str], key: Callable[[str], object]) -> list[list[str]]:
 
 
 def write(folder: RunFolder, contents: Contents) -> None:
-    writer = Writer(folder, is_main=True)
-    writer.write(writer.snapshot(contents), lambda: None)
+    store = RunStore(folder)
+    store.save(contents, Retention())
+    store.wait()

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+import functools
+import types
+import typing
+from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any
 
 from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 
-NEWEST_FORMAT = 3
-
-# Absent from checkpoints that the Trainer did not write.
-_TRAINERS_ENTRIES = ("best", "wandb_id", "owes_evaluation", "config", "settings", "frozen_by_load", "scheduled", "sums")
-# Absent where they are empty. Format 1 may hold the first kind, as a release that ignores them still continues rightly.
-_OPTIONAL = ("task", "optimizer", "converted", "former_best")
-_OF_FORMAT_2 = (
-    *("helpers", "compiled_phases", "data_state"),
-    *("optimizers", "phases", "phase_sums", "ema", "progress", "left_out", "origin"),
-)
+FORMAT_VERSION = 3
+_JSON_KEYS = {"kind": "class"}  # for a key that Python does not allow as a field's name
 
 
 @dataclass(frozen=True)
 class FileRecord:
+    """The size and the hash of one tensor file."""
+
     bytes: int
     sha256: str
 
@@ -30,7 +27,7 @@ class FileRecord:
 class Best:
     """The best score so far, and the step whose weights had it. `mode` is "min" or "max".
 
-    `data` is a fingerprint of the set that was scored.
+    `data` is a fingerprint of the set that was scored, or None if none was stored.
     """
 
     metric: str
@@ -108,24 +105,17 @@ class SavedOptimizer:
     kind: str
     groups: list[SavedGroup]
     state: JsonObject  # of each parameter, by name
-    # Format 2:
     other_state: Any = None  # under keys that are no parameter
     other_entries: Any = None  # of its state dict; all of them, if that is not laid out as torch's
     attributes: Any = None  # numbers and tensors that it, and each optimizer inside it, keeps outside its state dict
     training_weights: Any = None  # by name, where the model's file holds their average
 
-    def to_json(self) -> JsonObject:
-        entries = vars(self) | {"groups": [vars(group) for group in self.groups]}
-        return {"class": entries.pop("kind")} | {name: value for name, value in entries.items() if value is not None}
-
-    @classmethod
-    def from_json(cls, entries: JsonObject) -> SavedOptimizer:
-        given: JsonObject = entries | {"groups": [SavedGroup(**group) for group in entries["groups"]]}
-        return cls(given.pop("class"), **given)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The entries from `best` on are the Trainer's. Other writers leave them at their defaults."""
+
+    format_version: int = FORMAT_VERSION  # of the file that this was read from
     files: dict[str, FileRecord] = field(default_factory=dict)
     step: int
     extra: Any = None  # the user's, encoded
@@ -164,51 +154,32 @@ class Manifest:
     def sums_of(self, phase: str) -> Tally:
         return self.sums if phase == MAIN else self.phase_sums.get(phase, Tally())
 
-    @property
-    def format_version(self) -> int:
-        return NEWEST_FORMAT
-
     def to_json(self) -> JsonObject:
-        entries = {"format_version": self.format_version} | vars(self)
-        entries |= {
-            "files": {name: asdict(record) for name, record in self.files.items()},
-            "optimizer": self.optimizer.to_json() if self.optimizer else None,
-            "best": asdict(self.best) if self.best else None,
-            "former_best": [asdict(best) for best in self.former_best],
-            "sums": asdict(self.sums),
-            "optimizers": {name: optimizer.to_json() for name, optimizer in self.optimizers.items()},
-            "phase_sums": {phase: asdict(tally) for phase, tally in self.phase_sums.items()},
-            "origin": asdict(self.origin) if self.origin else None,
-            "ema": asdict(self.ema) if self.ema else None,
-            "progress": asdict(self.progress) if self.progress else None,
-        }
-        absent = [name for name in _OPTIONAL + _OF_FORMAT_2 if not entries[name]]
-        if not self.config:
-            absent += _TRAINERS_ENTRIES
-        if not self.config and not self.converted:
-            absent.append("scaler")
-        return {name: value for name, value in entries.items() if name not in absent}
+        """Every entry, in today's format."""
+        entries = asdict(self, dict_factory=lambda pairs: {_JSON_KEYS.get(name, name): value for name, value in pairs})
+        return entries | {"format_version": FORMAT_VERSION}
 
     @classmethod
     def from_json(cls, entries: JsonObject) -> Manifest:
-        given = {name: value for name, value in entries.items() if name in cls.__annotations__ and value is not None}
-        if entries.get("reading", 1) > 1:
-            given.setdefault("held_norms", [])
-        given["files"] = {name: FileRecord(**record) for name, record in given["files"].items()}
-        if "optimizer" in given:
-            given["optimizer"] = SavedOptimizer.from_json(given["optimizer"])
-        if "best" in given:
-            given["best"] = Best(**given["best"])
-        given["former_best"] = [Best(**best) for best in given.get("former_best", [])]
-        if "sums" in given:
-            given["sums"] = Tally(**given["sums"])
-        given["optimizers"] = {n: SavedOptimizer.from_json(each) for n, each in given.get("optimizers", {}).items()}
-        given["phase_sums"] = {phase: Tally(**tally) for phase, tally in given.get("phase_sums", {}).items()}
-        if "ema" in given:
-            given["ema"] = SavedAverage(**given["ema"])
-        if progress := given.get("progress"):
-            record, cuts = progress["record"] and Best(**progress["record"]), [Cut(**cut) for cut in progress["cuts"]]
-            given["progress"] = Progress(**progress | {"record": record, "cuts": cuts})
-        if "origin" in given:
-            given["origin"] = Origin(**given["origin"])
-        return cls(**given)
+        return _parse(entries, cls)
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _parse(value: Any, hint: Any) -> Any:
+    """JSON as the annotated type. A record takes its defaults for the entries that are absent."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if value is None:
+        return None
+    if origin is types.UnionType:  # with None
+        return _parse(value, arguments[0])
+    if origin is list:
+        return [_parse(item, arguments[0]) for item in value]
+    if origin is dict:
+        return {key: _parse(item, arguments[1]) for key, item in value.items()}
+    if isinstance(hint, type) and is_dataclass(hint):
+        hints = _field_types(hint)
+        keys = {name: _JSON_KEYS.get(name, name) for name in hints}
+        return hint(**{name: _parse(value[key], hints[name]) for name, key in keys.items() if key in value})
+    return value

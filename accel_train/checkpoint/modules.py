@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.compat import has_load_hooks
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import EXTRA_STATE, lineage, members, named_tensors, plain_namer, plain_state
 from accel_train.runtime.sharding import is_sharded, sharded_like
@@ -32,16 +31,28 @@ class Comparison(NamedTuple):
 
 
 def compare(module: nn.Module, values: Mapping[str, Any]) -> Comparison:
-    """Change nothing. Hooks may rename entries, as weight norm's do, or resize buffers, as quantization's do."""
+    """Line values up with a module, and leave the module unchanged.
+
+    Load hooks may rename entries, as weight norm's do, or resize buffers, as quantization's do. So where the values do
+    not fit as they are, they are loaded once, and that load is undone.
+    """
     plainly = Comparison(dict(values), plain_state(module))
     fits = all(name in plainly.expected and not plainly.differs_in_shape(name) for name in values)
-    overrides = type(module).load_state_dict is not nn.Module.load_state_dict
-    if fits or not (overrides or any(map(has_load_hooks, module.modules()))):
+    if fits or not _has_load_hooks(module):
         return plainly
     if any(is_sharded(tensor) or nn.parameter.is_lazy(tensor) for tensor in named_tensors(module).values()):
         return plainly
     with _undone(module):
         return _try_loading(module, dict(values))
+
+
+def _has_load_hooks(module: nn.Module) -> bool:
+    """Whether any module has a say in how its state dict is read. BatchNorm only fills in a missing counter."""
+    # Private names: torch cannot list hooks, and without this test each partial load would copy the whole model.
+    usual = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+    return type(module).load_state_dict is not nn.Module.load_state_dict or any(
+        child._load_state_dict_pre_hooks or type(child)._load_from_state_dict not in usual for child in module.modules()
+    )
 
 
 def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
@@ -90,7 +101,7 @@ def copy_into(module: nn.Module, values: Mapping[str, Any]) -> None:
     shards = {
         name: sharded_like(values[name], current[name]) for name in values if isinstance(current.get(name), Tensor)
     }
-    with _broadcasts_spelt_out(module):
+    with _broadcasts_expanded(module):
         result = module.load_state_dict(_as_state_dict(module, {**current, **values, **shards}), strict=False)
     if result is not None and result.unexpected_keys:
         raise InputError(f"the module does not take {abridged(result.unexpected_keys)}, which its own state dict has")
@@ -99,7 +110,7 @@ def copy_into(module: nn.Module, values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _broadcasts_spelt_out(module: nn.Module) -> Iterator[None]:
+def _broadcasts_expanded(module: nn.Module) -> Iterator[None]:
     """torch cannot copy into a broadcast view. It becomes one again afterwards, if its new values allow that."""
     views = {buffer: buffer.data for buffer in module.buffers() if is_dense(buffer) and 0 in buffer.stride()}
     for buffer, view in views.items():
@@ -117,7 +128,7 @@ def _broadcasts_spelt_out(module: nn.Module) -> Iterator[None]:
                 buffer.data = view
 
 
-def reformed_buffers(module: nn.Module, comparison: Comparison, parameters: Collection[str]) -> list[str]:
+def changed_buffers(module: nn.Module, comparison: Comparison, parameters: Collection[str]) -> list[str]:
     """Those of the values that look like buffers that have appeared, grown or turned to floats since it was built."""
     owners, names = _owners(module), []
     for name, value in comparison.values.items():
@@ -126,13 +137,13 @@ def reformed_buffers(module: nn.Module, comparison: Comparison, parameters: Coll
             continue
         built = comparison.expected.get(name)
         if built is None:
-            is_reformed = getattr(owners[path], own_name, None) is None
+            is_changed = getattr(owners[path], own_name, None) is None
         elif own_name in members(owners[path]).buffers:
             has_turned_to_floats = value.is_floating_point() and not built.is_floating_point()
-            is_reformed = has_turned_to_floats or comparison.differs_in_shape(name)
+            is_changed = has_turned_to_floats or comparison.differs_in_shape(name)
         else:
-            is_reformed = False
-        if is_reformed:
+            is_changed = False
+        if is_changed:
             names.append(name)
     return names
 

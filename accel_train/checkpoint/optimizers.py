@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import inspect
-import math
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -24,8 +23,8 @@ from accel_train.runtime.sharding import is_sharded, sharded_like
 StateDict = dict[Any, Any]
 
 _MEMBERS = ("params", "param_names")
-# How an optimizer computes belongs to the machine that it runs on.
-_OF_THE_MACHINE = {"fused", "foreach", "capturable", "differentiable"}
+# These are never restored, as they depend on the machine.
+_IMPLEMENTATION_FLAGS = {"fused", "foreach", "capturable", "differentiable"}
 _SCALES = {"lr_scale", "weight_decay_scale"}
 _PARAMETER_KEY = "$parameter "
 
@@ -59,7 +58,7 @@ def collect_optimizer(
     entries = dict(optimizer.state_dict())
     groups, state = optimizer.param_groups, {}
     other_state = {}
-    if _is_laid_out_as_torchs(entries, optimizer):
+    if _has_torch_layout(entries, optimizer):
         groups, other_state = entries.pop("param_groups"), dict(entries.pop("state"))
         for key, parameter in _by_key(groups, optimizer).items():
             if own := other_state.pop(key, None):
@@ -98,19 +97,17 @@ def restore_optimizer(
             f"the checkpoint holds the state of {saved.kind}, but not of {type(optimizer).__name__} around it"
         )
     names = parameter_names(module, target)
-    if fields is Fields.ALL_BUT_SCALES and (rescaled := _rescaled(saved, target, names)):
-        warnings.append(f"{abridged(rescaled)} now get another share of the learning rate than they had so far")
     by_name = {_PARAMETER_KEY + name: parameter for parameter, name in names.items()}
 
     def decoded(value: Any) -> Any:
         return _with_keys(decode(value, tensors), lambda key: by_name.get(key, key))
 
     current, entries = target.state_dict(), decoded(saved.other_entries) or {}
-    if _is_laid_out_as_torchs(current, target):
+    if _has_torch_layout(current, target):
         entries = dict(current) | entries | _by_position(saved, tensors, current, target, names, fields)
         entries["state"] |= decoded(saved.other_state) or {}
-        if homeless := sorted(saved.state.keys() - set(names.values())):
-            warnings.append(f"the saved optimizer state of {abridged(homeless)} is dropped, as they no longer train")
+        if unused := sorted(saved.state.keys() - set(names.values())):
+            warnings.append(f"the saved optimizer state of {abridged(unused)} is dropped, as they no longer train")
     elif entries and [group.names for group in saved.groups] == _names_by_group(target, names):
         _merge_inner_groups(entries, target, fields)
     else:
@@ -142,7 +139,7 @@ def placed(state: dict[str, Any], parameter: Tensor, counts_on_host: bool) -> di
     return {key: value if key in on_host else map_tensors(place, value) for key, value in state.items()}
 
 
-def _is_laid_out_as_torchs(entries: object, optimizer: Optimizer) -> bool:
+def _has_torch_layout(entries: object, optimizer: Optimizer) -> bool:
     if not isinstance(entries, Mapping) or not {"state", "param_groups"} <= entries.keys():
         return False
     sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -157,13 +154,6 @@ def _by_key(groups: list[StateDict], optimizer: Optimizer) -> dict[object, Tenso
 
 def _names_by_group(optimizer: Optimizer, names: dict[Tensor, str]) -> list[list[str]]:
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
-
-
-def _rescaled(saved: SavedOptimizer, optimizer: Optimizer, names: dict[Tensor, str]) -> list[str]:
-    """With unchanged settings, as when release 0.1 gave one rate to groups that were built with their own."""
-    before = {name: group.fields.get("lr_scale", 1.0) for group in saved.groups for name in group.names}
-    now = {names[p]: group.get("lr_scale", 1.0) for group in optimizer.param_groups for p in group["params"]}
-    return [name for name, scale in now.items() if not math.isclose(before.get(name, scale), scale, rel_tol=1e-6)]
 
 
 def _with_keys(value: Any, rename: Callable[[Any], object]) -> Any:
@@ -222,7 +212,7 @@ def _by_position(
 
 
 def _merged(group: StateDict, saved: StateDict, optimizer: Optimizer, fields: Fields) -> StateDict:
-    kept = {*_MEMBERS, *_OF_THE_MACHINE}
+    kept = {*_MEMBERS, *_IMPLEMENTATION_FLAGS}
     if fields is not Fields.ALL:
         kept |= _SCALES
     if fields is Fields.STATE:
@@ -233,7 +223,7 @@ def _merged(group: StateDict, saved: StateDict, optimizer: Optimizer, fields: Fi
 def _merge_inner_groups(entries: StateDict, optimizer: Optimizer, fields: Fields) -> None:
     """Treat the state dict of a wrapped optimizer, wherever its wrapper has put it, as any other's."""
     for inner in entries.values():
-        if not _is_laid_out_as_torchs(inner, optimizer):
+        if not _has_torch_layout(inner, optimizer):
             continue
         for group, live in zip(inner["param_groups"], optimizer.param_groups, strict=True):
             group.update(_merged(live | {"params": group["params"]}, group, optimizer, fields))

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import decode
-from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.folder import Retention
 from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write, open_checkpoint
 from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
 from accel_train.checkpoint.state import collect, restore_module
-from accel_train.checkpoint.writer import Writer
+from accel_train.checkpoint.store import RunStore
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.wrappers import layers, unprepared
@@ -31,14 +31,14 @@ Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
 @dataclass
 class _Background:
-    """The one writer of this process's background saves. It lives on, so that its buffers are used again."""
+    """The store of this process's last background save. It is kept, so that its buffers are used again."""
 
-    writer: Writer | None = None
+    store: RunStore | None = None
     is_awaited: bool = True  # whether all processes know that the last save has ended
 
     def wait(self) -> None:
-        if self.writer is not None:
-            self.writer.wait()
+        if self.store is not None:
+            self.store.wait()
 
 
 _background = _Background()
@@ -77,24 +77,14 @@ def save_checkpoint(
     """
     if step < 0 or (keep is not None and keep < 1):
         raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    folder = folder_to_write(run_dir)
-    writer = _background.writer or Writer(folder, is_main=not _is_distributed() or dist.get_rank() == 0)
-    writer.turn_to(folder)
+    _background.wait()
+    store = RunStore(folder_to_write(run_dir), buffers=_background.store.buffers if _background.store else None)
     if background:
-        _background.writer, _background.is_awaited = writer, False
-    contents = writer.snapshot(collect(module, _by_name(optimizer), step, extra))
-
-    def write() -> None:
-        with folder.claim(checkpoints_only=True):
-            _make_way(folder, step)
-            writer.write(contents, lambda: folder.prune(keep))
-
-    if writer.is_main:
-        writer.run(write, background)
+        _background.store, _background.is_awaited = store, False
+    store.append(collect(module, _by_name(optimizer), step, extra), Retention(keep), background=background)
     if not background:
-        writer.wait()
         wait_for_checkpoint()
-    return folder.checkpoint(step)
+    return store.folder.checkpoint(step)
 
 
 def wait_for_checkpoint() -> None:
@@ -117,16 +107,6 @@ def wait_for_checkpoint() -> None:
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _make_way(folder: RunFolder, step: int) -> None:
-    """Refuse to save before a whole checkpoint. Damaged ones that stand in the way are set aside."""
-    newest = max(folder.checkpoints(), default=None)
-    if newest is not None and newest >= step and (whole := folder.newest_whole()):
-        newest = whole.manifest.step
-    folder.tidy(newest)
-    if newest is not None and newest >= step:
-        raise InputError(f"{folder.path} already holds step {newest}. Save a later step, or use another folder.")
 
 
 class Loaded(NamedTuple):

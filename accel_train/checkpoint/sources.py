@@ -21,10 +21,8 @@ from torch import Tensor
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
-from accel_train.checkpoint.left_out import LeftOut
 from accel_train.checkpoint.opening import open_checkpoint
-from accel_train.checkpoint.state import module_state
-from accel_train.config.text import decode_text
+from accel_train.checkpoint.state import LeftOut, module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import WRAPPER_SEGMENTS
@@ -96,7 +94,7 @@ def _stated_on_hub(name: str) -> dict[str, Any]:
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        config = json.loads(decode_text(file.read_bytes()))
+        config = json.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{file} is not JSON ({error}). Download it again, or remove it.") from error
     if not isinstance(config, dict):
@@ -185,17 +183,20 @@ def _harmless_globals() -> list[Any]:
 
 def read_pickle(path: Path) -> Any:
     """The contents of a `torch.save` file, through torch's restricted reader only."""
-    try:
-        with torch.serialization.safe_globals(_harmless_globals()):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
+    is_zip = zipfile.is_zipfile(path)  # which torch has written since version 1.6
+    with torch.serialization.safe_globals(_harmless_globals()):
+        try:
+            if not (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []):
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        except Exception as error:  # a damaged pickle can raise nearly anything
             raise InputError(
-                f"{path} needs full unpickling (for {unsafe[1]}), which can run code and is never done here. "
-                "If you trust it, load it yourself and save its tensors alone."
+                f"{path} is damaged, is not a file of weights, or needs full unpickling, which is never done here "
+                f"({type(error).__name__}). Copy it again, or if you trust it, load it yourself and save its tensors."
             ) from error
-        reason = str(error).strip().rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        raise InputError(f"{path} is damaged, or is not a file of weights ({reason or repr(error)})") from error
+    raise InputError(
+        f"{path} needs full unpickling (for {abridged(sorted(unsafe))}), which can run code and is never done here. "
+        "If you trust it, load it yourself and save its tensors alone."
+    )
 
 
 def _is_state_dict(value: Any) -> bool:

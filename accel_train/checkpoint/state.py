@@ -1,10 +1,10 @@
-"""Between live modules and optimizers, and a checkpoint's contents."""
+"""Collecting a checkpoint's contents from live modules and optimizers, and restoring a module from them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,23 @@ from torch.optim import Optimizer
 
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
-from accel_train.checkpoint.helpers import collect_helpers, restore_helpers
-from accel_train.checkpoint.left_out import check_left_out
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
-from accel_train.checkpoint.modules import compare, copy_into, reformed_buffers, register_buffers
+from accel_train.checkpoint.modules import changed_buffers, compare, copy_into, register_buffers
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
-from accel_train.config.describing import describe
+from accel_train.config.describing import JsonObject, describe, digest
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged
 from accel_train.optim.wrappers import Modes
+from accel_train.runtime import nested
 from accel_train.runtime.console import warn_once
-from accel_train.runtime.names import EXTRA_STATE, named_parameters, plain_state, unwrap
+from accel_train.runtime.names import (
+    EXTRA_STATE,
+    MODULE_BOOKKEEPING,
+    named_parameters,
+    plain_namer,
+    plain_state,
+    unwrap,
+)
 from accel_train.task import Task
 
 
@@ -35,7 +41,7 @@ def collect(module: nn.Module, optimizers: Mapping[str, Optimizer], step: int, e
             tensors[MODEL][name] = value
         else:
             encoded_state[name] = encode(value, name, tensors[EXTRA])
-    helpers, warnings = collect_helpers(module, tensors[EXTRA])
+    helpers, warnings = _collect_helpers(module, tensors[EXTRA])
     for warning in warnings:
         warn_once(warning)
     parameters, task = named_parameters(module), unwrap(module)
@@ -111,8 +117,8 @@ def restore_checked(contents: Contents, module: nn.Module) -> list[str]:
     comparison = compare(module, module_state(contents) | own)
     saved, expected = comparison
     is_same_task = isinstance(task, Task) and describe(task) == manifest.task
-    reformed = reformed_buffers(module, comparison, set(manifest.parameters)) if is_same_task else []
-    expected.update({name: saved[name] for name in reformed})
+    changed = changed_buffers(module, comparison, set(manifest.parameters)) if is_same_task else []
+    expected.update({name: saved[name] for name in changed})
     problems = {
         "it lacks": [name for name in expected if name not in saved and not name.endswith(EXTRA_STATE)],
         "it also has": [name for name in saved if name not in expected],
@@ -124,9 +130,126 @@ def restore_checked(contents: Contents, module: nn.Module) -> list[str]:
             "To take the weights that do fit, start a new run with load_weights and strict: false."
         )
     del comparison, expected, own  # a tensor on the meta device cannot be filled while it has aliases
-    register_buffers(module, {name: saved[name] for name in reformed})
+    register_buffers(module, {name: saved[name] for name in changed})
     copy_into(module, saved)
-    warnings = restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
-    if reformed:
-        warnings.append(f"the buffers {abridged(reformed)} take the checkpoint's form, and not that of a new Task")
+    warnings = _restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
+    if changed:
+        warnings.append(f"the buffers {abridged(changed)} take the checkpoint's form, and not that of a new Task")
     return warnings
+
+
+# Helpers
+
+
+class Helper(Protocol):
+    """An attribute that keeps state but is no module, such as diffusers' `EMAModel`."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def find_helpers(module: nn.Module) -> dict[str, Helper]:
+    """By plain name, in the module and all below it. A list or dict of them counts too."""
+    plain = plain_namer(module)
+    found: dict[str, Helper] = {}
+    for path, owner in module.named_modules():
+        for name in sorted(vars(owner).keys() - MODULE_BOOKKEEPING):
+            for suffix, value in _with_members(vars(owner)[name]).items():
+                if _is_helper(value) and not any(value is other for other in found.values()):
+                    found[plain(f"{path}.{name}{suffix}".lstrip("."))] = value
+    return found
+
+
+def _with_members(value: object) -> dict[str, Any]:
+    if isinstance(value, dict) and _is_helper(next(iter(value.values()), None)):
+        return {f".{key}": member for key, member in value.items()}
+    if isinstance(value, list | tuple) and _is_helper(next(iter(value), None)):
+        return {f".{index}": member for index, member in enumerate(value)}
+    return {"": value}
+
+
+def _is_helper(value: object) -> bool:
+    has_methods = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+    return has_methods and not isinstance(value, nn.Module)
+
+
+def _collect_helpers(module: nn.Module, into: dict[str, Tensor]) -> tuple[JsonObject, list[str]]:
+    """Each helper's state, encoded, and a warning for each that a checkpoint cannot hold."""
+    states, warnings = {}, []
+    for name, helper in find_helpers(module).items():
+        own: dict[str, Tensor] = {}
+        try:
+            states[name] = encode(helper.state_dict(), name, own)
+        except InputError as error:
+            warnings.append(f"{name} is left out of checkpoints, so a resumed run may differ: {error}")
+        else:
+            into.update(own)
+    return states, warnings
+
+
+def _restore_helpers(saved: JsonObject, saved_tensors: Mapping[str, Tensor], module: nn.Module) -> list[str]:
+    """Returns a warning for each helper that has no state, and for state that has no helper."""
+    helpers, warnings = find_helpers(module), []
+    for name, helper in helpers.items():
+        if name in saved:
+            helper.load_state_dict(_placed_like(decode(saved[name], saved_tensors), helper.state_dict()))
+    if fresh := [name for name in helpers if name not in saved]:
+        warnings.append(f"the checkpoint holds no state for {abridged(fresh)}, which is left as it is")
+    if unused := [name for name in saved if name not in helpers]:
+        warnings.append(f"the saved state of {abridged(unused)} is dropped, as the module has no such attribute")
+    return warnings
+
+
+def _placed_like(state: Any, current: Any) -> Any:
+    """Each tensor goes to the device of the one that it replaces, if they pair up."""
+    devices = [tensor.device for tensor in nested.tensors(current) if not tensor.is_meta]
+    if len(devices) != len(nested.tensors(state)):
+        return state
+    remaining = iter(devices)
+    return nested.map_tensors(lambda tensor: tensor.to(next(remaining)), state)
+
+
+# `save_frozen: false`: tensors that a checkpoint holds only as hashes, because the Task is built with them
+
+
+class LeftOut(NamedTuple):
+    """Stands in a state dict for a tensor of which only the hash is known."""
+
+    digest: str
+
+
+def without_unchanged(contents: Contents) -> Contents:
+    """Drop the tensors that still have the hash that `left_out` gives them, and the hashes of the others."""
+    weights = contents.tensors[MODEL]
+    unchanged = {
+        name: known for name, known in contents.manifest.left_out.items() if digest(weights.get(name)) == known
+    }
+    kept = {name: tensor for name, tensor in weights.items() if name not in unchanged}
+    manifest = dataclasses.replace(contents.manifest, left_out=unchanged)
+    return dataclasses.replace(contents, manifest=manifest, tensors=contents.tensors | {MODEL: kept})
+
+
+def differing(hashes: Mapping[str, str], module: nn.Module) -> list[str]:
+    """The names for which the module has no tensor with this hash."""
+    state = plain_state(module) if hashes else {}
+    return [name for name, known in hashes.items() if digest(state.get(name)) != known]
+
+
+def check_left_out(contents: Contents, module: nn.Module) -> None:
+    if names := differing(contents.manifest.left_out, module):
+        raise InputError(
+            f"{contents.path} was saved with save_frozen: false, so it takes {abridged(names)} from the Task, but this "
+            "one has other values than the run began with. Build it from the same pretrained weights, dtype and seed."
+        )
+
+
+def filled_in(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Each `LeftOut` becomes the module's own tensor of that name if it has the hash, and is dropped if not."""
+    filled = {}
+    for name, value in weights.items():
+        if not isinstance(value, LeftOut):
+            filled[name] = value
+        elif isinstance(own.get(name), Tensor) and digest(own[name]) == value.digest:
+            filled[name] = own[name]
+    return filled

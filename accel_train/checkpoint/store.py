@@ -1,93 +1,167 @@
-"""RunStore: a run's checkpoints, as the processes that train it see them."""
+"""RunStore: locking a run, and saving, finding, pruning and uploading its checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+import dataclasses
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, TypeVar
 
-from accel_train.checkpoint.folder import RunFolder
-from accel_train.checkpoint.format import Contents
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.folder import Retention, RunFolder
+from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, REPLACED, WRITING, Contents
+from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.sharing import read_everywhere
-from accel_train.checkpoint.writer import Writer
-from accel_train.errors import InputError
-from accel_train.runtime.distributed import Distributed
+from accel_train.checkpoint.staging import StagingBuffers
+from accel_train.checkpoint.state import without_unchanged
+from accel_train.errors import InputError, RunError, abridged
 
+if TYPE_CHECKING:
+    from accel_train.runtime.distributed import Distributed
 
-class Retention(NamedTuple):
-    """Which checkpoints stay: the newest `keep` (None for all), multiples of `keep_every`, and the steps in `spare`."""
-
-    keep: int | None = None
-    keep_every: int | None = None
-    spare: Collection[int] = ()
+T = TypeVar("T")
 
 
 class RunStore:
-    """Locks, saves, finds, prunes and uploads. The main process writes. Every process must call the methods."""
+    """The main process writes, one save at a time and on a thread. Every process must call the methods.
 
-    def __init__(self, folder: RunFolder, distributed: Distributed) -> None:
+    Args:
+        folder: where the run is.
+        distributed: lets all processes share each result and error. Without it, as in somebody's own loop, they
+            exchange nothing, and torch's rank 0 is the main one.
+        buffers: those of an earlier store that has ended its work, to use again.
+    """
+
+    def __init__(
+        self, folder: RunFolder, distributed: Distributed | None = None, buffers: StagingBuffers | None = None
+    ) -> None:
         self.folder, self._distributed = folder, distributed
-        self._writer = Writer(folder, distributed.is_main)
+        self._is_main = distributed.is_main if distributed else _torch_rank() == 0
+        self.buffers = buffers or StagingBuffers()
+        self._written: Manifest | None = None  # of the checkpoint whose tensors the buffers still hold
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Hold the run's lock. A save that is under way ends before the lock is given up."""
         with contextlib.ExitStack() as stack:
-            self._distributed.on_main(lambda: stack.enter_context(self.folder.claim()))
+            self._on_main(lambda: stack.enter_context(self.folder.claim()))
             stack.callback(self.join)
             yield
 
-    def latest(self) -> Contents | None:
-        """The newest whole checkpoint. None if the run has never saved."""
-        path = self._distributed.on_main(self._newest_path)
-        return self.read(path) if path else None
-
-    def read(self, path: Path) -> Contents:
-        """A checkpoint that the main process has verified, also where machines share no file system."""
-        return read_everywhere(path, self._distributed)
-
-    def steps(self) -> list[int]:
-        """The steps that have a checkpoint, oldest first."""
-        return self._distributed.on_main(lambda: list(self.folder.checkpoints()))
-
-    def reserve(self, contents: Contents) -> None:
-        """Allocate host memory for such contents in the background, so that the first save is no slower than others."""
-        self._writer.prepare(contents)
-
-    def stage(self, contents: Contents) -> Contents:
-        """A copy in host memory, which training cannot change. It waits for the save before it."""
-        return self._writer.snapshot(contents)
-
-    def commit(self, staged: Contents, retention: Retention) -> None:
-        """Start to write a staged copy, and then to prune and upload. Any thread of one process alone may call this."""
-        if self._distributed.is_main:
-            self._writer.start(staged, lambda: self.folder.prune(*retention), in_background=True)
+    # Saving
 
     def save(self, contents: Contents, retention: Retention) -> None:
         """Stage and commit. The checkpoint is on the disk once `wait` has returned."""
         self.commit(self.stage(contents), retention)
 
+    def stage(self, contents: Contents) -> Contents:
+        """A copy in host memory, which training cannot change. It waits for the save before it.
+
+        If these very tensors have just been written for this step, the copy's manifest lists their files.
+        """
+        self.wait(together=False)
+        written, self._written = self._written, None
+        same_step = written if written and written.step == contents.manifest.step else None
+        copies, is_unchanged = self.buffers.copy(contents.tensors, keep=self._is_main, compare=same_step is not None)
+        manifest = dataclasses.replace(contents.manifest, files={})
+        if same_step and is_unchanged:
+            manifest = dataclasses.replace(manifest, files=same_step.files, left_out=same_step.left_out)
+        return Contents(manifest, copies, contents.frozen)
+
+    def commit(self, staged: Contents, retention: Retention) -> None:
+        """Start to write a staged copy, and then to prune and upload. Any thread of one process alone may call this."""
+        self._start(lambda: self._commit(staged, retention))
+
+    def _commit(self, staged: Contents, retention: Retention) -> None:
+        """In this order, a kill at any moment leaves a whole checkpoint, and a log that goes at least as far."""
+        folder, step = self.folder, staged.manifest.step
+        if folder.metrics_file.exists():
+            format.fsync(folder.metrics_file)
+        if staged.manifest.files:  # they are on the disk already, as when a step has been evaluated since its save
+            format.replace_manifest(folder.checkpoint(step), staged.manifest)
+        else:
+            _refuse_nonfinite(staged)
+            self._written = _write_atomically(folder.checkpoint(step), without_unchanged(staged))
+        folder.note_saved(step)
+        folder.prune(*retention)
+        folder.upload(retention)
+
+    def append(self, contents: Contents, retention: Retention, *, background: bool) -> None:
+        """`save` without `open`: lock the folder for this save alone, and refuse any step but a later one."""
+        staged = self.stage(contents)
+
+        def commit_locked() -> None:
+            with self.folder.claim(checkpoints_only=True):
+                self._make_way_for(staged.manifest.step)
+                self._commit(staged, retention)
+
+        if background:
+            self._start(commit_locked)
+        elif self._is_main:
+            commit_locked()
+
+    def _make_way_for(self, step: int) -> None:
+        """Refuse to save before a whole checkpoint. Damaged ones that stand in the way are set aside."""
+        folder = self.folder
+        newest = max(folder.checkpoints(), default=None)
+        if newest is not None and newest >= step and (whole := folder.newest_whole()):
+            newest = whole.manifest.step
+        folder.tidy(newest)
+        if newest is not None and newest >= step:
+            raise InputError(f"{folder} already holds step {newest}. Save a later step, or use another folder.")
+
+    def reserve(self, contents: Contents) -> None:
+        """Allocate host memory for such contents in the background, so that the first save is no slower than others."""
+        self._start(self.buffers.reservation(contents.tensors))
+
+    # Waiting
+
     def wait(self, *, together: bool = True) -> None:
         """Wait for the last save, and raise its error. All wait, as a launcher kills the rest when one exits."""
-        if not together:
-            self._writer.wait()
-            return
-        with self._distributed.watchdog.patient():
-            self._distributed.on_main(self._writer.wait)
+        if together:
+            self._wait_for_main(lambda: self.wait(together=False))
+        else:
+            self.join()
+            self._raise_error()
 
     def flush(self) -> None:
         """Wait until all that is on the disk has been uploaded, if the run is at a URL."""
-        with self._distributed.watchdog.patient():
-            self._distributed.on_main(self.folder.flush)
+        self._wait_for_main(self.folder.flush)
 
     def check(self) -> None:
         """On this process alone: raise the error of a save or an upload that has failed in the background."""
-        self._writer.check()
+        self._raise_error()
+        self.folder.check()
 
     def join(self) -> None:
         """On this process alone: wait for the last save to end, however it does."""
-        self._writer.join()
+        if (thread := self._thread) is not None and thread.ident is not None:  # another thread may be starting it
+            thread.join()
+
+    # Reading
+
+    def latest(self) -> Contents | None:
+        """The newest whole checkpoint. None if the run has never saved."""
+        path = self._on_main(self._newest_path)
+        return self.read(path) if path else None
+
+    def read(self, path: Path) -> Contents:
+        """A checkpoint that the main process has verified, also where machines share no file system."""
+        return read_everywhere(path, self._distributed) if self._distributed else format.read(path)
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return self._on_main(lambda: list(self.folder.checkpoints()))
 
     def _newest_path(self) -> Path | None:
         folder = self.folder
@@ -100,3 +174,70 @@ class RunStore:
                 "Mount or restore them. To start again, delete the run or choose another run_dir."
             )
         return None
+
+    # The thread, and the other processes
+
+    def _start(self, work: Callable[[], None]) -> None:
+        """Run this on the main process's thread, after what runs there now. `check` and `wait` raise its error."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._error = error
+
+        if self._is_main:
+            self.join()
+            self._thread = threading.Thread(target=run, name="checkpoint writer")
+            self._thread.start()
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
+    def _on_main(self, function: Callable[[], T]) -> T:
+        return self._distributed.on_main(function) if self._distributed else function()
+
+    def _wait_for_main(self, wait: Callable[[], None]) -> None:
+        """A slow disk or store is not a hang."""
+        with self._distributed.watchdog.patient() if self._distributed else contextlib.nullcontext():
+            self._on_main(wait)
+
+
+def _refuse_nonfinite(staged: Contents) -> None:
+    weights = {name: staged.tensors[MODEL].get(name) for name in staged.manifest.parameters}
+    averages = {f"the average of {name}": t for name, t in staged.tensors.get(EMA, {}).items() if name in weights}
+    checked = weights | staged.tensors[OPTIMIZER] | averages
+    if broken := [name for name, tensor in checked.items() if not _is_finite(tensor, name in staged.frozen)]:
+        raise RunError(
+            f"step {staged.manifest.step} was not saved, because {abridged(broken)} hold non-finite values. "
+            "Earlier checkpoints are intact. Try a lower learning rate."
+        )
+
+
+def _is_finite(tensor: Tensor | None, may_be_infinite: bool) -> bool:
+    if tensor is None or not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
+        return True
+    extremes = torch.stack(tensor.aminmax())  # one pass, and no temporary of its size
+    return bool(~extremes.isnan().any() if may_be_infinite else extremes.isfinite().all())
+
+
+def _write_atomically(target: Path, contents: Contents) -> Manifest:
+    """Write and sync a checkpoint beside `target`, and then rename it. One that is there already is moved aside."""
+    temporary = target.with_name(WRITING + target.name)
+    try:
+        shutil.rmtree(temporary, ignore_errors=True)
+        manifest = format.write(temporary, contents)
+        if target.exists():
+            os.rename(target, target.with_name(REPLACED + target.name))  # after a kill, `claim` puts it back
+        os.rename(temporary, target)
+        format.fsync(target.parent)
+    except OSError as error:
+        shutil.rmtree(temporary, ignore_errors=True)
+        raise format.write_failure(target, error) from error
+    return manifest
+
+
+def _torch_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -9,13 +9,12 @@ import os
 import torch
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.left_out import differing
 from accel_train.checkpoint.opening import open_checkpoint
-from accel_train.checkpoint.state import restore_module
+from accel_train.checkpoint.state import differing, restore_module
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import JsonObject, is_opaque
 from accel_train.config.settings import config_from, weight_sources
-from accel_train.config.specs import build
+from accel_train.config.specs import CannotImport, build
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
@@ -76,9 +75,8 @@ def rebuild_task(spec: JsonObject | None, contents: format.Contents) -> Task:
             if manifest.left_out:
                 seed_all(derive_seed(manifest.config["seed"], "task"))
             return build(spec, "task", Task, trusted=False)
-    except InputError as error:
-        hint = " Or pass the Task in: load(path, task=...)." if "cannot import" in str(error) else ""
-        raise InputError(f"{error}{hint}") from error
+    except CannotImport as error:
+        raise InputError(f"{error} Or pass the Task in: load(path, task=...).") from error
 
 
 def restore(contents: format.Contents, task: Task) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel_train.config.describing import CONTENTS, JsonObject, describe, digest, is_spec
+from accel_train.config.describing import CONTENTS, UNKNOWN, JsonObject, describe, digest, is_spec
 from accel_train.config.settings import TrainConfig, every_optimizer
 from accel_train.errors import InputError
 
@@ -35,9 +35,12 @@ MATHEMATICS = (
     "load_weights",
     "precision",
     "tf32",
+    "optimizers",
+    "plateau",
+    "ema",
+    "skip_steps",
 )
-_ONLY_IF_SET = ("optimizers", "plateau", "ema", "skip_steps")
-_WITH_PLATEAU = ("eval_every", "eval_every_epochs", "best_metric", "best_mode")  # which then decide the LR
+_MATHEMATICS_WITH_PLATEAU = ("eval_every", "eval_every_epochs", "best_metric", "best_mode")  # which then decide the LR
 
 
 def settings(config: TrainConfig, task: nn.Module, train_data: JsonObject, trainable: list[str]) -> JsonObject:
@@ -45,10 +48,8 @@ def settings(config: TrainConfig, task: nn.Module, train_data: JsonObject, train
 
     `train_data` is what can be told of the dataset from outside.
     """
-    keys = [*MATHEMATICS, *(key for key in _ONLY_IF_SET if getattr(config, key))]
-    if config.plateau:
-        keys += _WITH_PLATEAU
-    values = {key: describe(getattr(config, key)) for key in keys}
+    values = {key: describe(getattr(config, key)) for key in MATHEMATICS}
+    values |= {key: getattr(config, key) if config.plateau else None for key in _MATHEMATICS_WITH_PLATEAU}
     if config.optimizers:  # a mapping is compared without its order
         values["optimizers"]["$phases"] = list(dict.fromkeys(each.phase for each in every_optimizer(config)))
     values |= {"task": describe(task), "train_data": describe(config.train_data or {}) | train_data}
@@ -61,40 +62,45 @@ class _Difference(NamedTuple):
     after: Any
 
 
-def _differences(old: Any, new: Any, key: str, is_open: bool = False) -> Iterator[_Difference]:
-    """In an open mapping, a key that one side lacks is no difference: later releases may add settings."""
+def _differences(old: Any, new: Any, key: str, shared_only: bool = False) -> Iterator[_Difference]:
+    """By dotted key. With `shared_only`, an entry that one side lacks is no difference."""
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        if not _is_same(old, new):
+            yield _Difference(key, old, new)
+        return
+    for name in {**old, **new}:
+        inner, before, after = f"{key}.{name}".lstrip("."), old.get(name), new.get(name)
+        if name not in old or name not in new:
+            if inner == "train_data.order":  # which a plain shuffle has no entry for
+                yield _Difference(f"{inner}.kind", *((side or {}).get("kind", "shuffle") for side in (before, after)))
+            elif not shared_only and before != UNKNOWN:
+                yield _Difference(inner, before, after)
+        elif name == "class_path":  # a class may move, for example from a script into a package
+            yield from _differences(old[name].rpartition(".")[2], new[name].rpartition(".")[2], key)
+        elif name == "init_args":  # a class may gain an argument; an optimizer's spec lists only those that were given
+            is_optimizer = re.fullmatch(r"(optimizers\.[^.]+\.)?optimizer", key)
+            yield from _differences(before, after, key, shared_only=not is_optimizer)
+        else:  # a dataset that is built in Python has no spec
+            yield from _differences(before, after, inner, shared_only=inner == "train_data")
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for name in {**old, **new}:
-            if name in old and name in new:
-                if name == "class_path":  # a class may move, for example from a script into a package
-                    yield from _differences(old[name].rpartition(".")[2], new[name].rpartition(".")[2], key)
-                    continue
-                inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
-                opens = inner == "train_data" or (name == "init_args" and not _lists_all_arguments(old, key))
-                yield from _differences(old[name], new[name], inner, opens)
-            elif name == "order" and key == "train_data":  # which a plain shuffle has no entry for
-                yield _Difference(
-                    "train_data.order.kind", *(side.get(name, {}).get("kind", "shuffle") for side in (old, new))
-                )
-            elif (not is_open and name != CONTENTS) or (not key and name in _ONLY_IF_SET):
-                yield _Difference(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
-    elif old != new and json.dumps(old) != json.dumps(new):  # NaN equals itself here
-        yield _Difference(key, old, new)
-
-
-def _lists_all_arguments(spec: Mapping[str, Any], key: str) -> bool:
-    """An optimizer's and our own schedules' arguments are left out only at their defaults."""
-    is_our_schedule = re.fullmatch(r"accel_train(\.schedules)?\.(Linear|Cosine)", spec.get("class_path", ""))
-    return bool(is_our_schedule or re.fullmatch(r"(optimizers\.[^.]+\.)?optimizer", key))
+        return all(_is_same(old.get(name), new.get(name)) for name in {*old, *new})
+    return old in (new, UNKNOWN) or json.dumps(old) == json.dumps(new)  # NaN equals itself here
 
 
 def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module) -> list[str]:
     """Describe what differs, and refuse what the config does not allow. The Task must be as it was built."""
     if not old:  # the run is new, or was converted
         return []
-    places = list(_places(config.train_data, "train_data"))
+    locations = list(_location_keys(config.train_data, "train_data"))
     notes, refused = [], []
-    for key, before, after in _differences(old, new, "", is_open=True):
+    for key, before, after in _differences(old, new, ""):
+        if key in _MATHEMATICS_WITH_PLATEAU and not (old["plateau"] and new["plateau"]):
+            continue
         note = f"{key}: {json.dumps(before)} -> {json.dumps(after)}"
         if key == "trainable":
             names = sorted(set(before) ^ set(after))
@@ -104,15 +110,15 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
         elif key == "train_data.indices":
             note = "train_data is a Subset of other samples than before, as an unseeded random_split gives"
         elif key.startswith("train_data.order."):
-            note = _of_the_order(key, before, after)
+            note = _order_note(key, before, after)
         elif key.endswith(CONTENTS):
             key = key.removesuffix(f".{CONTENTS}")
             note = f"{key} holds other values than before"
-            if _is_all_state(set(after) - set(before), task):
+            if _is_all_state(set(after or ()) - set(before or ()), task):
                 notes.append(f"warning: {note}, but they are in the Task's state, so the checkpoint's are used")
                 continue
         notes.append(f"continuing with a change: {note}")
-        if not may_change(config, key) and not _is_within(key, places):
+        if not may_change(config, key) and not _is_within(key, locations):
             refused.append(note)
     if refused:
         listed = "; ".join(refused if len(refused) <= 12 else [*refused[:12], "..."])
@@ -132,22 +138,22 @@ def _is_within(key: str, outer_keys: list[str]) -> bool:
     return any(f"{key}.".startswith(f"{outer}.") for outer in outer_keys)
 
 
-def _places(spec: object, key: str) -> Iterator[str]:
+def _location_keys(spec: object, key: str) -> Iterator[str]:
     """The keys that say where a dataset lies, which may change so that data can move. Shards compare their contents."""
     if not is_spec(spec):
         for name, inner in spec.items() if isinstance(spec, Mapping) else ():
-            yield from _places(inner, f"{key}.{name}")
+            yield from _location_keys(inner, f"{key}.{name}")
         return
     assert isinstance(spec, Mapping)
     is_shards = spec["class_path"] in ("Shards", "accel_train.Shards")
     for name, value in (spec.get("init_args") or {}).items():
         if isinstance(value, Path) or (is_shards and name != "transform"):
             yield f"{key}.{name}"
-        yield from _places(value, f"{key}.{name}")
+        yield from _location_keys(value, f"{key}.{name}")
 
 
-def _of_the_order(key: str, before: object, after: object) -> str:
-    """Digests would tell the user nothing."""
+def _order_note(key: str, before: object, after: object) -> str:
+    """A difference in the data's order, in words: its digests would tell the user nothing."""
     key = key.replace(".order.", ".").replace(".sources.", ".")
     if ".files." not in key:
         is_digest = key.endswith((".weights", ".classes", ".keys"))

@@ -25,7 +25,10 @@ JsonObject = dict[str, Any]
 """The user's settings, arguments or state, in the plain values that JSON holds."""
 
 CONTENTS = "$contents"
-"""The key of the digests of what an object holds. Runs that were stored without them are not compared by them."""
+"""The key of the digests of what an object holds."""
+
+UNKNOWN = "$unknown"
+"""Stands for a setting that a run did not record. It is equal to any value."""
 
 
 class Rebuildable(nn.Module):
@@ -86,7 +89,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: describe(getattr(value, field.name)) for field in _stored_fields(value)}
+        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
         return {"class_path": class_path(type(value)), "init_args": fields} if isinstance(value, Schedule) else fields
     if isinstance(value, nn.Module) and isinstance(getattr(value, "init_args", None), dict):
         return {"class_path": class_path(type(value)), "init_args": value.init_args}
@@ -108,18 +111,6 @@ def describe(value: Any) -> Any:
     return _opaque(value) | _contents([digest(item) for item in public if isinstance(item, torch.Tensor | np.ndarray)])
 
 
-def _stored_fields(record: Any) -> list[dataclasses.Field]:
-    """A record names the fields that release 0.1 lacks, so that 0.1 can still read a run that does not use them."""
-
-    def is_unused(field: dataclasses.Field) -> bool:
-        if field.name not in getattr(record, "_stored_only_if_set", ()):
-            return False
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        return getattr(record, field.name) == default
-
-    return [field for field in dataclasses.fields(record) if field.init and not is_unused(field)]
-
-
 def _opaque(value: Any) -> JsonObject:
     name = getattr(value, "__name__", None)
     return {"object": name} if name else {"object": type(value).__name__, "attributes": _plain_attributes(value)}
@@ -130,7 +121,7 @@ def _contents(digests: list[str]) -> JsonObject:
 
 
 def _named_after(lead: object, members: Any) -> JsonObject:
-    """An object whose name spells out its members. Their digests stand apart, as stored names have none."""
+    """An object whose name spells out its members. Their digests are kept apart, so that the name stays readable."""
     digests: list[str] = []
 
     def without_digests(described: Any) -> Any:

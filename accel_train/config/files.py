@@ -1,7 +1,8 @@
-"""Config files and command-line overrides, as people type and save them."""
+"""Reading and writing config files, with `extends` and command-line overrides."""
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,6 @@ from typing import Any, ClassVar
 
 import yaml
 
-from accel_train.config.layering import ALTERNATIVES, laid_over
-from accel_train.config.text import decode_text
 from accel_train.errors import InputError, suggest
 from accel_train.runtime.stores import Store, is_url
 
@@ -19,6 +18,12 @@ MAX_CONFIG_BYTES = 4 * 2**20
 MAX_CONFIG_VALUES = 500_000
 MAX_EXTENDED_FILES = 100
 _BLANKS = re.compile(r"[ \t\xa0]+")
+
+ALTERNATIVES = (("steps", "epochs"), ("eval_every", "eval_every_epochs"))
+"""Keys of which one replaces the other."""
+
+_WARM_UPS = ("warmup_steps", "warmup_epochs", "warmup_fraction")
+_SPECS = ("task", "train_data", "val_data", "optimizer")
 
 
 class _Int(int):
@@ -41,7 +46,8 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
+                    problem = f"duplicate key {key.value!r}. Keep only one of them"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
 
@@ -85,9 +91,9 @@ def _parse(text: str, source: object) -> Any:
             raise InputError(f"{source} holds several YAML documents. Remove the --- between them.")
         return unshared(documents[0]) if documents else None
     except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        hint = " Keep only one of them." if "duplicate" in str(error.problem) else hint
+        mark = error.problem_mark
+        where = f", line {mark.line + 1}" if mark else ""
+        hint = " Indent with spaces, not tabs." if mark and text.startswith("\t", mark.index) else ""
         raise InputError(f"{source}{where}: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from error
@@ -110,7 +116,7 @@ def read_config(source: str) -> dict[str, Any]:
         return _values_in(data, f"{store.shown}/config.yaml") | {"run_dir": source}
     path = Path(source).expanduser()
     if not path.exists() or path.is_dir():
-        known = _trainable()
+        known = _bundled_training_configs()
         if (name := source.removesuffix(".yaml")) in known:
             path = known[name]
         elif (path / "config.yaml").is_file():
@@ -120,7 +126,7 @@ def read_config(source: str) -> dict[str, Any]:
     return _read_extending([path], itertools.count(1))
 
 
-def _trainable() -> dict[str, Path]:
+def _bundled_training_configs() -> dict[str, Path]:
     return {name: file for name, file in bundled().items() if "/" not in name}
 
 
@@ -134,15 +140,36 @@ def _read_extending(chain: list[Path], files_read: Iterator[int]) -> dict[str, A
         base = _find_base(name, chain[-1])
         if any(base.samefile(earlier) for earlier in chain):
             raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, base]))}. Break it.")
-        values = laid_over(values, _read_extending([*chain, base], files_read))
-    return laid_over(values, own)
+        values = _merged(values, _read_extending([*chain, base], files_read))
+    return _merged(values, own)
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any], alternatives: Any = ALTERNATIVES) -> dict[str, Any]:
+    """Mappings are merged key by key. Any other value replaces the one below it, and so does another class."""
+    replaced = {key for keys in alternatives if any(own.get(key) is not None for key in keys) for key in keys}
+    values = {key: value for key, value in base.items() if key not in replaced}
+    for key, value in own.items():
+        below = values.get(key)
+        if key in _SPECS and isinstance(below, str):
+            below = {"class_path": below}
+        if isinstance(value, dict) and isinstance(below, dict) and _describes_the_same(below, value):
+            value = _merged(below, value, [_WARM_UPS] if key == "init_args" else [])
+        values[key] = value
+    return values
+
+
+def _describes_the_same(below: dict[str, Any], value: dict[str, Any]) -> bool:
+    """An empty mapping clears, and one dataset is never merged with several by name."""
+    if "class_path" in value:
+        return below.get("class_path") == value["class_path"]
+    return bool(value) and ("class_path" not in below or "init_args" in value)
 
 
 def _find_base(name: object, child: Path) -> Path:
     """A path is relative to the file that names it. A copy of a bundled config may extend its original."""
     if not isinstance(name, str):
         raise InputError(f"{child}: extends takes a path or a bundled name, or a list of them, not {name!r}")
-    path, known = child.parent / Path(name).expanduser(), _trainable()
+    path, known = child.parent / Path(name).expanduser(), _bundled_training_configs()
     if path.is_file():
         return path
     if name.removesuffix(".yaml") in known:
@@ -158,9 +185,12 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _values_in(data: bytes, path: object) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 4 MiB, which no config is. Name a YAML file.")
-    text = decode_text(data)
-    text = _BLANKS.sub(_tidy_blanks, text.removesuffix("\x1a"))
-    values = _parse(text, path)
+    is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell writes
+    try:
+        text = data.decode("utf-16" if is_utf_16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+    values = _parse(_BLANKS.sub(_tidy_blanks, text), path)
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`")
     return values

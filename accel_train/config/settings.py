@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from accel_train.config.describing import JsonObject
-from accel_train.config.files import override, read_config
-from accel_train.config.layering import ALTERNATIVES
+from accel_train.config.files import ALTERNATIVES, override, read_config
 from accel_train.config.optimizers import INHERITED, MAIN, OptimizerSettings, checked_entry, optimizer_spec
 from accel_train.config.specs import check_arguments, convert
 from accel_train.errors import InputError, suggest
@@ -196,12 +195,6 @@ class TrainConfig:
     tensorboard: bool = False
     """Log to TensorBoard, under the run's folder."""
 
-    _stored_only_if_set = (
-        *("max_unreadable_samples", "stream_splits", "optimizers", "plateau", "ema"),
-        *("eval_every_epochs", "save_every_epochs", "save_frozen", "patience", "group_by"),
-        *("skip_steps", "deterministic"),
-    )
-
     def __post_init__(self) -> None:
         self.skip_steps = _listed_steps(self.skip_steps)
         for name, hint in _TYPES.items():
@@ -218,9 +211,9 @@ class TrainConfig:
             raise InputError(f"ema is a momentum below 1, such as 0.999, not {self.ema}")
         if self.eval_every and self.eval_every_epochs:
             raise InputError("give the interval between evaluations once, not as eval_every and eval_every_epochs")
-        self._check_what_follows_scores()
+        self._check_best_metric()
 
-    def _check_what_follows_scores(self) -> None:
+    def _check_best_metric(self) -> None:
         for key in ("patience", "plateau"):
             if getattr(self, key) and not (self.best_metric and (self.eval_every or self.eval_every_epochs)):
                 raise InputError(f"{key} counts evaluations with no better score: set best_metric and eval_every too")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import os
@@ -17,11 +18,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import Dataset
 
 from accel_train.config.describing import JsonObject, Rebuildable, describe, is_opaque, is_spec
-from accel_train.config.schedulers import refuse_torch_scheduler
 from accel_train.errors import InputError, suggest
 from accel_train.runtime.stores import is_url
 from accel_train.schedules import Schedule
@@ -30,6 +30,21 @@ from accel_train.schedules import Schedule
 _SHORT_NAMES = {Schedule: "accel_train.schedules", Optimizer: "torch.optim"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_SCHEDULER_EQUIVALENTS = {
+    "ConstantLR": "MultiStep(start, milestones, factor)",
+    "CosineAnnealingLR": "Cosine(start, end)",
+    "LinearLR": "Linear(start, end), or for a warm-up Constant(value, warmup_steps=...)",
+    "MultiStepLR": "MultiStep(start, milestones, factor), with milestones as fractions of the run",
+    "OneCycleLR": "OneCycle(peak)",
+    "ReduceLROnPlateau": "a number with the config's plateau: {patience, factor}",
+    "SequentialLR": "a schedule with a warm-up, such as Cosine(start, end, warmup_steps=...)",
+    "StepLR": "MultiStep(start, milestones, factor), with milestones as fractions of the run",
+}
+_ANY_SCHEDULE = "a function of (step, total_steps) or a subclass of Schedule, if none of ours will do"
+
+
+class CannotImport(InputError):
+    """A class_path leads nowhere from this folder and environment."""
 
 
 def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool = True) -> Any:
@@ -53,13 +68,13 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
     try:
         module = importlib.import_module(module_name)
     except (ImportError, SyntaxError) as error:
-        raise InputError(
+        raise CannotImport(
             f"{key}: cannot import {path} ({error}). Run from the folder that holds it, or install it."
         ) from error
     cls = getattr(module, name, None)
     if cls is None:
         known = (word for word in dir(module) if word[0].isupper())
-        raise InputError(f"{key}: cannot import {path}, as {module_name} has no {name}. {suggest(name, known)}")
+        raise CannotImport(f"{key}: cannot import {path}, as {module_name} has no {name}. {suggest(name, known)}")
     if not trusted:
         allowed = (Rebuildable, Dataset, Schedule, Optimizer)
         if not (isinstance(cls, type) and (issubclass(cls, allowed) or _is_own_dataset(cls))):
@@ -102,15 +117,16 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
     cls = import_class(path, key, base, trusted=trusted)
     nested = _build_nested(given, key, trusted) if getattr(cls, "_nests_datasets", False) else {}
     arguments = check_arguments(cls, given | {name: built for name, (built, _) in nested.items()}, key, trusted=trusted)
+    parameters, _ = _parameters(cls)
     try:
         built = cls(**arguments)
     except (ValueError, OSError) as error:
         raise InputError(f"{key}: {error}") from error
     except TypeError as error:
-        if "unexpected keyword argument" not in str(error):  # as happens behind **kwargs
+        if arguments.keys() <= parameters.keys():  # only those that went into **kwargs have not been checked
             raise
         raise InputError(f"{key}: {error}") from error
-    defaults = {name: p.default for name, p in _parameters(cls)[0].items() if p.default is not p.empty}
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     resolved = {name: value for name, value in describe(defaults).items() if not is_opaque(value)}
     for name, value in arguments.items():
         plain = None if name in nested else describe(value)
@@ -198,7 +214,7 @@ def convert(value: Any, hint: Any, key: str, trusted: bool = True) -> Any:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     options = typing.get_args(hint) if is_union else (hint,)
     if Schedule in options:
-        refuse_torch_scheduler(value, key)
+        _refuse_torch_scheduler(value, key)
     if Path in options and isinstance(value, str | os.PathLike):
         options = (str,) if str in options and is_url(value) else (Path,)
     if type(value) in options and type(value) in (bool, int, float, types.NoneType):
@@ -294,3 +310,17 @@ def _convert_scalar(value: Any, kind: type) -> Any:
         if kind is float or float(number).is_integer():
             return kind(number)
     raise _Mismatch
+
+
+def _refuse_torch_scheduler(value: object, key: str) -> None:
+    """Say what to write in place of an `LRScheduler`: an instance, a class, a `partial` or a name in a config file."""
+    value = value.func if isinstance(value, functools.partial) else value
+    value = value.get("class_path") if isinstance(value, Mapping) else value
+    if isinstance(value, str):
+        value = getattr(lr_scheduler, value.removeprefix(f"{lr_scheduler.__name__}."), None)
+    kind = value if isinstance(value, type) else type(value)
+    if issubclass(kind, lr_scheduler.LRScheduler):
+        raise InputError(
+            f"{key} is torch's {kind.__name__}, but a schedule here is a function of the step, with no optimizer. "
+            f"Use {_SCHEDULER_EQUIVALENTS.get(kind.__name__, _ANY_SCHEDULE)}."
+        )

@@ -24,13 +24,13 @@ from accel_train.evaluation.tables import GroupTable, csv_name, without_details,
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
 from accel_train.reporting.previews import Mesh, write_obj, write_png
-from accel_train.reporting.trackers import Ending, TensorBoard, Tracker, AcceleratorTrackers, Wandb, wandb_run_id
+from accel_train.reporting.trackers import AcceleratorTrackers, Ending, TensorBoard, Tracker, Wandb, wandb_run_id
 from accel_train.runtime.console import in_notebook, is_terminal, say, warn
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
 
-_DULL_AT_ZERO = r"train/(.+/)?skipped_steps|train/.+/weight_decay"
+_HIDDEN_IF_ZERO = r"train/(.+/)?skipped_steps|train/.+/weight_decay"
 _BAR = "{n}/{total} |{bar:12}| {elapsed}<{remaining}{postfix}"
 
 
@@ -96,7 +96,7 @@ class Reporter(SilentReporter):
             self._open("TensorBoard", lambda: TensorBoard(folder.path, first_new_step))
         if accelerator.trackers:
             self._trackers["the Accelerator's tracker"] = AcceleratorTrackers(accelerator)
-        folder.note_written()
+        folder.upload()
         self._bar = _progress_bar(resumed_step or 0, self.total_steps)
 
     def advance(self) -> None:
@@ -117,7 +117,7 @@ class Reporter(SilentReporter):
             say(f"{prefix}\n{groups}")
             self._write_groups(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
         files = {name: self._write_preview(step, name, item) for name, item in evaluation.previews.items()}
-        self._tell_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
+        self._call_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
         for name, path in files.items():
             if path.suffix == ".png" and in_notebook():
                 self._display(name, path)
@@ -128,15 +128,15 @@ class Reporter(SilentReporter):
         self._append(step, values)
 
     def log_best(self, best: Best) -> None:
-        self._tell_trackers("log best", lambda tracker: tracker.log_best(best))
+        self._call_trackers("log best", lambda tracker: tracker.log_best(best))
 
     def upload(self, checkpoint: Path, best: Best) -> None:
-        self._tell_trackers("upload", lambda tracker: tracker.upload(checkpoint, best))
+        self._call_trackers("upload", lambda tracker: tracker.upload(checkpoint, best))
 
     def close(self, ending: Ending) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._tell_trackers("finish", lambda tracker: tracker.finish(ending))
+        self._call_trackers("finish", lambda tracker: tracker.finish(ending))
 
     def _record(self, step: int, values: dict[str, float]) -> None:
         self._own_keys.update(values)
@@ -144,7 +144,7 @@ class Reporter(SilentReporter):
 
     def _append(self, step: int, values: dict[str, float]) -> None:
         history.append(self.folder.metrics_file, {"step": step, **values})
-        self._tell_trackers("log", lambda tracker: tracker.log(self._axes(step) | values))
+        self._call_trackers("log", lambda tracker: tracker.log(self._axes(step) | values))
 
     def _axes(self, step: int) -> Row:
         samples = step * self.batch_size
@@ -157,11 +157,11 @@ class Reporter(SilentReporter):
         except Exception as error:
             warn(f"{name} could not start, and training goes on without it: {type(error).__name__}: {error}")
 
-    def _tell_trackers(self, action: str, tell: Callable[[Tracker], None]) -> None:
+    def _call_trackers(self, action: str, call: Callable[[Tracker], None]) -> None:
         """A tracker's failure is reported once, and never ends training."""
         for name, tracker in self._trackers.items():
             try:
-                tell(tracker)
+                call(tracker)
             except Exception as error:
                 message = f"{name} failed to {action}: {type(error).__name__}: {error}"
                 if message not in self._reported:
@@ -210,6 +210,6 @@ def _progress_bar(step: int, total_steps: int) -> tqdm | None:
 
 
 def _as_text(values: dict[str, float]) -> str:
-    shown = {key: value for key, value in values.items() if value != 0 or not re.fullmatch(_DULL_AT_ZERO, key)}
+    shown = {key: value for key, value in values.items() if value != 0 or not re.fullmatch(_HIDDEN_IF_ZERO, key)}
     shown.pop("train/samples", None)
     return "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())

@@ -13,8 +13,8 @@ from ranks import on_ranks
 from toys import Regression, saved_steps, trainer
 
 import accel_train as at
-from accel_train.checkpoint import format, writer
-from accel_train.checkpoint.slabs import Need, carve
+from accel_train.checkpoint import format, staging
+from accel_train.checkpoint.staging import BufferSpec, allocate
 
 
 @pytest.fixture(autouse=True)
@@ -24,36 +24,36 @@ def _nothing_left_running():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_carved_buffers_have_their_form_and_never_overlap(seed):
+def test_staging_buffers_have_their_form_and_never_overlap(seed):
     chooser = random.Random(seed)
     dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
     shapes = [torch.Size(chooser.choices([0, 1, 3, 17, 64], k=chooser.randint(0, 3))) for _ in range(60)]
-    needs = {key: Need(shape, chooser.choice(dtypes), is_pinned=False) for key, shape in enumerate(shapes)}
-    buffers = carve(needs)
+    specs = {key: BufferSpec(shape, chooser.choice(dtypes), is_pinned=False) for key, shape in enumerate(shapes)}
+    buffers = allocate(specs)
     for key, buffer in buffers.items():
         buffer.fill_(key)
-    for key, need in needs.items():
+    for key, spec in specs.items():
         assert buffers[key].is_contiguous()
-        torch.testing.assert_close(buffers[key], torch.full(need.shape, key).to(need.dtype))
+        torch.testing.assert_close(buffers[key], torch.full(spec.shape, key).to(spec.dtype))
 
 
 def test_a_vit_bs_state_takes_one_copy_of_memory_even_if_requests_are_rounded_up():
     block = [(2304, 768), (2304,), (768, 768), (768,), (3072, 768), (3072,), (768, 3072), *[(768,)] * 5]
     shapes = [(768, 768), (197, 768), (1000, 768), *block * 12] * 3
-    needs = {key: Need(torch.Size(shape), torch.float32, is_pinned=False) for key, shape in enumerate(shapes)}
-    slabs = {b.untyped_storage().data_ptr(): b.untyped_storage().nbytes() for b in carve(needs).values()}
-    assert all(size.bit_count() == 1 for size in slabs.values())
-    assert sum(slabs.values()) < 1.02 * sum(need.nbytes for need in needs.values())
+    specs = {key: BufferSpec(torch.Size(shape), torch.float32, is_pinned=False) for key, shape in enumerate(shapes)}
+    blocks = {b.untyped_storage().data_ptr(): b.untyped_storage().nbytes() for b in allocate(specs).values()}
+    assert all(size.bit_count() == 1 for size in blocks.values())
+    assert sum(blocks.values()) < 1.02 * sum(spec.nbytes for spec in specs.values())
 
 
 def test_the_first_save_finds_its_buffers_made_by_another_thread(monkeypatch):
     threads = []
 
-    def noted(needs):
-        threads.extend([threading.current_thread()] * bool(needs))
-        return carve(needs)
+    def noted(specs):
+        threads.extend([threading.current_thread()] * bool(specs))
+        return allocate(specs)
 
-    monkeypatch.setattr(writer, "carve", noted)
+    monkeypatch.setattr(staging, "allocate", noted)
     trainer(Regression(), save_every=3).fit()
     assert saved_steps() == [3, 6] and len(threads) == 1 and threads[0] is not threading.main_thread()
 
@@ -91,6 +91,7 @@ def test_a_failed_background_save_is_raised_once_and_costs_no_checkpoint(then):
     assert saved_steps() == [1]
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_finishes_its_save_or_says_why_not():
     script = """
 import torch, accel_train as at

@@ -1,9 +1,13 @@
 """A run's folder: checkpoints that will not go or have gone, and readers of a run that is live."""
 
+import errno
+import fcntl
 import itertools
 import os
 import shutil
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -47,7 +51,7 @@ def test_a_checkpoint_that_cannot_be_deleted_is_warned_of_once_and_blocks_nothin
     assert [step for step in saved_steps() if step > 1] == [7, 8]
 
 
-@pytest.mark.parametrize("how", ["deleted", "empty", "not mounted", "deleted, with no marker"])
+@pytest.mark.parametrize("how", ["deleted", "empty", "not mounted"])
 def test_missing_checkpoints_beside_a_log_are_refused_and_the_log_stays(how):
     fit(supervised(), PAIRS, stop_after=4, log_every=1, **OFTEN)
     before, folder = rows(), Path("run/checkpoints")
@@ -56,9 +60,7 @@ def test_missing_checkpoints_beside_a_log_are_refused_and_the_log_stays(how):
         folder.mkdir()
     elif how == "not mounted":
         folder.symlink_to(Path("nowhere").absolute())
-    elif how == "deleted, with no marker":
-        Path("run/.accel_train.saved").unlink()
-    with pytest.raises(at.InputError, match="goes up to step 4, but the run's checkpoints are missing"):
+    with pytest.raises(at.InputError, match="checkpoints are missing from"):
         fit(supervised(), PAIRS, log_every=1, **OFTEN)
     assert rows() == before
 
@@ -76,6 +78,48 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again_and_keep
         fit(supervised(), PAIRS, run_dir=run_dir, log_every=1)
     assert_same_run("run", "unbroken")
     assert Path("run/metrics-before-restart.jsonl").read_text() == before
+
+
+def test_the_lock_is_an_flock_on_the_runs_lock_file():
+    """So that it also holds between releases."""
+    fit(supervised(), PAIRS, stop_after=1)
+    with open("run/.accel_train.lock") as file:
+        for _ in trainer(supervised(), PAIRS, stop_after=2).steps():
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(at.InputError, match="another run is already using it"):
+            fit(supervised(), PAIRS)
+
+
+def be_outlived_by_a_child():
+    for _ in trainer(supervised(), PAIRS).steps():
+        if os.fork() == 0:
+            Path("child.tmp").write_text(str(os.getpid()))
+            os.rename("child.tmp", "child")
+            signal.alarm(60)
+            signal.pause()
+        os._exit(1)
+
+
+def test_a_forked_child_that_outlives_its_run_does_not_keep_the_lock():
+    job = Job(be_outlived_by_a_child)
+    while not Path("child").exists() or job.processes[0].is_alive():
+        assert "Traceback" not in job.output
+        time.sleep(0.005)
+    try:
+        assert fit(supervised(), PAIRS).step == 6
+    finally:
+        os.kill(int(Path("child").read_text()), signal.SIGKILL)
+
+
+def test_a_file_system_without_locks_is_warned_of_and_used(monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert fit(supervised(), PAIRS).step == 6
+    assert "cannot be locked" in capsys.readouterr().err and Path("run/.accel_train.lock").exists()
 
 
 READERS = {

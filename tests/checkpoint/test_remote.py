@@ -18,7 +18,8 @@ from stores import s3_server
 from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, saved, trainer
 
 import accel_train as at
-from accel_train.checkpoint.remote import courier
+from accel_train.checkpoint import upload
+from accel_train.checkpoint.store import RunStore
 from accel_train.cli import main
 from accel_train.runtime import stores
 
@@ -56,19 +57,29 @@ def assert_same_as_unbroken(url, **settings):
     assert at.Run("copy").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
 
 
+def wait_for_each_upload(monkeypatch):
+    """So that every checkpoint is uploaded, and is in the store when its step is yielded."""
+    commit = RunStore.commit
+
+    def commit_and_upload(store, *arguments):
+        commit(store, *arguments)
+        store.join()
+        store.folder.flush()
+
+    monkeypatch.setattr(RunStore, "commit", commit_and_upload)
+
+
 def train_until_killed(uploads):
-    """Each step waits for the uploads, so that the kills fall on every kind of file in turn."""
-    upload, count = stores.Store.upload, itertools.count(1)
+    """Each save waits for its upload, so that the kills fall on every kind of file in turn."""
+    send, count = stores.Store.upload, itertools.count(1)
 
     def upload_or_die(self, name, source, may_go_on=lambda: None):
         is_last = next(count) == uploads
-        upload(self, name, source, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if is_last else may_go_on)
+        send(self, name, source, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if is_last else may_go_on)
 
     stores.Store.upload = upload_or_die
-    running = start(URL)
-    for _ in running.steps():
-        running._session.saver.writer.wait()
-        running._session.saver.flush()
+    wait_for_each_upload(pytest.MonkeyPatch())
+    start(URL).fit()
 
 
 @pytest.mark.slow
@@ -118,17 +129,15 @@ def test_every_command_reads_a_url(s3, capsys):
     assert main(["convert", URL, "other"]) == main(["branch", URL, f"{URL}-2", "--step", "1"]) == 2
 
 
-def test_a_job_that_was_replaced_stops_and_harms_nothing(s3):
-    old = start(URL)
-    steps = old.steps()
+def test_a_job_that_was_replaced_stops_and_harms_nothing(s3, monkeypatch):
+    wait_for_each_upload(monkeypatch)
+    steps = start(URL).steps()
     while next(steps) < 5:
         pass
-    old._session.saver.flush()
     move_to_a_new_machine()
     with pytest.raises(at.InputError, match="other settings"):  # a start that is refused replaces no one
         start(URL, seed=1).fit()
     assert next(steps) == 6
-    old._session.saver.flush()
     start(URL).fit()
     s3.invalidate_cache()
     before = s3.find(URL, detail=True)
@@ -177,7 +186,7 @@ class Unreliable(LocalFileSystem):
 @pytest.fixture
 def url(monkeypatch):
     fsspec.register_implementation("unreliable", Unreliable, clobber=True)
-    monkeypatch.setattr(courier, "MAX_DELAY_S", 0.05)
+    monkeypatch.setattr(upload, "MAX_DELAY_S", 0.05)
     return f"unreliable://me:hunter2@host{Path('store').absolute()}"
 
 
@@ -203,9 +212,9 @@ def test_a_store_that_fails_now_and_then_always_has_a_whole_checkpoint_and_no_se
             raise ConnectionError(f"no route to {url}")
 
     monkeypatch.setattr(Unreliable, "before_write", staticmethod(fail_sometimes))
+    wait_for_each_upload(monkeypatch)
     running = start(url)
     for step in running.steps():
-        running._session.saver.flush()
         if step == 4:  # after its checkpoint was uploaded, which now has to be replaced
             running.task.net[0].bias.data += 1
     assert seen[-1] and not list(Path("store/checkpoints").glob(".*"))
@@ -217,7 +226,7 @@ def test_a_store_that_fails_now_and_then_always_has_a_whole_checkpoint_and_no_se
 
 def test_a_store_that_is_down_for_good_costs_nothing_on_this_machine(url, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(courier, "GIVE_UP_AFTER_S", 0.3)
+        patch.setattr(upload, "GIVE_UP_AFTER_S", 0.3)
         patch.setattr(Unreliable, "before_write", staticmethod(lambda path: "probe" in path or 1 / 0))
         with pytest.raises(at.RunError, match=r"could not upload.* The run is safe in"):
             start(url).fit()
@@ -246,16 +255,13 @@ def test_the_store_wins_over_a_stale_cache_and_a_damaged_checkpoint_is_passed_ov
     assert start(url, stop_after=1).fit().step == 1
 
 
-def test_your_own_loop_and_a_run_that_release_0_1_left_in_a_local_folder(url):
+def test_your_own_loop_saves_to_a_url(url):
     net = seeded(mlp)
     assert at.load_checkpoint(url, net, missing_ok=True).step == 0
     for step in (1, 2, 3):
         move_to_a_new_machine()
         at.save_checkpoint(url, net, step=step, keep=2, extra=step)
     assert at.load_checkpoint(url, mlp()).extra == 3 and len(os.listdir("store/checkpoints")) == 2
-    fit(Regression(), run_dir=Path("memory://old"))
-    with pytest.raises(at.InputError, match="lies in the local folder"):
-        fit(Regression(), run_dir="memory://old")
 
 
 def train_on_two(run_dir, stop=None):

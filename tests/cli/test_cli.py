@@ -130,12 +130,19 @@ def test_bad_yaml(text, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(encoding):
     Path("saved.yaml").write_bytes(CONFIG.replace("\n", " \t\r\n").replace("lr: ", "lr:\t").encode(encoding))
     config = config_from(read_config("saved.yaml"))
     assert config == config_from(read_config("c.yaml"))
     assert (config.steps, config.batch_size, config.lr) == (10, 10, 0.01) and type(config.steps) is int
+
+
+@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "Save it as UTF-8"), ("utf-32", "not valid YAML")])
+def test_a_config_in_another_encoding_is_refused_and_not_misread(encoding, message):
+    Path("saved.yaml").write_bytes(CONFIG.encode(encoding))
+    with pytest.raises(at.InputError, match=message):
+        read_config("saved.yaml")
 
 
 def test_overrides(monkeypatch, tmp_path):

@@ -3,8 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import hashlib
-import json
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ import torch
 from plain import PAIRS, X, Y, mlp, seeded, supervised
 from torch import nn
 from torch.utils.data import ConcatDataset, TensorDataset, random_split
-from toys import assert_same_run, fit, saved_steps
+from toys import fit, saved_steps
 
 import accel_train as at
 
@@ -115,25 +113,16 @@ def test_a_resume_never_prunes_the_best_checkpoint(between):
     assert fit(supervised(), PAIRS, PAIRS, **worst, **BEST).best_checkpoint.name == "step-00000002"
 
 
-def without_the_new_entries(value):
-    if not isinstance(value, dict):
-        return value
-    new = {"$contents", "indices", "data", "reading"}
-    return {key: without_the_new_entries(item) for key, item in value.items() if key not in new}
+def test_an_argument_that_gains_values_is_refused():
+    fit(Given(nn.Parameter(torch.ones(1))), PAIRS, stop_after=1)
+    with pytest.raises(at.InputError, match=r"task\.argument holds other values"):
+        fit(Given(torch.ones(1)), PAIRS)
 
 
-def test_a_run_that_was_stored_before_these_checks_continues(capsys):
-    def train(**settings):
-        return fit(Given(torch.ones(2)), split(1), PAIRS, best_metric="val/loss", **settings, **BEST)
-
-    path = train(stop_after=4).last_checkpoint / "manifest.json"
-    stored = json.loads(path.read_text())
-    del stored["sha256"]
-    older = without_the_new_entries(stored)
-    assert older["settings"] != stored["settings"] and older["best"] != stored["best"]
-    checksum = hashlib.sha256(json.dumps(older, sort_keys=True).encode()).hexdigest()
-    path.write_text(json.dumps(older | {"sha256": checksum}))
-    train()
-    train(run_dir="unbroken")
-    assert_same_run("run", "unbroken")
-    assert "warning" not in capsys.readouterr().err
+def test_the_evaluations_are_compared_only_between_two_starts_with_plateau():
+    scored = {"best_metric": "val/loss", "allow_changes": ["plateau"]}
+    fit(supervised(), PAIRS, PAIRS, eval_every=1, stop_after=1, **scored)
+    fit(supervised(), PAIRS, PAIRS, eval_every=2, plateau={"patience": 1}, stop_after=2, **scored)
+    with pytest.raises(at.InputError, match="eval_every: 2 -> 3"):
+        fit(supervised(), PAIRS, PAIRS, eval_every=3, plateau={"patience": 1}, **scored)
+    assert fit(supervised(), PAIRS, PAIRS, eval_every=3, **scored).step == 6

@@ -113,9 +113,8 @@ def test_decay_fraction_stays_flat_until_the_last_part():
         at.Cosine(1.0, decay_fraction=20)
 
 
-def test_decay_fraction_is_stored_only_where_it_is_set_and_a_change_is_noticed():
-    run = fit(Regression(), lr=at.Cosine(0.1), stop_after=2)
-    assert "decay_fraction" not in run.config["lr"]["init_args"]
+def test_a_change_of_decay_fraction_is_noticed():
+    fit(Regression(), lr=at.Cosine(0.1), stop_after=2)
     with pytest.raises(at.InputError, match=r"lr.decay_fraction: null -> 0.5"):
         fit(Regression(), lr=at.Cosine(0.1, decay_fraction=0.5))
 

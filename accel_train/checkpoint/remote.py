@@ -1,4 +1,4 @@
-"""A run in a store. It is laid out as on a disk, and a checkpoint counts once its manifest is there."""
+"""A run at an fsspec URL, and reading one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import filelock
+
 from accel_train.checkpoint import format
+from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Damaged, step_of
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.stores import Store
@@ -23,6 +26,8 @@ RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id")
 
 
 class RemoteRun:
+    """A run in a store. It is laid out as on a disk, and a checkpoint counts once its manifest is there."""
+
     def __init__(self, url: str) -> None:
         self.store = Store(url)
 
@@ -33,12 +38,12 @@ class RemoteRun:
         return cache_folder("runs") / hashlib.sha256(shown.encode()).hexdigest()[:16] / use / name
 
     def folders(self) -> list[str]:
-        """Those of checkpoints, with a manifest or without."""
+        """The folders of checkpoints, with a manifest or without."""
         names = self.store.names("checkpoints")
         return [f"checkpoints/{name}" for name in names if step_of_folder(name) is not None]
 
     def checkpoints(self) -> dict[int, str]:
-        """The folder of each one that has its manifest, oldest first. A stand-in counts until the real one is there."""
+        """The folder of each one that has its manifest, oldest first. A `REPLACED` one counts until the other does."""
         found = {step_of_folder(folder): folder for folder in self.folders() if MANIFEST in self.store.names(folder)}
         return {step: found[step] for step in sorted(step for step in found if step is not None)}
 
@@ -79,3 +84,44 @@ def _holds(checkpoint: Path, manifest: bytes) -> bool:
         return False
     files = {checkpoint / name: size for name, size in _files_of(checkpoint).items()}
     return all(path.is_file() and path.stat().st_size == size for path, size in files.items())
+
+
+class FetchingFolder(RunFolder):
+    """A folder in the cache that downloads what is asked of it. It never writes to the store."""
+
+    def __init__(self, url: str) -> None:
+        self._remote = RemoteRun(url)
+        self._store = self._remote.store
+        super().__init__(self._remote.local_path("read"))
+        self.location, self.shown = self._store.url, self._store.shown
+
+    def exists(self) -> bool:
+        return bool(self._store.retrying("read", self._store.names))
+
+    def is_run(self) -> bool:
+        return OWNER in self._store.retrying("read", self._store.names) or bool(self.checkpoints())
+
+    def refresh(self) -> None:
+        def fetch() -> None:
+            for name in RECORDS:
+                if not self._store.download(name, self.path / name):
+                    (self.path / name).unlink(missing_ok=True)
+
+        self._store.retrying("read", fetch)
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Where each would be, once it has been `fetched`."""
+        return {step: self.checkpoint(step) for step in self._store.retrying("read", self._remote.checkpoints)}
+
+    def fetched(self, checkpoint: Path) -> Path:
+        """Copies of checkpoints that the store no longer has are deleted."""
+        folders = self._store.retrying("read", self._remote.checkpoints)
+        if (step := format.step_of(checkpoint)) not in folders:
+            raise format.Vanished(f"{self} has no {checkpoint.name}. Give the run's URL instead.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.path / ".fetching.lock"):  # so that the processes of a machine download it once
+            for earlier, path in super().checkpoints().items():
+                if earlier not in folders:
+                    shutil.rmtree(path, ignore_errors=True)
+            self._store.retrying("read", lambda: self._remote.fetch(folders[step], checkpoint))
+        return checkpoint

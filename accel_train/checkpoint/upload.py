@@ -1,0 +1,423 @@
+"""Writing a run at an fsspec URL: a local folder, and a thread that keeps the store up to date with it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from accel_train.checkpoint import format
+from accel_train.checkpoint.folder import LOCK, Retention, RunFolder, retrying
+from accel_train.checkpoint.format import MANIFEST, REPLACED, Vanished, folder_name
+from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun, step_of_folder
+from accel_train.errors import InputError, RunError
+from accel_train.runtime.console import say, warn
+from accel_train.runtime.stores import Store
+
+POLL_EVERY_S = 20.0
+"""How often the log is uploaded and the owner looked up, while no checkpoint comes."""
+
+MAX_DELAY_S = 30.0
+_SAY_AFTER_S = 5.0
+_WARN_EVERY_S = 600.0
+GIVE_UP_AFTER_S = 600.0
+"""How long the last save waits for a store that only fails."""
+
+_OTHER_FOLDERS = ("previews", "evaluations", "tensorboard", "profile")
+_UNUSABLE = -2  # as the step of a local folder: below that of any store, even an empty one
+
+
+class MirroredFolder(RunFolder):
+    """A folder in the cache that is uploaded. A job that is refused before its first `upload` changes nothing."""
+
+    def __init__(self, url: str) -> None:
+        self._remote = RemoteRun(url)
+        self._store = self._remote.store
+        super().__init__(self._remote.local_path("written"))
+        self.location, self.shown = self._store.url, self._store.shown
+        self._uploads: UploadThread | None = None
+        self._is_ahead = False  # whether the folder may hold what an earlier job had no time to upload
+
+    @contextlib.contextmanager
+    def claim(self, checkpoints_only: bool = False) -> Iterator[None]:
+        """Download the run, unless the folder is as far as the store. Leaving the block waits for the uploads."""
+        self._check_store(checkpoints_only)
+        with super().claim():
+            self._uploads = uploads = UploadThread(self._attach(), self._store, self.path)
+            try:
+                if self._is_ahead:
+                    uploads.request()
+                yield
+            except BaseException as error:
+                if not isinstance(error, KeyboardInterrupt):
+                    uploads.wait_after(error)
+                raise
+            else:
+                uploads.wait()
+            finally:
+                self._uploads = None
+                uploads.stop()
+
+    def is_run(self) -> bool:
+        """Whatever lies in this folder of the cache is ours."""
+        return True
+
+    def upload(self, retention: Retention | None = None) -> None:
+        if self._uploads is not None:
+            pruning = _Pruning(max(self.checkpoints()), retention) if retention and retention.keep else None
+            self._uploads.request(pruning)
+
+    def check(self) -> None:
+        if self._uploads is not None:
+            self._uploads.check()
+
+    def flush(self) -> None:
+        if self._uploads is not None:
+            self._uploads.request()
+            self._uploads.wait()
+
+    def adopt(self, finished: Path) -> None:
+        with self.claim():
+            for entry in finished.iterdir():
+                os.replace(entry, self.path / entry.name)
+            self.flush()
+
+    def _check_store(self, checkpoints_only: bool) -> None:
+        store, probe = self._store, f".accel_train.probe-{uuid.uuid4().hex}"
+        names = [name for name in store.retrying("read", store.names) if not name.startswith(".")]
+        is_ours = store.retrying("read", lambda: store.read(OWNER) is not None or bool(self._remote.checkpoints()))
+        if names and not is_ours and (not checkpoints_only or "checkpoints" in names):
+            raise InputError(f"{self} exists and is not a run of accel_train. Choose another run_dir.")
+        store.retrying("write to", lambda: store.upload(probe, io.BytesIO(b"")))
+        store.retrying("delete from", lambda: store.delete(probe))
+
+    def _attach(self) -> Uploader:
+        """The local folder counts only if its job was the last to have the run."""
+        store, token_file, former_file = self._store, self.path / OWNER, self.path / FORMER_OWNER
+        owner = store.retrying("read", lambda: store.read(OWNER))
+        remote_step = max(store.retrying("read", self._remote.checkpoints), default=-1)
+        last_owners = [file.read_bytes() for file in (token_file, former_file) if token_file.exists() and file.exists()]
+        local_step = self._newest_usable_step() if (owner or b"") in last_owners else _UNUSABLE
+        damaged: list[int] = []
+        if local_step < remote_step:
+            self._set_aside_contents()
+            damaged = store.retrying("read", lambda: retrying(self._download))
+            former_file.write_bytes(owner or b"")
+            token_file.write_text(uuid.uuid4().hex)
+        token = token_file.read_bytes()
+        self._is_ahead = token == owner or local_step > remote_step
+        return Uploader(self, self._remote, token, owner, damaged)
+
+    def _newest_usable_step(self) -> int:
+        """-1 if there is no checkpoint."""
+        if not (checkpoints := self.checkpoints()):
+            return -1
+        try:
+            return format.verify(checkpoints[max(checkpoints)]).manifest.step
+        except format.Damaged as error:
+            warn(f"{error}, so the run is fetched from {self}")
+            return _UNUSABLE
+
+    def _set_aside_contents(self) -> None:
+        """They may hold steps that were never uploaded, so the last such folder is kept."""
+        entries = [entry for entry in self.path.iterdir() if entry.name != LOCK]
+        if self.checkpoints():
+            shutil.rmtree(aside := self.path.parent.with_name("superseded"), ignore_errors=True)
+            aside.mkdir()
+            for entry in entries:
+                os.rename(entry, aside / entry.name)
+        for entry in entries:
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            entry.unlink(missing_ok=True)
+
+    def _download(self) -> list[int]:
+        """The newest whole checkpoint, the best ones that it names, and the records. Returns the damaged steps."""
+        folders, damaged = self._remote.checkpoints(), []
+        if not folders and self._store.read(self.saved_marker.name) is not None:
+            raise InputError(f"{self} has saved, but its checkpoints are missing. Restore them, or delete the run.")
+        for step in reversed(folders):
+            say(f"fetching step {step} from {self}")
+            self._remote.fetch(folders[step], self.checkpoint(step))
+            try:
+                manifest = format.verify(self.checkpoint(step)).manifest
+            except format.Damaged as error:
+                warn(str(error).replace(str(self.path), self.shown))
+                shutil.rmtree(self.checkpoint(step))
+                damaged.append(step)
+                continue
+            for best in {each.step for each in [manifest.best, *manifest.former_best] if each} & folders.keys():
+                self._remote.fetch(folders[best], self.checkpoint(best))
+            for name in RECORDS:
+                self._store.download(name, self.path / name)
+            return damaged
+        if folders:
+            raise format.Damaged(f"every checkpoint in {self} is damaged. Restore one, or choose another run_dir.")
+        self._store.download("wandb-id", self.path / "wandb-id")
+        return damaged
+
+
+class UploadThread:
+    """Uploads in the background, and tries again for as long as the run lasts.
+
+    Requests are numbered, and one round of uploads serves all that came before it began.
+    """
+
+    def __init__(self, uploader: Uploader, store: Store, folder: Path) -> None:
+        self._uploader, self._store, self._folder = uploader, store, folder
+        self._changed = threading.Condition()
+        self._asked = self._served = 0
+        self._pruning: _Pruning | None = None
+        self._failure: str | None = None  # of the latest round
+        self._failing_since = self._warned = 0.0
+        self._fatal: RunError | None = None
+        self._is_stopped = False
+        threading.Thread(target=self._work, name="uploader", daemon=True).start()
+
+    def request(self, pruning: _Pruning | None = None) -> None:
+        with self._changed:
+            self._asked += 1
+            self._pruning = pruning or self._pruning
+            self._changed.notify_all()
+
+    def check(self) -> None:
+        """Raise if another job has the run."""
+        if self._fatal is not None:
+            raise self._fatal
+
+    def wait(self) -> None:
+        """Until all that was asked for is in the store."""
+        start, has_said = time.monotonic(), False
+        with self._changed:
+            while self._served < self._asked and self._fatal is None:
+                self._changed.wait(0.2)
+                now = time.monotonic()
+                if now - start > _SAY_AFTER_S and not has_said:
+                    say(f"waiting for the upload to {self._store.shown}")
+                    has_said = True
+                if self._failure and now - max(start, self._failing_since) > GIVE_UP_AFTER_S:
+                    self._fatal = RunError(
+                        f"could not upload to {self._store.shown} ({self._failure}). The run is safe in "
+                        f"{self._folder}, and the same command on this machine uploads it."
+                    )
+        self.check()
+
+    def wait_after(self, error: BaseException) -> None:
+        """`wait`, where another error is already on its way to the user."""
+        try:
+            self.wait()
+        except RunError as second_error:
+            if second_error is not error:
+                warn(str(second_error))
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        delay_s = 0.0
+        while self._fatal is None:
+            with self._changed:
+                self._changed.wait_for(self._has_work, POLL_EVERY_S)
+                self._changed.wait_for(lambda: self._is_stopped, delay_s)
+                if self._is_stopped:
+                    return
+                asked, pruning = self._asked, self._pruning
+            if asked:
+                has_failed = not self._serve(asked, pruning)
+                delay_s = min(2 * delay_s + 0.1, MAX_DELAY_S) if has_failed else 0.0
+
+    def _has_work(self) -> bool:
+        return self._is_stopped or self._served < self._asked
+
+    def _serve(self, asked: int, pruning: _Pruning | None) -> bool:
+        try:
+            self._uploader.catch_up(pruning, has_newer=lambda: self._asked > asked)
+        except TakenOver as error:
+            self._fatal = error
+        except Vanished:  # the run has saved again, and pruned what was to be sent
+            return False
+        except Exception as error:  # each store raises the errors of its own client
+            cause = self._store.cause(error)
+            now = time.monotonic()
+            if self._failure is None:
+                self._failing_since = now
+            if self._failure is None or now - self._warned > _WARN_EVERY_S:
+                self._warned = now
+                warn(f"an upload to {self._store.shown} failed, and is tried again while training goes on ({cause})")
+            self._failure = cause
+            return False
+        else:
+            if self._failure is not None:
+                say(f"uploads to {self._store.shown} work again")
+            self._failure, self._served = None, asked
+        with self._changed:
+            self._changed.notify_all()
+        return True
+
+
+class TakenOver(RunError):
+    """Another job has taken the run over."""
+
+
+class _Pruning(NamedTuple):
+    """The rule by which the local folder was last pruned, after the checkpoint of `step`."""
+
+    step: int
+    retention: Retention
+
+
+class _OpenCheckpoint(NamedTuple):
+    """A local checkpoint. Its open files stay readable if it is pruned."""
+
+    step: int
+    manifest: bytes
+    files: dict[str, IO[bytes]]
+
+
+class Uploader:
+    """Brings a store up to date with a local folder, so that the store holds a whole checkpoint at every moment.
+
+    `former_owner` is the job that had the run when this one read it. `damaged` names steps that it could not use.
+    """
+
+    def __init__(
+        self, local: RunFolder, remote: RemoteRun, token: bytes, former_owner: bytes | None, damaged: Collection[int]
+    ) -> None:
+        self._local, self._remote, self._store = local, remote, remote.store
+        self._token, self._former_owner, self._damaged = token, former_owner, damaged
+        self._manifests: dict[int, bytes] | None = None  # of the store's whole checkpoints, once the run is ours
+        self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file, as it was uploaded
+
+    def check_owner(self) -> None:
+        owners = (self._token,) if self._manifests is not None else (self._token, self._former_owner)
+        if self._store.read(OWNER) not in owners:
+            raise TakenOver(
+                f"another job has taken {self._store.shown} over, or it was deleted, so this one stops and uploads "
+                "nothing more. If that job has ended, the same command goes on from where it did."
+            )
+
+    def catch_up(self, pruning: _Pruning | None, has_newer: Callable[[], bool]) -> None:
+        """The newest checkpoint goes first. Once `has_newer()`, the older ones are left for another time."""
+        if self._manifests is None:
+            self._manifests = self._take_over()
+        self.check_owner()
+        steps = list(self._local.checkpoints())
+        if max(steps, default=0) < max(self._manifests, default=0):
+            return  # the job before this one went on for a while, and its log belongs with its checkpoint
+        with contextlib.ExitStack() as stack:
+            first = [self._open(step, stack) for step in self._needed_to_resume(steps)]
+            for name in RECORDS:  # a checkpoint must not get ahead of its log
+                self._send_file(name)
+            for checkpoint in first:
+                self._send_checkpoint(checkpoint, self._manifests)
+        if first:
+            self._send_file(self._local.saved_marker.name)
+            self._prune(pruning, first, self._manifests)
+        for step in reversed(steps):
+            if has_newer():
+                return
+            with contextlib.ExitStack() as stack:
+                self._send_checkpoint(self._open(step, stack), self._manifests)
+        for path in (path for folder in _OTHER_FOLDERS for path in sorted((self._local.path / folder).rglob("*"))):
+            if path.is_file() and not has_newer():
+                self._send_file(path.relative_to(self._local.path).as_posix())
+
+    def _take_over(self) -> dict[int, bytes]:
+        self._upload(OWNER, io.BytesIO(self._token))
+        (self._local.path / FORMER_OWNER).unlink(missing_ok=True)
+        manifests = {}
+        whole = self._remote.checkpoints()
+        for step, folder in whole.items():
+            manifest = self._store.read(f"{folder}/{MANIFEST}") or b""
+            if step in self._damaged:  # set aside, as on a disk
+                self._upload(f"{folder}/damaged-{MANIFEST}", io.BytesIO(manifest))
+                self._store.delete(f"{folder}/{MANIFEST}")
+            elif manifest:
+                manifests[step] = b"" if REPLACED in folder else manifest
+        return manifests
+
+    def _needed_to_resume(self, steps: list[int]) -> list[int]:
+        """The best ones that the newest names, and then the newest."""
+        if not steps:
+            return []
+        with format.noticing_deletion(path := self._local.checkpoint(steps[-1])):
+            newest = format.read_manifest(path)
+        best = {each.step for each in [newest.best, *newest.former_best] if each}
+        return [step for step in steps if step in best or step == steps[-1]]
+
+    def _open(self, step: int, stack: contextlib.ExitStack) -> _OpenCheckpoint:
+        with format.noticing_deletion(path := self._local.checkpoint(step)):
+            manifest = (path / MANIFEST).read_bytes()
+            files: dict[str, IO[bytes]] = {
+                name: stack.enter_context((path / name).open("rb")) for name in _files(manifest)
+            }
+            if _files((path / MANIFEST).read_bytes()) != _files(manifest):
+                raise format.Vanished(f"{path} was replaced while it was being opened")
+        return _OpenCheckpoint(step, manifest, files)
+
+    def _send_checkpoint(self, checkpoint: _OpenCheckpoint, manifests: dict[int, bytes]) -> None:
+        step, before = checkpoint.step, manifests.get(checkpoint.step)
+        folder, interim = (f"checkpoints/{lead}{folder_name(step)}" for lead in ("", REPLACED))
+        if before == checkpoint.manifest:
+            return
+        if before and _files(before) == _files(checkpoint.manifest):  # it has only got its scores
+            self._upload(f"{folder}/{MANIFEST}", io.BytesIO(checkpoint.manifest))
+        else:
+            if before:  # its files cannot be overwritten while it may be the only whole one
+                self._send_whole(interim, checkpoint)
+                manifests[step] = b""
+            if before is not None:
+                self._delete(folder)
+            self._send_whole(folder, checkpoint)
+            if before is not None:
+                self._delete(interim)
+        manifests[step] = checkpoint.manifest
+
+    def _send_whole(self, folder: str, checkpoint: _OpenCheckpoint) -> None:
+        for name, file in checkpoint.files.items():
+            self._upload(f"{folder}/{name}", file)
+        self._upload(f"{folder}/{MANIFEST}", io.BytesIO(checkpoint.manifest))
+
+    def _send_file(self, name: str) -> None:
+        path = self._local.path / name
+        if not path.exists():
+            return
+        status = path.stat()
+        if self._sent.get(name) != (status.st_size, status.st_mtime_ns):
+            self._upload(name, io.BytesIO(path.read_bytes()))  # as it is now, since a log grows
+            self._sent[name] = status.st_size, status.st_mtime_ns
+
+    def _prune(self, pruning: _Pruning | None, needed: list[_OpenCheckpoint], manifests: dict[int, bytes]) -> None:
+        """By the local rule, among the checkpoints that the store has. What a kill left half uploaded goes too."""
+        expired = set()
+        if pruning is not None:
+            expired = set(pruning.retention.expired(step for step in manifests if step <= pruning.step))
+        expired -= {checkpoint.step for checkpoint in needed}
+        for folder in self._remote.folders():
+            step = step_of_folder(folder) or 0
+            is_torn = step not in manifests and step < needed[-1].step and step not in self._damaged
+            if step in expired or (is_torn and f"damaged-{MANIFEST}" not in self._store.names(folder)):
+                manifests.pop(step, None)
+                self._delete(folder)
+
+    def _delete(self, folder: str) -> None:
+        self.check_owner()
+        self._store.delete(f"{folder}/{MANIFEST}")  # first, so that nothing half deleted ever counts
+        self._store.delete_folder(folder)
+
+    def _upload(self, name: str, source: IO[bytes]) -> None:
+        self._store.upload(name, source, may_go_on=self.check_owner)
+
+
+def _files(manifest: bytes) -> dict[str, object]:
+    return json.loads(manifest)["files"]
