@@ -42,7 +42,7 @@ def http_server(folder, has_ranges=True):
     vars(server).update(has_ranges=has_ranges, sent=0, requests=0, failing=(), lock=threading.Lock())
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.socket.listen(256)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     try:
         yield server
     finally:
@@ -50,17 +50,24 @@ def http_server(folder, has_ranges=True):
         server.server_close()
 
 
-@contextlib.contextmanager
-def s3_server(monkeypatch):
-    """moto's, with a bucket named `bucket`. Yields a file system for it."""
-    import s3fs
+@functools.cache
+def _s3_port():
+    """One server lasts for the whole process, as stopping it takes half a second."""
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
+    return server.get_host_and_port()[1]
+
+
+@contextlib.contextmanager
+def s3_server(monkeypatch):
+    """moto's, with an empty bucket named `bucket`. Yields a file system for it."""
+    import s3fs
+
     settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_s3_port()}",
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "secret-of-the-test",
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -71,10 +78,9 @@ def s3_server(monkeypatch):
     s3fs.S3FileSystem.clear_instance_cache()
     try:
         store = s3fs.S3FileSystem()
-        if store.exists("bucket"):  # moto's state outlives its server
+        if store.exists("bucket"):
             store.rm("bucket", recursive=True)
         store.mkdir("bucket")
         yield store
     finally:
         s3fs.S3FileSystem.clear_instance_cache()
-        server.stop()

@@ -36,16 +36,22 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]]))
 
 
+def run_launcher(config, *flags):
+    from accelerate.commands.launch import launch_command, launch_command_parser
+
+    words = ["--config_file", bundled()[f"launch/{config}"], *flags, "-m", "accel_train", "train", "c.yaml"]
+    launch_command(launch_command_parser().parse_args(list(map(str, words))))
+
+
 def launch(config, *flags):
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", bundled()[f"launch/{config}"]]
-    command += [*map(str, flags), "-m", "accel_train", "train", "c.yaml"]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    """`accelerate launch`, in a process that has imported torch already."""
+    return Job(run_launcher, config, *flags)
 
 
 def finish(*launchers):
-    output = "".join(launcher.communicate(timeout=300)[0] for launcher in launchers)
-    assert not any(launcher.returncode for launcher in launchers), output
-    return output
+    for launcher in launchers:
+        launcher.results(timeout_s=300)
+    return "".join(launcher.output for launcher in launchers)
 
 
 def assert_equals_one_process():
@@ -61,14 +67,18 @@ def test_several_processes_without_a_gpu():
     assert_equals_one_process()
 
 
+@pytest.mark.slow
 def test_a_run_whose_launcher_is_killed_saves_and_exits():
     Path("c.yaml").write_text(CONFIG.replace("steps: 6", "steps: 20000\nsave_every: null\nlog_every: 1"))
     launcher = launch("one-gpu")
-    while "step 1/" not in (line := launcher.stdout.readline()):
-        assert line
-    launcher.terminate()
-    assert "saved and stopped" in launcher.stdout.read()
-    assert launcher.wait() and saved_steps()[0] < 20000
+    launcher.wait_for(lambda: "step 1/" in launcher.output)
+    launcher.processes[0].terminate()
+    assert launcher.exit_codes() == [-signal.SIGTERM]
+    deadline = time.monotonic() + 120
+    while "saved and stopped" not in launcher.output:
+        assert time.monotonic() < deadline, launcher.output[-2000:]
+        time.sleep(0.01)
+    assert saved_steps()[0] < 20000
 
 
 @pytest.mark.slow

@@ -37,31 +37,38 @@ def lend(requirement, site, seen):
             lend(needed, site, seen)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_install(source, tmp_path):
+def install(target, environment):
+    """Returns the new environment's site-packages."""
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    run(sys.executable, "-m", "pip", "--python", f"{environment}/bin/python", "install", "--no-deps", target)
+    [site] = Path(environment).absolute().glob("lib/*/site-packages")
+    assert at.__version__ in run(f"{environment}/bin/accel-train", "--version")
+    assert (site / "accel_train/py.typed").exists() and list(site.glob("accel_train-*/licenses/LICENSE"))
+    return site
+
+
+def package_files(site):
+    paths = (path for path in site.glob("accel_train/**/*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(site): path.read_bytes() for path in paths}
+
+
+def test_a_wheel_and_git_install_the_same_package_and_it_trains(tmp_path):
     shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "runs", "__pycache__", "dist"))
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./copy")
-        [target] = Path("dist").glob("*.whl")
-    else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
-            run("git", "-C", "copy", *command.split())
-        target = f"git+{(tmp_path / 'copy').as_uri()}"
-    run(sys.executable, "-m", "venv", "--without-pip", "env")
-    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", target)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+        run("git", "-C", "copy", *command.split())
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./copy")
+    [wheel] = Path("dist").glob("*.whl")
+    site, program = install(wheel, "env"), "env/bin/accel-train"
+    assert package_files(install(f"git+{(tmp_path / 'copy').as_uri()}", "from-git")) == package_files(site)
     shutil.rmtree("copy")
-    [site], program = tmp_path.glob("env/lib/*/site-packages"), "env/bin/accel-train"
-    assert at.__version__ in run(program, "--version") and (site / "accel_train/py.typed").exists()
-    assert list(site.glob("accel_train-*/licenses/LICENSE"))
 
     lend(Requirement("accel-train"), site, set())
-    if source == "wheel":
-        shutil.copy(ROOT / "tests/toys.py", ".")
-        Path("c.yaml").write_text("{task: toys.Regression, train_data: toys.Points, steps: 3, run_dir: own}")
-        run(program, "train", "c.yaml")
-        assert at.Run("own").step == 3
-        refusal = run(program, "train", "triplane-vae-tiny", ok=False)
-        assert 'pip install ".[triplane]"' in refusal and "Traceback" not in refusal
+    shutil.copy(ROOT / "tests/toys.py", ".")
+    Path("c.yaml").write_text("{task: toys.Regression, train_data: toys.Points, steps: 3, run_dir: own}")
+    run(program, "train", "c.yaml")
+    assert at.Run("own").step == 3
+    refusal = run(program, "train", "triplane-vae-tiny", ok=False)
+    assert 'pip install ".[triplane]"' in refusal and "Traceback" not in refusal
 
     lend(Requirement("accel-train[triplane]"), site, set())
     run(program, "train", "triplane-vae-tiny", "--steps", 3, "--val_data.count", 2)

@@ -1,13 +1,28 @@
-"""A program that was written against a release still finds its names, and may call them as it did."""
+"""A program that uses a release's documented names still finds them, and may call them as it did."""
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
 from surface import surface
 
-RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("public-*.json"))
+ROOT = Path(__file__).parents[2]
+RELEASES = sorted((ROOT / "tests/fixtures").glob("public-*.json"))
+
+
+def words_in_code(page):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))))
+
+
+PAGES = [words_in_code(page) for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")] if page.stem != "code-map"]
+
+
+def is_documented(path):
+    """Whether one page shows a function or a class, and if the path goes on, that member of it."""
+    names = re.sub(r"^accel_train\.(recipes\.\w+\.)?|\.__init__$", "", path).split(".")
+    return any(words.issuperset(names) for words in PAGES)
 
 
 def keeps_calls(old, new):
@@ -38,11 +53,19 @@ def test_a_broken_call_would_be_found(new, is_kept):
     assert keeps_calls("a b= * c=", new) == is_kept
 
 
+def test_the_manual_decides_which_names_are_held():
+    assert all(map(is_documented, ["accel_train.load", "accel_train.Trainer.__init__", "accel_train.Run.history"]))
+    assert not is_documented("accel_train.Run.no_such_member")
+
+
 @pytest.mark.parametrize("file", RELEASES, ids=lambda file: file.stem)
-def test_every_released_name_is_still_there(file):
+def test_every_documented_name_is_still_there(file):
     old, new = json.loads(file.read_text()), surface()
-    lost = {
-        path: set(names.split()) - set(new["attributes"][path].split()) for path, names in old["attributes"].items()
-    }
-    assert {path: names for path, names in lost.items() if names} == {}
-    assert [path for path, call in old["calls"].items() if not keeps_calls(call, new["calls"][path])] == []
+    assert sorted(filter(is_documented, paths_in(old) - paths_in(new))) == []
+    calls = {path: call for path, call in old["calls"].items() if is_documented(path)}
+    assert [path for path, call in calls.items() if not keeps_calls(call, new["calls"][path])] == []
+
+
+def paths_in(listing):
+    members = {f"{path}.{name}" for path, names in listing["attributes"].items() for name in names.split()}
+    return {*listing["calls"], *listing["attributes"], *members}

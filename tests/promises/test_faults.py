@@ -53,8 +53,7 @@ def test_a_kill_at_every_point_of_a_save_and_clean_up():
         job = Job(die_at, point)
         assert job.exit_codes() in ([0], [-signal.SIGKILL]), job.output
         assert main(["inspect", "run"]) == 0
-        assert next(iter(trainer(Regression(), **SHORT).steps())) in (2, 3)
-        fit(Regression(), **SHORT)
+        assert list(trainer(Regression(), **SHORT).steps()) in ([2, 3], [3])
         assert_same_run("run", "unbroken")
         assert os.listdir("run/checkpoints") == ["step-00000003"]
         if job.exit_codes() == [0]:

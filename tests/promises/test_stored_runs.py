@@ -1,7 +1,6 @@
 """What earlier releases stored opens whole, and continues. Never regenerate a fixture: if one fails, mend the code."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from ranks import on_ranks
 from toys import Points, Regression, assert_identical, fit, rows, saved
 
 import accel_train as at
+from accel_train.cli import main
 
 FIXTURES = stored_runs.FOLDER.parent
 
@@ -25,11 +25,12 @@ def test_a_format_1_fixture_resumes(name, tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / name / "run", tmp_path / "run")
     assert json.loads((tmp_path / "run/checkpoints/step-00000003/manifest.json").read_text())["format_version"] == 1
     assert_identical(dict(at.load("run").state_dict()), saved("run"))
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        # The fixtures' CPU lacked that. The last bit of a product in NumPy can decide which points a shape gets.
+    if name == "format-1-triplane" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        # The fixture's CPU lacked that. The last bit of a product in NumPy can decide which points a shape gets.
         monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")  # which only a new process reads
-    monkeypatch.setenv("PYTHONPATH", str(FIXTURES.parent), prepend=os.pathsep)
-    subprocess.run([sys.executable, "-m", "accel_train", "train", "run"], check=True)
+        subprocess.run([sys.executable, "-m", "accel_train", "train", "run"], check=True)
+    else:
+        assert main(["train", "run"]) == 0
     assert_ends_as(json.loads((FIXTURES / name / "unbroken.json").read_text()))
 
 

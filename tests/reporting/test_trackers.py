@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from ranks import Job, on_ranks
-from toys import Points, Regression, fit, rows
+from toys import Points, Regression, fit, rows, trainer
 
 import accel_train as at
 from accel_train.cli import main
@@ -47,6 +47,16 @@ def offline_runs(folder="."):
             kind = record.WhichOneof("record_type")
             runs[-1].setdefault(kind, []).append(getattr(record, kind))
     return runs
+
+
+@pytest.fixture
+def wandb(monkeypatch):
+    """The client in this process, which spares a test its import. `teardown` makes it read the environment anew."""
+    import wandb
+
+    monkeypatch.setenv("WANDB_CONSOLE", "off")
+    yield wandb
+    wandb.teardown()
 
 
 class Showy(Regression):
@@ -86,14 +96,11 @@ def test_one_run_for_two_processes_with_everything_in_it():
     assert not [path for path in Path().rglob("*") if path.is_file() and b"5ec2e75ec2e7" in path.read_bytes()]
 
 
-def crash_and_resume():
+def test_a_resumed_job_continues_the_run_and_keeps_replayed_steps(wandb):
     tracked(save_every=2, stop_after=4)
     shutil.rmtree("run/checkpoints/step-00000004")
     tracked()
-
-
-def test_a_resumed_job_continues_the_run_and_keeps_replayed_steps():
-    Job(crash_and_resume).results()
+    wandb.teardown()
     runs = offline_runs()
     assert len({run["run"][0].run_id for run in runs}) == 1
     steps = [[row["step"] for h in run["history"] if "train/loss" in (row := values(h.item))] for run in runs]
@@ -142,47 +149,37 @@ def test_if_it_cannot_start_online_it_goes_offline_and_says_so():
 
 
 def stopped_by_a_signal():
-    from toys import trainer
-
     for step in trainer(Regression(), wandb=True).steps():
         if step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def test_a_run_that_a_signal_stops_is_preempted_and_one_that_ends_is_finished():
+def test_a_run_that_a_signal_stops_is_preempted_and_one_that_ends_is_finished(wandb):
     assert Job(stopped_by_a_signal).exit_codes() == [128 + signal.SIGTERM]
-    Job(stopped_by_a_signal).results()
+    fit(Regression(), wandb=True)
+    wandb.teardown()
     assert [("preempting" in run, run["exit"][0].exit_code) for run in offline_runs()] == [(True, 1), (False, 0)]
 
 
-def failing():
-    import wandb
-    from toys import trainer
-
+def test_a_failure_of_wandb_never_ends_training(wandb, capsys):
     tracked(run_dir="never-started", wandb="a/name?that:is#refused")
     for step in trainer(Regression(), wandb=True, log_every=1).steps():
         if step == 2:
             wandb.setup().most_recent_active_run.finish()
-
-
-def test_a_failure_of_wandb_never_ends_training():
-    job = Job(failing)
-    job.results()
-    assert "W&B could not start" in job.output and job.output.count("W&B failed to log") == 1
+    said = capsys.readouterr().err
+    assert "W&B could not start" in said and said.count("W&B failed to log") == 1
     assert at.Run("never-started").step == at.Run("run").step == 6
 
 
-def sweep_trial(trial, value):
+def test_each_trial_of_a_sweep_has_its_own_folder(wandb, monkeypatch):
     sweep = yaml.safe_load(bundled()["sweep/quickstart"].read_text())
     config = {"task": "toys.Regression", "train_data": "toys.Points", "steps": 1, "run_dir": "run"}
     Path("c.yaml").write_text(json.dumps(config | {"lr": {"class_path": "Cosine", "init_args": {"start": 1}}}))
-    os.environ |= {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial}
-    assert main(["train", "c.yaml", "--wandb=true", *(f"--{key}={value}" for key in sweep["parameters"])]) == 0
-
-
-def test_each_trial_of_a_sweep_has_its_own_folder():
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     for trial, value in (("aaa", 0.25), ("bbb", 0.5)):
-        Job(sweep_trial, trial, value).results()
+        monkeypatch.setenv("WANDB_RUN_ID", trial)
+        assert main(["train", "c.yaml", "--wandb=true", *(f"--{key}={value}" for key in sweep["parameters"])]) == 0
+        wandb.teardown()
         assert rows(f"run-sweep/{trial}")[0]["train/lr"] == value
         assert offline_runs(f"run-sweep/{trial}")[0]["run"][0].run_id == trial
 
