@@ -12,10 +12,9 @@ if TYPE_CHECKING:
     from accel_train.checkpoint.tasks import load
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config.settings import TrainConfig
-    from accel_train.data.buckets import Buckets
     from accel_train.data.mix import Mix
+    from accel_train.data.sampling import Buckets, Weighted
     from accel_train.data.shards.dataset import Shards
-    from accel_train.data.weighted import Weighted
     from accel_train.errors import InputError, RunError
     from accel_train.evaluation.extraction import extract_mesh
     from accel_train.evaluation.occupancy import evaluate_occupancy
@@ -76,10 +75,9 @@ _HOMES = {
     "checkpoint.tasks": ["load"],
     "checkpoint.weights": ["load_weights"],
     "config.settings": ["TrainConfig"],
-    "data.buckets": ["Buckets"],
     "data.mix": ["Mix"],
     "data.shards.dataset": ["Shards"],
-    "data.weighted": ["Weighted"],
+    "data.sampling": ["Buckets", "Weighted"],
     "errors": ["InputError", "RunError"],
     "evaluation.extraction": ["extract_mesh"],
     "evaluation.occupancy": ["evaluate_occupancy"],

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from accel_train.data.datasets import Collate, collate_at, collate_functions, name_samples
-from accel_train.data.dropping import DropFinder
 from accel_train.data.mix import Mix
 from accel_train.data.order import MicroBatchSpec
 from accel_train.errors import InputError
-from accel_train.runtime.nested import map_tensors
+from accel_train.runtime.nested import leaves, map_tensors, tensors
 
 
 class MicroBatch(NamedTuple):
-    """In `draw`, the indices are those of the samples that `data` really holds."""
+    """In `spec`, the indices are those of the samples that `data` really holds."""
 
     data: Any
     spec: MicroBatchSpec
@@ -51,11 +52,12 @@ def check_collates(dataset: object, override: Collate | None, is_training: bool)
 
 
 class Collator:
+    """Calls the right `collate` once for each micro-batch, and notes which samples it kept."""
+
     def __init__(self, dataset: object, override: Collate | None) -> None:
         check_collates(dataset, override, is_training=False)
         self._dataset, self._is_overridden = dataset, override is not None
         self.functions = [override] if override else collate_functions(dataset)
-        self._finders: dict[Collate, DropFinder] = {}
 
     def function_for(self, spec: MicroBatchSpec) -> Collate:
         """Sources that share a `collate` method may still have settings of their own for it."""
@@ -74,6 +76,59 @@ class Collator:
                 return MicroBatch(None, spec._replace(indices=[]))
             raise failure("collate samples", self._dataset, spec.indices, error) from error
         if may_drop:
-            finder = self._finders.setdefault(function, DropFinder(function))
-            spec = spec._replace(indices=[spec.indices[position] for position in finder.kept(given, data)])
+            spec = spec._replace(indices=[spec.indices[position] for position in _kept_positions(given, data)])
         return MicroBatch(data, spec)
+
+
+def _kept_positions(samples: list[Any], batch: Any) -> list[int]:
+    """Which samples are in a batch. A `collate` may leave out those that are None, or any others.
+
+    A batch with fewer rows than samples may also be packed, or have time as its first axis. So a sample that is not
+    None counts as dropped only if the rows are those of the other samples.
+    """
+    rows = _count_rows(batch)
+    if rows == 0:
+        return []
+    present = [position for position, sample in enumerate(samples) if sample is not None or rows == len(samples)]
+    if rows is None or rows >= len(present):
+        return present
+    arrays = {position: _largest_array(samples[position]) for position in present}
+    for stacked in (tensor for tensor in tensors(batch) if tensor.ndim and tensor.layout == torch.strided):
+        kept: list[int] = []
+        for position, array in arrays.items():
+            if array is not None and len(kept) < rows and _is_padded_copy(stacked[len(kept)], array):
+                kept.append(position)
+        if len(kept) == rows:
+            return kept
+    return present
+
+
+def _count_rows(batch: Any) -> int | None:
+    """The length of the first axis, if all of a batch's tensors agree on it."""
+    if all(leaf is None for leaf in leaves(batch)):
+        return 0
+    lengths = {len(tensor) for tensor in tensors(batch) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _largest_array(sample: Any) -> Tensor | None:
+    """That is its input. A label or a mask may be the same in many samples."""
+    arrays = [
+        torch.from_numpy(leaf.astype(np.float64)) if isinstance(leaf, np.ndarray) else leaf
+        for leaf in leaves(sample)
+        if isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf")
+    ]
+    return max((array for array in arrays if array.layout == torch.strided), key=Tensor.numel, default=None)
+
+
+def _is_padded_copy(row: Tensor, array: Tensor) -> bool:
+    """Whether a row is this array, followed along any axis by one value at most."""
+    corner = tuple(map(slice, array.shape))
+    if row.ndim != array.ndim or row[corner].shape != array.shape:
+        return False
+    if not torch.allclose(row[corner], array.to(row), rtol=0, atol=0, equal_nan=True):
+        return False
+    is_padding = torch.ones_like(row, dtype=torch.bool)
+    is_padding[corner] = False
+    padding = row[is_padding]
+    return bool((padding == padding[:1]).all())

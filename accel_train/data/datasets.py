@@ -26,7 +26,7 @@ class IndexedDataset(Protocol):
 
 
 class BadFile(InputError):
-    """A fault of a file or a store, and not of one sample, so that no other sample may stand in."""
+    """A fault of a file or a store, and not of one sample, so that the sample may not be replaced by another."""
 
 
 class Located(NamedTuple):
@@ -74,7 +74,7 @@ class OrderedDataset(Dataset):
         """Every sample once, in groups that no batch of an evaluation may mix."""
         return [range(self._count())]
 
-    def _stand_in(self, index: int, seed: int) -> int:
+    def _replacement(self, index: int, seed: int) -> int:
         """A sample that could have been drawn in place of one that is unreadable."""
         return seed % self._count()
 
@@ -119,7 +119,7 @@ def check_indexed(dataset: Any, key: str) -> IndexedDataset:
 
 
 def check_dataset(dataset: Any, key: str, distributed: Distributed | None = None) -> IndexedDataset:
-    """The dataset, ready to be read by index. With `processes`, every one of them must call this."""
+    """The dataset, ready to be read by index. With `distributed`, every process must call this."""
     check_indexed(dataset, key)
     for member in walk(dataset):
         if isinstance(member, OrderedDataset) and distributed is not None:
@@ -179,8 +179,8 @@ def evaluation_groups(dataset: IndexedDataset) -> list[Sequence[int]]:
     return dataset._evaluation_groups() if isinstance(dataset, OrderedDataset) else [range(len(dataset))]
 
 
-def stand_in(dataset: IndexedDataset, index: int, seed: int) -> int:
-    return dataset._stand_in(index, seed) if isinstance(dataset, OrderedDataset) else seed % len(dataset)
+def replacement(dataset: IndexedDataset, index: int, seed: int) -> int:
+    return dataset._replacement(index, seed) if isinstance(dataset, OrderedDataset) else seed % len(dataset)
 
 
 def stage(dataset: object, indices: Sequence[int], ahead: Sequence[int]) -> None:

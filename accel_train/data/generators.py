@@ -1,4 +1,4 @@
-"""The random generators that reading a sample may draw from: the global ones, and any that the dataset holds."""
+"""Finding the random generators that a dataset holds, so that they can be seeded like the global ones."""
 
 from __future__ import annotations
 
@@ -7,95 +7,36 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from accel_train.data.seeds import TORCHS_OWN, derive_seed, seed_numpy, seed_python
-from accel_train.runtime.compat import default_generator_replaced
-
-T = TypeVar("T")
+from accel_train.data.seeds import derive_seed
 
 # How far a dataset's attributes are searched.
 _MAX_DEPTH = 12
 _MAX_MEMBERS = 256
 _MAX_OBJECTS = 20_000
 _NOT_SEARCHED = (str, bytes, int, float, type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
-_WATCH_SEED = derive_seed("watch")
 
 
-class Generator:
-    """Any library's generator, as something that can be seeded, and watched for whether it was used."""
+class Generator(NamedTuple):
+    """Any library's generator. `draw` gives its next number."""
 
-    def __init__(self, seed: Callable[[int], object], draw: Callable[[], float]) -> None:
-        self.seed, self._draw = seed, draw
-        self._watched_seed: int | None = None
-        self._first_value = 0.0  # that this seed gives
-
-    def watch(self, seed: int) -> None:
-        """Seed it, so that `was_used` can tell."""
-        if seed != self._watched_seed:
-            self.seed(seed)
-            self._watched_seed, self._first_value = seed, self._draw()
-        self.seed(seed)
-
-    def was_used(self) -> bool:
-        return self._draw() != self._first_value
+    seed: Callable[[int], object]
+    draw: Callable[[], float]
 
 
-PYTHON = Generator(seed_python, random.random)
-NUMPY = Generator(seed_numpy, np.random.random)
-TORCH = Generator(TORCHS_OWN.manual_seed, lambda: torch.rand((), dtype=torch.float64, device="cpu").item())
+def find_generators(*roots: object) -> dict[str, Generator]:
+    """The generators in a dataset's attributes, transforms, closures and globals, by the path that leads to each.
 
-
-class _Decoy(torch.Generator):
-    """Shows a use of torch's generator that would leave no trace in it, as by `initial_seed()` or `fork_rng()`.
-
-    Its methods are the real one's, so that whatever a dataset seeds and then keeps is right.
+    A path is part of its generator's seed, and so of the checkpoint format.
     """
-
-    was_asked = False
-
-    def __getattribute__(self, name: str) -> object:
-        _Decoy.was_asked = True
-        return getattr(TORCHS_OWN, name)
-
-
-_DECOY = _Decoy()
-_DECOYS_NUMBERS = Generator(
-    functools.partial(torch.Generator.manual_seed, _DECOY),
-    lambda: torch.rand((), dtype=torch.float64, device="cpu", generator=_DECOY).item(),
-)
-
-
-def watching(function: Callable[[], T], generators: Iterable[Generator], seed: int) -> tuple[T, set[Generator]]:
-    """Seed these generators and call the function. Returns its result, and those that it drew from."""
-    generators = list(generators)
-    for generator in generators:
-        generator.watch(seed)
-    result = function()
-    return result, {generator for generator in generators if generator.was_used()}
-
-
-def trying_without(function: Callable[[], T], generators: Collection[Generator]) -> tuple[T, set[Generator]]:
-    """Call a function that may not need these generators. Its result counts only if it has used none of them."""
-    if TORCH not in generators:
-        return watching(function, generators, _WATCH_SEED)
-    _Decoy.was_asked = False
-    with default_generator_replaced(_DECOY):
-        result, used = watching(function, [*generators, _DECOYS_NUMBERS], _WATCH_SEED)
-    if _Decoy.was_asked or _DECOYS_NUMBERS in used:
-        return result, (used | {TORCH}) - {_DECOYS_NUMBERS}
-    return result, used
-
-
-def held_by(*roots: object) -> dict[str, Generator]:
-    """The generators in a dataset's attributes, transforms, closures and globals, by the path that leads to each."""
     found = {}
-    seen = {id(random.random.__self__), id(np.random.random.__self__), id(TORCHS_OWN), id(_DECOY)}  # type: ignore[attr-defined]
+    seen = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
     pending = deque((str(number), root, 0) for number, root in enumerate(roots))
     while pending and len(seen) < _MAX_OBJECTS:
         path, value, depth = pending.popleft()

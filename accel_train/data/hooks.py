@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from accel_train.data.datasets import OrderedDataset, locate, members, walk
-from accel_train.data.seeds import TORCHS_OWN, derive_seed, seed_all, undisturbed
-from accel_train.runtime.compat import default_generator_replaced
+from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 
 
 def listeners(dataset: object, method: str) -> Iterator[Any]:
@@ -34,13 +33,15 @@ def shares_a_listener(trained_on: object, other: object) -> bool:
 
 
 def call_seeded(listener: object, method: str, number: int, seed: int) -> None:
-    """A hook that shuffles, say, must do so alike in every worker and after a resume."""
-    with default_generator_replaced(TORCHS_OWN), undisturbed(torch.device("cpu")):
+    """Call a hook with seeded generators, so that one that shuffles does so alike in every worker and on a resume."""
+    with undisturbed(torch.device("cpu")):
         seed_all(derive_seed(seed, method, number))
         getattr(listener, method)(number)
 
 
 class Hooks:
+    """Calls each hook once for each new value."""
+
     def __init__(self, dataset: object, seed: int) -> None:
         self._dataset, self._seed = dataset, seed
         self._step_listeners = list(listeners(dataset, "set_step"))
@@ -54,7 +55,7 @@ class Hooks:
             self._step = step
 
     def set_epoch(self, index: int, epoch: int) -> bool:
-        """Tell the dataset that this sample comes from. Returns whether that was news to it."""
+        """Call the hook of the dataset that this sample comes from, if its epoch is new. Returns whether it was."""
         dataset = self._dataset
         while not callable(getattr(dataset, "set_epoch", None)) and (inner := locate(dataset, index)):
             dataset, index = inner.dataset, inner.index

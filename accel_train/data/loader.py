@@ -1,4 +1,4 @@
-"""From draws to micro-batches on the device: worker processes and overlapped copies."""
+"""From specs to micro-batches on the device: worker processes and overlapped copies."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 import torch
@@ -19,12 +20,11 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.order import MicroBatchSpec
 from accel_train.data.reader import Reader, ReadOptions
-from accel_train.runtime.compat import kill_workers
 from accel_train.runtime.nested import map_leaves
 from accel_train.runtime.signals import STOPPING
 
 
-def _outlive_signals(_: int) -> None:
+def _ignore_stop_signals(_: int) -> None:
     """Ctrl-C and schedulers signal workers too, but the step that is being finished still needs their data."""
     signal.set_wakeup_fd(-1)  # or the parent would take this worker's signals for its own
     for number in STOPPING:
@@ -33,6 +33,12 @@ def _outlive_signals(_: int) -> None:
 
 def _unchanged(value: object) -> object:
     return value
+
+
+def _end_workers(results: Any, workers: list[BaseProcess]) -> None:
+    results.__del__()  # which ends them. A traceback that refers to the iterator would put that off
+    for worker in workers:
+        worker.kill()  # one that is stuck in a sample ignores SIGTERM, and would hold up the exit
 
 
 class Workers:
@@ -51,12 +57,15 @@ class Workers:
             collate_fn=_unchanged,
             num_workers=count,
             pin_memory=pin_memory,
-            worker_init_fn=_outlive_signals,
+            worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator().manual_seed(seed),
             multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
         )
+        others = multiprocessing.active_children()
         self.results: Iterator[Any] = iter(loader)
-        self.close = multiprocessing.util.Finalize(self, kill_workers, [self.results], exitpriority=10)
+        workers = [child for child in multiprocessing.active_children() if child not in others]
+        # Also at exit, and then before multiprocessing waits for its children.
+        self.close = multiprocessing.util.Finalize(self, _end_workers, [self.results, workers], exitpriority=10)
 
 
 class DevicePrefetcher:
@@ -96,10 +105,10 @@ class DevicePrefetcher:
             return batch
         return MicroBatch(map_leaves(self._place, batch.data), batch.spec)
 
-    def batches(self, turns: int) -> Iterator[Iterator[MicroBatch]]:
-        """The micro-batches in runs of `turns`. Each run's first is loaded at once, and the rest when asked for."""
+    def batches(self, count: int) -> Iterator[Iterator[MicroBatch]]:
+        """The micro-batches in groups of `count`. Each group's first is loaded at once, and the rest when asked for."""
         for first in self:
-            yield itertools.chain([first], itertools.islice(self, turns - 1))
+            yield itertools.chain([first], itertools.islice(self, count - 1))
 
     def take_wait_s(self) -> float:
         """The seconds spent waiting for samples since this was last asked."""
@@ -138,9 +147,9 @@ class DevicePrefetcher:
 
 
 class Loader(DevicePrefetcher):
-    """The micro-batches of some draws, with one set of workers for all epochs.
+    """The micro-batches of some specs, with one set of workers for all epochs.
 
-    `on_read(draw)` is told of each, as it really came out.
+    `on_read(spec)` is called for each, with the samples that it really holds.
     """
 
     def __init__(

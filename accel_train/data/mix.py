@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from accel_train.config.describing import JsonObject
-from accel_train.data.buckets import Buckets
 from accel_train.data.datasets import (
     Located,
     OrderedDataset,
@@ -20,13 +19,13 @@ from accel_train.data.datasets import (
     evaluation_groups,
     identity,
     order_of,
+    replacement,
     stage,
-    stand_in,
     walk,
 )
-from accel_train.data.order import Layout, Order
+from accel_train.data.order import Layout, Order, WeightedRoundRobin
+from accel_train.data.sampling import Buckets
 from accel_train.data.seeds import derive_seed
-from accel_train.data.shuffling import Shares
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn_once
 
@@ -111,9 +110,9 @@ class Mix(OrderedDataset):
             for group in evaluation_groups(dataset)
         ]
 
-    def _stand_in(self, index: int, seed: int) -> int:
+    def _replacement(self, index: int, seed: int) -> int:
         inner = self._locate(index)
-        return index - inner.index + stand_in(inner.dataset, inner.index, seed)
+        return index - inner.index + replacement(inner.dataset, inner.index, seed)
 
     def _stage(self, indices: Sequence[int], ahead: Sequence[int]) -> None:
         for dataset, (start, stop) in zip(self.datasets.values(), itertools.pairwise(self._starts), strict=True):
@@ -146,7 +145,7 @@ class _MixOrder(Order):
     def __init__(self, mix: Mix, layout: Layout) -> None:
         super().__init__(len(mix))
         self._mix, self._layout = mix, layout
-        self._shares = Shares([weight / sum(mix._weights) for weight in mix._weights], layout.seed)
+        self._shares = WeightedRoundRobin([weight / sum(mix._weights) for weight in mix._weights], layout.seed)
         self._unit = layout.batch_size if mix.same_source else 1  # the samples that one share stands for
         self._orders = [self._source_order(name) for name in mix._names]
         self.has_lanes = any(order.has_lanes for order in self._orders)
@@ -163,8 +162,8 @@ class _MixOrder(Order):
         return order
 
     def _arrange(self, step: int) -> list[_Slot]:
-        turns = self._layout.batch_size // self._unit
-        before, after = self._shares.counts(step * turns), self._shares.counts((step + 1) * turns)
+        draws = self._layout.batch_size // self._unit
+        before, after = self._shares.counts(step * draws), self._shares.counts((step + 1) * draws)
         spread = []  # each source evenly through the batch, so that micro-batches are mixed too
         for source, (first, last) in enumerate(zip(before, after, strict=True)):
             positions = range(first * self._unit, last * self._unit)

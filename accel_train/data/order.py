@@ -6,21 +6,100 @@ Checkpoints hold no loader or generator state, so every number here is part of t
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from accel_train.data.seeds import derive_seed
-from accel_train.data.shuffling import hashed, permuted
 
 T = TypeVar("T")
 _BLOCK = 8192
+_ROUNDS = 8
+_PHASES = 2**32
+
+
+def scramble(x: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def hashed(numbers: np.ndarray, *keys: object) -> np.ndarray:
+    """A uint64 for each number, unrelated to those of its neighbours and of other keys."""
+    return scramble(scramble(numbers.astype(np.uint64)) ^ np.uint64(derive_seed(*keys)))
+
+
+def permuted(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
+    """The values at these positions of an endless sequence of permutations of `range(length)`.
+
+    Each permutation is a Feistel network, applied again to values that land outside the range. Unlike a shuffled array
+    it takes no memory, and starts anywhere at once.
+    """
+    epochs, values = np.divmod(positions.astype(np.uint64), np.uint64(length))
+    keys = hashed(epochs, seed, "order")
+    half = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
+        for number in range(_ROUNDS):
+            left, right = right, (left + scramble(key ^ (right * np.uint64(_ROUNDS) + np.uint64(number)))) & mask
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= length]
+    return values.astype(np.int64)
+
+
+class WeightedRoundRobin:
+    """Deterministic weighted round-robin, which can be entered at any draw.
+
+    The sources form a binary tree, in which each half gets its share of the draws to within one. So after any number
+    of draws a source's count is off by less than the depth of that tree.
+    """
+
+    def __init__(self, weights: Sequence[float], seed: int) -> None:
+        self._sums = [Fraction(0), *itertools.accumulate(map(Fraction, weights))]
+        self._seed = seed
+        self._splits: dict[range, tuple[Fraction, Fraction]] = {}
+
+    def counts(self, draws: int) -> list[int]:
+        """How many of the first `draws` go to each source."""
+        return self._counts(range(len(self._sums) - 1), draws)
+
+    def source_of(self, draw: int) -> tuple[int, int]:
+        """The source of this draw, and how many draws it has had before."""
+        sources = range(len(self._sums) - 1)
+        while len(sources) > 1:
+            middle, before = len(sources) // 2, self._first_half(sources, draw)
+            if self._first_half(sources, draw + 1) > before:
+                sources, draw = sources[:middle], before
+            else:
+                sources, draw = sources[middle:], draw - before
+        return sources[0], draw
+
+    def _counts(self, sources: range, draws: int) -> list[int]:
+        if len(sources) == 1:
+            return [draws]
+        middle, first = len(sources) // 2, self._first_half(sources, draws)
+        return self._counts(sources[:middle], first) + self._counts(sources[middle:], draws - first)
+
+    def _first_half(self, sources: range, draws: int) -> int:
+        if sources not in self._splits:
+            start, middle, stop = (self._sums[sources.start + n] for n in (0, len(sources) // 2, len(sources)))
+            share = (middle - start) / (stop - start) if stop > start else Fraction(0)
+            phase = Fraction(derive_seed(self._seed, "shares", sources.start, sources.stop) % _PHASES, _PHASES)
+            self._splits[sources] = share, phase
+        share, phase = self._splits[sources]
+        return int(draws * share + phase)
 
 
 class Layout(NamedTuple):
-    """How a run cuts the endless row of positions into batches, and those into micro-batches."""
+    """How a run cuts its sequence of sample positions into batches, and those into micro-batches."""
 
     seed: int
     batch_size: int
@@ -112,7 +191,7 @@ class MicroBatchSpec(NamedTuple):
     step: int | None = None  # the number of steps before it, in training
     epochs: Sequence[int] = ()  # of each sample, if the dataset wants to know
     ahead: Sequence[int] = ()  # samples to fetch with their neighbours
-    unreadable: Sequence[Unreadable] = ()  # samples that others now stand in for
+    unreadable: Sequence[Unreadable] = ()  # samples that others have replaced
 
     @property
     def size(self) -> int:
@@ -120,22 +199,16 @@ class MicroBatchSpec(NamedTuple):
         return 0 if self.is_padding else len(self.indices)
 
 
-class Turn(NamedTuple):
+class Assignment(NamedTuple):
     """A micro-batch that a rank runs: its number within the batch, and whether it is only padding."""
 
     number: int
     is_padding: bool
 
 
-def deal(micro_batches: int, rank: int, ranks: int, at_least: int) -> list[Turn]:
-    """This rank's turns, padded to `at_least` with repeats of the batch's first micro-batch."""
-    mine = [Turn(number, is_padding=False) for number in range(rank, micro_batches, ranks)]
-    return mine + [Turn(0, is_padding=True)] * (at_least - len(mine))
-
-
 def in_batch_order(by_rank: Sequence[Sequence[T]]) -> list[T]:
-    """Undo the dealing, for anything of which each rank has one for each of its turns."""
-    return [turns[turn] for turn in range(max(map(len, by_rank))) for turns in by_rank if turn < len(turns)]
+    """Interleave each rank's values, one for each of its micro-batches, into the order of the batch."""
+    return [values[n] for n in range(max(map(len, by_rank))) for values in by_rank if n < len(values)]
 
 
 class Plan:
@@ -153,8 +226,10 @@ class Plan:
         self._sample_seeds = sample_seeds(self.seed)
         self.turns = self.turns_of(rank)
 
-    def turns_of(self, rank: int) -> list[Turn]:
-        return deal(self.micro_batches, rank, self._ranks, self._at_least)
+    def turns_of(self, rank: int) -> list[Assignment]:
+        """A rank's micro-batches of each step. One that has too few repeats the batch's first as padding."""
+        own = [Assignment(number, is_padding=False) for number in range(rank, self.micro_batches, self._ranks)]
+        return own + [Assignment(0, is_padding=True)] * (self._at_least - len(own))
 
     def specs(
         self, order: Order, start_step: int, stop_step: int, with_epochs: bool = False
@@ -174,7 +249,7 @@ class Plan:
         offsets = self.layout.offsets(number)
         return range(step * self.batch_size + offsets.start, step * self.batch_size + offsets.stop)
 
-    def spec(self, step: int, turn: Turn, indices: Sequence[int]) -> MicroBatchSpec:
+    def spec(self, step: int, turn: Assignment, indices: Sequence[int]) -> MicroBatchSpec:
         positions, overall = self.positions(step, turn.number), step * self.micro_batches + turn.number
         seeds = self._sample_seeds(positions.start, positions.stop)
         collate_seed, forward_seed = (derive_seed(self.seed, use, overall) for use in ("collate", "forward"))

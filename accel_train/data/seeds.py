@@ -12,31 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-TORCHS_OWN = torch.default_generator  # also while a Reader has put a decoy under that name
-
 
 def derive_seed(*keys: object) -> int:
     """A 64-bit hash, so that neighbouring seeds, steps and purposes share no stream."""
     return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little")
 
 
-def seed_python(seed: int) -> None:
-    random.seed(seed)
-
-
-def seed_numpy(seed: int) -> None:
-    np.random.seed(seed >> 32)  # torch takes the low half, and would make the same stream of the same bits
-
-
-def seed_torch(seed: int) -> None:
-    TORCHS_OWN.manual_seed(seed)  # torch.manual_seed, which visits every backend, is far slower
-
-
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed Python, NumPy and torch, on the host and on `device`."""
-    seed_python(seed)
-    seed_numpy(seed)
-    seed_torch(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32)  # torch takes the low half, and would make the same stream of the same bits
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed, which visits every backend, is far slower
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 

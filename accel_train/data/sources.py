@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from accel_train.config.describing import JsonObject
 from accel_train.data.collating import check_collates
 from accel_train.data.datasets import IndexedDataset, OrderedDataset, members, order_of, walk
-from accel_train.data.generators import held_by
 from accel_train.data.hooks import has_hooks
 from accel_train.data.loader import DevicePrefetcher, Loader
 from accel_train.data.order import MicroBatchSpec, Plan, Unreadable
-from accel_train.data.reader import ReadOptions, Way, is_read_anew
+from accel_train.data.reader import ReadOptions
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import Distributed
@@ -34,7 +33,6 @@ class DataSource:
 
     notes: list[str]
     """For the user, after the run's first line."""
-    needs_format_2: bool
 
     def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         """This process's micro-batches for the steps that follow `start_step` finished ones."""
@@ -57,10 +55,8 @@ class IndexedSource(DataSource):
         self._dataset, self._loading = dataset, loading
         self._order = order_of(dataset, loading.plan.layout)
         self._unreadable: set[int] = set(saved.get("unreadable", ()))
-        is_first_way = loading.options.way is Way.FIRST
-        self._wants_epochs = not is_first_way and has_hooks(dataset, "set_epoch")
-        self.needs_format_2 = isinstance(dataset, OrderedDataset) or (not is_first_way and is_read_anew(dataset))
-        self.notes = [f"warning: {text}" for text in _doubts(dataset, is_first_way)]
+        self._wants_epochs = has_hooks(dataset, "set_epoch")
+        self.notes = [f"warning: {text}" for text in _doubts(dataset)]
 
     def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         loading = self._loading
@@ -106,9 +102,7 @@ class IndexedSource(DataSource):
         return f"That makes more than max_unreadable_samples ({limit}). Mend the files, or raise it."
 
 
-def _doubts(dataset: IndexedDataset, is_first_way: bool) -> Iterator[str]:
-    if is_first_way and held_by(dataset):
-        yield "train_data holds a generator, which is not seeded in a run that began with release 0.1"
+def _doubts(dataset: IndexedDataset) -> Iterator[str]:
     for outer in walk(dataset):
         for inner in members(outer) if not isinstance(outer, OrderedDataset) else ():
             if isinstance(inner, OrderedDataset) and members(inner):

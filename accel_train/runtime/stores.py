@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TypeGuard, TypeVar
+
+import tenacity
 
 from accel_train.errors import InputError, RunError, require
 from accel_train.runtime.console import warn
@@ -38,6 +39,44 @@ def is_final(error: BaseException) -> bool:
     return is_refused or isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)
 
 
+def with_retries(
+    attempt: Callable[[], T], action: str, url: str, name: str, refusal: type[InputError] = InputError
+) -> T:
+    """Try again after each of `RETRY_DELAYS_S`. Messages say `action` (a verb), and `name` in place of the URL.
+
+    Raises `refusal` if trying again cannot help, and RunError if it has not.
+    """
+
+    def failure(error: object) -> str:
+        return f"cannot {action} {name} ({_cause(error, url, name)})"
+
+    def is_transient(error: BaseException) -> bool:  # each store raises the errors of its own client
+        return isinstance(error, Exception) and not isinstance(error, InputError | RunError) and not is_final(error)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, (*RETRY_DELAYS_S, 0))),
+        stop=tenacity.stop_after_attempt(len(RETRY_DELAYS_S) + 1),
+        before_sleep=lambda state: warn(
+            f"{failure(state.outcome and state.outcome.exception())}, which is tried again"
+        ),
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        if is_final(error):
+            raise refusal(f"{failure(error)}. Check that it exists, and your credentials.") from None
+        raise RunError(f"{failure(error)}, after several attempts. Run the same command again.") from None
+
+
+def _cause(error: object, url: str, name: str) -> str:
+    text = f"{type(error).__name__}: {error}".replace(url, name)
+    return re.sub(r"://[^/@\s]*:[^/@\s]*@", "://", text)
+
+
 class Store:
     """Names are relative to the URL. Each method makes one attempt, and raises the errors of the store's own client."""
 
@@ -52,25 +91,11 @@ class Store:
         self._has_whole_writes = self._files.async_impl  # as object stores have, and file systems do not
 
     def cause(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}".replace(self.url, self.shown)
-        return re.sub(r"://[^/@\s]*:[^/@\s]*@", "://", text)
+        return _cause(error, self.url, self.shown)
 
     def retrying(self, action: str, attempt: Callable[[], T]) -> T:
         """For work that is waited for. `action` is a verb."""
-        for delay_s in (*RETRY_DELAYS_S, None):
-            try:
-                return attempt()
-            except (InputError, RunError):
-                raise
-            except Exception as error:
-                failure = f"cannot {action} {self.shown} ({self.cause(error)})"
-                if is_final(error):
-                    raise InputError(f"{failure}. Check that it exists, and your credentials.") from None
-                if delay_s is None:
-                    raise RunError(f"{failure}, after several attempts. Run the same command again.") from None
-                warn(f"{failure}, which is tried again")
-                time.sleep(delay_s)
-        raise AssertionError("the last attempt returns or raises")
+        return with_retries(attempt, action, self.url, self.shown)
 
     def names(self, folder: str = "") -> list[str]:
         """What lies directly in a folder. One that does not exist is empty."""

@@ -10,10 +10,13 @@ import torch
 from plain import PAIRS, X, Y, assert_close_state, logged, seeded, supervised, take_steps
 from ranks import on_ranks
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate
 from toys import Regression, assert_identical, assert_same_run, fit
 
 import accel_train as at
+from accel_train.data.order import evaluation_spec
+from accel_train.data.reader import Reader, ReadOptions
 
 
 class Noting:
@@ -180,3 +183,35 @@ def test_dropped_samples_do_not_make_the_gradient_or_the_score_depend_on_the_spl
 
 def test_dropped_samples_on_two_ranks():
     assert_trained_on_the_readable_samples(on_ranks(2, train_with_gaps, False, 3)[0])
+
+
+def padded(samples):
+    return {key: pad_sequence([sample[key] for sample in samples], batch_first=True) for key in samples[0]}
+
+
+def packed(samples):
+    return {key: torch.cat([sample[key] for sample in samples]).view(2, -1) for key in samples[0]}
+
+
+def blended(samples):
+    return {key: (rows[::2] + rows[1::2]) / 2 for key, rows in padded(samples).items()}
+
+
+COLLATES = {
+    "drops and pads": (lambda samples: padded([s for s in samples if len(s["ids"]) != 2]), [1, 2, 3, 5]),
+    "packs": (packed, range(6)),
+    "blends pairs": (blended, range(6)),
+    "puts time first": (lambda samples: {key: rows.T for key, rows in padded(samples).items()}, range(6)),
+}
+
+
+@pytest.mark.parametrize("name", COLLATES)
+def test_collate_is_called_once_and_fewer_rows_are_not_always_dropped_samples(name):
+    (collate, kept), sizes = COLLATES[name], []
+    data = [
+        {"ids": 10 * n + torch.arange(1, 1 + size), "mask": torch.ones(size)}
+        for n, size in enumerate([2, 3, 1, 3, 2, 3])
+    ]
+    options = ReadOptions(collate=lambda samples: sizes.append(len(samples)) or collate(samples))
+    assert Reader(data, options)[evaluation_spec(range(6))].spec.indices == list(kept)
+    assert sizes == [6]

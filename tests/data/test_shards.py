@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from orders import from_row, from_tar, indices, plain, seen, write_parquets, write_tars
 from ranks import on_ranks
 from stores import http_server, s3_server
@@ -18,7 +19,8 @@ from toys import Regression, assert_same_run, fit, trainer
 
 import accel_train as at
 from accel_train.data.shards import files
-from accel_train.data.shards.shard import index_key, piece_key
+from accel_train.data.shards.files import index_key, piece_key
+from accel_train.runtime import stores
 
 KINDS = {"tar": (write_tars, from_tar), "parquet": (write_parquets, from_row)}
 
@@ -156,13 +158,13 @@ def test_the_cache_stays_under_its_limit(kind):
     with http_server("data") as server:
         shards = at.Shards(f"{server.url}/part-00{{0..3}}.{kind}", transform, cache_dir="cache", cache_gb=limit / 1e9)
         for _ in trainer(Regression(), shards, steps=50).steps():
-            with shards._cache._locked_file(Path("cache/usage")):  # or files would come and go while they are counted
+            with FileLock("cache/locks/usage"):  # or files would come and go while they are counted
                 sizes.append(size_of("cache"))
     assert limit / 2 < max(sizes) <= limit + 20 and server.sent > 3 * limit
 
 
 def test_failed_reads_are_tried_again_and_a_spoilt_cache_is_passed_over(monkeypatch, capsys):
-    monkeypatch.setattr(files, "RETRY_DELAYS_S", (0, 0, 0))
+    monkeypatch.setattr(stores, "RETRY_DELAYS_S", (0, 0, 0))
     fit(Regression(), at.Shards(write_tars([20, 20]), from_tar), run_dir="local")
     with http_server("data") as server:
         server.failing, urls = {1, 3}, f"{server.url}/part-00{{0,1}}.tar"
@@ -171,7 +173,7 @@ def test_failed_reads_are_tried_again_and_a_spoilt_cache_is_passed_over(monkeypa
         for piece in Path("cache/pieces").iterdir():
             piece.write_bytes(bytes(piece.stat().st_size))
         server.failing = range(10**6)
-        with pytest.raises(at.RunError, match=r"part-00.\.tar, after several attempts"):
+        with pytest.raises(at.RunError, match=r"part-00.\.tar \(.*\), after several attempts"):
             fit(Regression(), at.Shards(urls, from_tar, cache_dir="cache"))
         server.failing = ()
         fit(Regression(), at.Shards(urls, from_tar, cache_dir="cache"))

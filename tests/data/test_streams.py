@@ -1,5 +1,6 @@
 """Datasets that can only be iterated over: our own kinds, and those of datasets, webdataset and litdata."""
 
+import itertools
 import os
 import random
 from collections import Counter
@@ -128,10 +129,22 @@ REPEATABLE = {
 }
 STREAMS = REPEATABLE | {"webdataset, shuffled": lambda: web(shuffle=True)}
 
+# webdataset, litdata and split_dataset_by_node tell by themselves.
+SPLITS = {"plain": "none", "by worker": "workers", "uneven": "both", "stateful": "none"}
+
+
+def splits(name):
+    is_alone = "WORLD_SIZE" not in os.environ or os.environ["WORLD_SIZE"] == "1"
+    is_unsplit = name in ("hugging face", "hugging face, shuffled")
+    return "workers" if is_unsplit and not is_alone else SPLITS.get(name)
+
 
 def two_epochs_of_each(workers):
     streams = {name: make() for name, make in STREAMS.items()}  # as in a script, before the processes have met
-    return {name: seen(data, run_dir=name, steps=16, workers=workers, **SETTINGS) for name, data in streams.items()}
+    return {
+        name: seen(data, run_dir=name, steps=16, workers=workers, stream_splits=splits(name), **SETTINGS)
+        for name, data in streams.items()
+    }
 
 
 @pytest.mark.parametrize(("count", "workers"), [(1, 2), pytest.param(2, 0, marks=SLOW), pytest.param(2, 2, marks=SLOW)])
@@ -155,6 +168,7 @@ def broken_and_unbroken(names, workers):
                 steps=12,
                 stop_after=stop,
                 workers=workers,
+                stream_splits=splits(name),
                 **SETTINGS,
             )
 
@@ -171,10 +185,7 @@ def test_a_resumed_run_ends_with_the_same_bits(count, workers):
 
 def test_a_state_dict_spares_reading_forward(capsys):
     fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
-    assert (
-        "resumes from its state_dict(). Any process count sees the same samples. A resumed run ends with the same bits."
-        in capsys.readouterr().err
-    )
+    assert "resumes from its state_dict(). Any process count sees the same samples." in capsys.readouterr().err
     Path("reads").unlink()
     assert seen(Stateful(), steps=7, **SETTINGS) == list(range(72, 84))
     assert len(Path("reads").read_text()) == 1 + 12  # the last sample before the stop is read again, as a check
@@ -189,6 +200,27 @@ def test_a_state_that_leads_to_other_samples_is_noticed(capsys):
     fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
     fit(Seeing(), Reversed(), steps=7, allow_changes=True, **SETTINGS)
     assert "other samples than before" in capsys.readouterr().err
+
+
+class Buffered(Stateful):
+    """Its state leaves out the samples that it has read ahead."""
+
+    def __iter__(self):
+        samples = super().__iter__()
+        while block := list(itertools.islice(samples, 16)):
+            yield from reversed(block)
+
+
+def test_a_state_that_loses_samples_gives_way_to_reading_forward(capsys):
+    before = seen(Buffered(), steps=8, stop_after=3, **SETTINGS)
+    wanted = [index for start in range(0, LENGTH, 16) for index in reversed(range(start, start + 16))]
+    assert before + seen(Buffered(), steps=8, **SETTINGS) == wanted
+    assert "other samples than before" not in capsys.readouterr().err
+
+
+def test_a_stream_is_read_for_training_alone():
+    seen(Stateful(), steps=2, **SETTINGS)
+    assert len(Path("reads").read_text()) == 24
 
 
 def streamed_rows(buffer_size=None):
@@ -248,7 +280,7 @@ def to_step(kind, run_dir, stop, settings=None):
 
 
 def continue_counting(stop):
-    return to_step(Counting, "moved", stop)
+    return to_step(Counting, "moved", stop, {"stream_splits": "none"})
 
 
 def test_a_stream_that_does_not_split_itself_moves_between_process_counts():
@@ -257,15 +289,18 @@ def test_a_stream_that_does_not_split_itself_moves_between_process_counts():
     torch.testing.assert_close(saved("moved"), saved("alone"))
 
 
+BOTH = {"stream_splits": "both"}
+
+
 def start_uneven():
-    to_step(Uneven, "run", 2)
+    to_step(Uneven, "run", 2, BOTH)
 
 
 def test_one_that_does_needs_permission_for_that(capsys):
     on_ranks(2, start_uneven)
     with pytest.raises(ValueError, match=r"their number has changed.*allow_changes"):
-        to_step(Uneven, "run", None)
-    assert to_step(Uneven, "run", 3, {"allow_changes": True}) == list(range(11))
+        to_step(Uneven, "run", None, BOTH)
+    assert to_step(Uneven, "run", 3, BOTH | {"allow_changes": True}) == list(range(11))
     assert "rest of its epoch is passed over" in capsys.readouterr().err
 
 
@@ -279,11 +314,13 @@ def test_where_the_split_cannot_be_known_the_user_is_asked():
     assert Counter(index for rank in on_ranks(2, unruly, "none") for index in rank) == Counter(range(LENGTH))
 
 
-def test_a_random_stream_gets_one_worker_and_says_what_does_not_hold(capsys):
-    assert sorted(seen(Unruly(), steps=9, stop_after=8, workers=2, **SETTINGS)) == list(range(LENGTH))
+def test_a_stream_that_does_not_split_itself_gets_one_worker_and_a_random_one_is_noticed(capsys):
+    assert sorted(seen(Unruly(), steps=9, stop_after=8, workers=2, stream_splits="none", **SETTINGS)) == list(
+        range(LENGTH)
+    )
     said = capsys.readouterr().err
-    assert "Its order is random" in said and "1 of the 2 workers" in said
-    fit(Seeing(), Unruly(), steps=9, **SETTINGS)
+    assert "if the stream gives the same samples each time" in said and "1 of the 2 workers" in said
+    fit(Seeing(), Unruly(), steps=9, stream_splits="none", **SETTINGS)
     assert "other samples than before" in capsys.readouterr().err
 
 
@@ -296,7 +333,7 @@ def test_a_generator_trains_until_it_is_used_up_and_nothing_is_lost():
 
 @pytest.mark.parametrize(("make", "workers"), [(Counting, 0), (ByWorker, 2), (lambda: iter(Counting()), 0)])
 def test_a_trainer_goes_on_where_its_loop_was_left(make, workers):
-    running = trainer(Seeing(), make(), steps=8, workers=workers, **SETTINGS)
+    running = trainer(Seeing(), make(), steps=8, workers=workers, stream_splits="workers", **SETTINGS)
     assert next(step for step in running.steps() if step == 3)
     running.fit()
     assert [index for batch in running.task.seen for index in batch] == list(range(LENGTH))
@@ -339,9 +376,15 @@ def test_the_place_goes_back_with_a_run_that_too_many_failures_stop():
         ({"micro_batch_size": "auto"}, "Give a number"),
         ({"max_unreadable_samples": 1}, "in the stream itself"),
         ({"val_data": Counting()}, r"list\(stream\)"),
+        ({"workers": 2}, "each of the 2 workers.*Set stream_splits"),
         ({"data": iter([])}, "is empty"),
     ],
 )
 def test_what_a_stream_cannot_do_is_named(settings, message):
     with pytest.raises(at.InputError, match=message):
         fit(Regression(), **{"data": Counting()} | settings)
+
+
+def test_a_stored_run_keeps_the_split_that_it_began_with():
+    before = seen(ByWorker(), steps=8, stop_after=3, workers=2, stream_splits="workers", **SETTINGS)
+    assert before + seen(ByWorker(), steps=8, workers=2, allow_changes=True, **SETTINGS) == list(range(LENGTH))

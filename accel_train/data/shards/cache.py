@@ -1,15 +1,16 @@
-"""The disk cache of fetched pieces: under its limit, and shared safely by all ranks and workers of a machine."""
+"""The disk cache of indexes and fetched pieces, which all ranks and workers of a machine share."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+
+from filelock import FileLock
 
 from accel_train.errors import InputError
 from accel_train.runtime.cache import cache_folder
@@ -72,7 +73,7 @@ class Cache:
 
     def put(self, key: str, data: bytes, may_evict: bool = True) -> None:
         """A piece that finds no room is left out."""
-        with self._locked_file(self.folder / "usage"):
+        with self._lock("usage"):
             usage = self._usage()
             if usage + len(data) > self.limit and may_evict and len(data) <= self.limit:
                 usage = self._evict(down_to=min(int(_FULL * self.limit), self.limit - len(data)))
@@ -85,7 +86,7 @@ class Cache:
                 warn_once(f"cannot write to the cache in {self.folder} ({error.strerror}), so data is fetched anew")
 
     def put_index(self, name: str, data: bytes) -> None:
-        with self._locked_file(self.folder / "usage"):
+        with self._lock("usage"):
             usage = self._usage()
             if usage + len(data) > self.limit:
                 usage = self._evict(down_to=int(_FULL * self.limit) - len(data))
@@ -95,18 +96,12 @@ class Cache:
     def discard(self, key: str) -> None:
         self.path(key).unlink(missing_ok=True)
 
-    def locked(self, key: str, kind: str) -> contextlib.AbstractContextManager[None]:
+    def locked(self, key: str, kind: str) -> contextlib.AbstractContextManager[object]:
         """Keys share a few lock files. Those of another `kind` never do, so that one may be taken within another."""
-        return self._locked_file(self._locks / f"{kind}-{int(key[:8], 16) % _LOCKS}")
+        return self._lock(f"{kind}-{int(key[:8], 16) % _LOCKS}")
 
-    @contextlib.contextmanager
-    def _locked_file(self, path: Path) -> Iterator[None]:
-        with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough, if a worker was forked meanwhile
+    def _lock(self, name: str) -> contextlib.AbstractContextManager[object]:
+        return FileLock(self._locks / name).acquire(poll_interval=0.002)
 
     def _usage(self) -> int:
         path = self.folder / "usage"
@@ -114,7 +109,8 @@ class Cache:
         return int(noted) if noted.isdigit() else self._measure()
 
     def _note_usage(self, usage: int) -> None:
-        with (self.folder / "usage").open("r+b") as file:
+        (self.folder / "usage").touch()
+        with (self.folder / "usage").open("r+b") as file:  # in place, which works on a full disk too
             file.write(b"%20d" % usage)
 
     def _measure(self) -> int:

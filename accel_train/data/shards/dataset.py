@@ -1,31 +1,34 @@
-"""`Shards`: the files as one dataset."""
+"""`Shards`: the files as one dataset, each indexed once among all processes."""
 
 from __future__ import annotations
 
 import bisect
 import functools
+import json
 import os
+import tarfile
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from tqdm import tqdm
 
 from accel_train.config.describing import JsonObject, digest
-from accel_train.data.datasets import OrderedDataset
+from accel_train.data.datasets import BadFile, OrderedDataset
 from accel_train.data.order import Layout, Order
 from accel_train.data.shards.cache import Cache
-from accel_train.data.shards.files import THREADS, File, find_files
-from accel_train.data.shards.indexing import index_files
+from accel_train.data.shards.files import THREADS, File, Index, Shard, Summary, find_files, index_key, piece_key
 from accel_train.data.shards.lanes import Lanes
-from accel_train.data.shards.parquet_shard import ParquetShard
-from accel_train.data.shards.shard import Shard, Summary
-from accel_train.data.shards.tar_shard import TarShard
+from accel_train.data.shards.parquet import MAGIC, ParquetShard, index_parquet
+from accel_train.data.shards.tar import TarShard, index_tar, is_tar
 from accel_train.errors import InputError, RunError
+from accel_train.runtime.console import is_terminal, say
 from accel_train.runtime.distributed import Distributed
 
+T = TypeVar("T")
 _OPEN_FILES = 512
 _FORGET_AFTER_BATCHES = 32
 _NAMED_FILES = 2000  # more are compared in groups, to keep manifests small
@@ -141,7 +144,7 @@ class Shards(OrderedDataset):
         starts = np.array(self._starts())
         return Lanes(starts, lambda file: self._in_this_process().shard(file), layout, self._fetches)
 
-    def _stand_in(self, index: int, seed: int) -> int:
+    def _replacement(self, index: int, seed: int) -> int:
         """A neighbour, which is likely to be in the cache."""
         return (index + 1 + seed % _NEIGHBOURS) % len(self)
 
@@ -216,3 +219,99 @@ class _Reading:
         self._last_wanted[piece] = self._batches
         while self._batches - self._last_wanted[oldest := next(iter(self._fetches))] > _FORGET_AFTER_BATCHES:
             del self._fetches[oldest], self._last_wanted[oldest]
+
+
+def index_files(files: list[File], cache: Cache, distributed: Distributed | None) -> list[Summary]:
+    """Afterwards every process has every index in its cache. With `distributed`, all must call this."""
+    rank, count = (distributed.rank, distributed.world_size) if distributed else (0, 1)
+
+    def together(function: Callable[[], T]) -> list[T]:
+        return distributed.together(function) if distributed else [function()]
+
+    summaries = [_cached_summary(file, cache) for file in files]
+    lacking = together(lambda: (len(files), {number for number, summary in enumerate(summaries) if summary is None}))
+    if len({total for total, _ in lacking}) > 1:
+        raise InputError("the processes find different numbers of files. Each must be given all of them.")
+    wanted = sorted(set().union(*(numbers for _, numbers in lacking)))
+
+    def is_mine(number: int) -> bool:
+        """A process that has the index already hands it on."""
+        owners = [other for other, (_, numbers) in enumerate(lacking) if number not in numbers] or range(count)
+        return owners[number % len(owners)] == rank
+
+    def index_some(numbers: list[int]) -> dict[int, Index]:
+        mine = list(filter(is_mine, numbers))
+        return dict(zip(mine, pool.map(lambda number: _index(files[number], cache), mine), strict=True))
+
+    if wanted and rank == 0:
+        say(f"indexing {len(wanted):,} files, once; the indexes are kept in {cache.indexes}")
+    per_round = 4 * THREADS * count  # which bounds what is in memory
+    with ThreadPoolExecutor(THREADS) as pool, _Progress(len(wanted), is_shown=rank == 0) as progress:
+        for start in range(0, len(wanted), per_round):
+            for indexes in together(functools.partial(index_some, wanted[start : start + per_round])):
+                for number, index in indexes.items():
+                    if summaries[number] is None and _cached_summary(files[number], cache) is None:
+                        _store(files[number], index, cache)
+                    summaries[number] = index.summary
+                progress.add(len(indexes))
+    return [summary for summary in summaries if summary is not None]
+
+
+class _Progress:
+    """A bar in a terminal, and a line at each tenth of a long job elsewhere."""
+
+    def __init__(self, total: int, is_shown: bool) -> None:
+        self._bar = tqdm(total=total, unit="file", leave=False, disable=not (total and is_shown and is_terminal()))
+        self._total, self._done, self._is_shown = total, 0, is_shown
+
+    def add(self, files: int) -> None:
+        before, self._done = self._done, self._done + files
+        self._bar.update(files)
+        has_passed_a_tenth = 10 * self._done // self._total > 10 * before // self._total
+        if self._is_shown and self._bar.disable and has_passed_a_tenth and self._total > 4 * THREADS:
+            say(f"indexed {self._done:,} of {self._total:,} files")
+
+    def __enter__(self) -> _Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+
+def _cached_summary(file: File, cache: Cache) -> Summary | None:
+    stem = cache.indexes / index_key(file)
+    try:
+        noted = json.loads(stem.with_suffix(".json").read_bytes())
+        is_complete = stem.with_suffix(".table").stat().st_size == noted.pop("table_bytes")
+    except (FileNotFoundError, ValueError):  # not indexed, or cut short by a crash
+        return None
+    return Summary(**noted) if is_complete else None
+
+
+def _store(file: File, index: Index, cache: Cache) -> None:
+    cache.put_index(f"{index_key(file)}.table", index.table)
+    noted = index.summary._asdict() | {"table_bytes": len(index.table)}
+    cache.put_index(f"{index_key(file)}.json", json.dumps(noted).encode())
+
+
+def _index(file: File, cache: Cache) -> Index:
+    with cache.locked(index_key(file), "index"):  # another job on this machine may be at it
+        if summary := _cached_summary(file, cache):
+            return Index(summary, (cache.indexes / f"{index_key(file)}.table").read_bytes())
+        index = _read_index(file, cache)
+        _store(file, index, cache)
+        return index
+
+
+def _read_index(file: File, cache: Cache) -> Index:
+    """The first bytes tell the kind of file, and whether its server knows ranges."""
+    if file.size < 12:
+        raise BadFile(f"{file} is truncated: it has only {file.size} bytes. Copy or download it again.")
+    asked = min(tarfile.BLOCKSIZE, file.size - 1)
+    head = file.read(0, asked)
+    has_ranges = len(head) == asked
+    if not has_ranges:
+        cache.put(piece_key(file, None), head, may_evict=False)
+    if head.startswith(MAGIC) and not is_tar(head):
+        return index_parquet(file, head, has_ranges)
+    return index_tar(file, head, has_ranges, cache)

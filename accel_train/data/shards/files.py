@@ -1,25 +1,30 @@
-"""Finding files by list, glob or brace pattern, and reading ranges of them from a disk or any fsspec store."""
+"""Finding files by list, glob or brace pattern, reading ranges of them, and what tar and Parquet files share."""
 
 from __future__ import annotations
 
+import functools
 import glob
+import math
 import os
 import re
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+from braceexpand import braceexpand
+
 from accel_train.data.datasets import BadFile
-from accel_train.errors import InputError, RunError, require
-from accel_train.runtime.console import warn
-from accel_train.runtime.stores import RETRY_DELAYS_S, is_final, shown
+from accel_train.data.shards.cache import Cache, key_of
+from accel_train.errors import InputError, require
+from accel_train.runtime.stores import shown, with_retries
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+_INDEX_VERSION = 1
 T = TypeVar("T")
 MAX_FILES = 1_000_000
 THREADS = 8
@@ -80,16 +85,9 @@ class File:
 
     def _read_locally(self, start: int, stop: int) -> bytes:
         def attempt() -> bytes:
-            descriptor = os.open(self.url, os.O_RDONLY)
-            try:
-                data = os.pread(descriptor, stop - start, start)
-                while len(data) < stop - start and (
-                    more := os.pread(descriptor, stop - start - len(data), start + len(data))
-                ):
-                    data += more
-                return data
-            finally:
-                os.close(descriptor)
+            with open(self.url, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
 
         data = _with_retries(attempt, self.url)
         if len(data) != stop - start:
@@ -125,19 +123,17 @@ def _normalized(url: str) -> str:
 
 def _expand_braces(pattern: str) -> list[str]:
     """`{000..127}` counts, with leading zeros as in a shell, and `{a,b}` lists."""
-    match = re.search(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}", pattern)
-    if match is None or os.path.exists(pattern):
+    if os.path.exists(pattern):
         return [pattern]
-    first, last, listed = match.groups()
-    tails = _expand_braces(pattern[match.end() :])
-    count = listed.count(",") + 1 if listed else int(last) - int(first) + 1
-    if not 0 < count * len(tails) <= MAX_FILES:
+    ranges = re.findall(r"\{([0-9]+)\.\.([0-9]+)", pattern)  # which braceexpand would spell out in memory
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_FILES:
         raise InputError(
             f"{shown(pattern)} must name between 1 and {MAX_FILES:,} files. Check the numbers in its braces."
         )
-    width = len(first) if first and first.startswith("0") else 0
-    choices = listed.split(",") if listed else [f"{number:0{width}d}" for number in range(int(first), int(last) + 1)]
-    return [pattern[: match.start()] + choice + tail for choice in choices for tail in tails]
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except ValueError:  # unbalanced braces are part of a name
+        return [pattern]
 
 
 def _matches(pattern: str) -> list[File]:
@@ -192,19 +188,71 @@ def _store(url: str) -> tuple[AbstractFileSystem, str]:
 
 
 def _with_retries(attempt: Callable[[], T], url: str) -> T:
-    for delay_s in (*RETRY_DELAYS_S, None):
-        try:
-            return attempt()
-        except (InputError, RunError):
-            raise
-        except Exception as error:  # each store raises the errors of its own client
-            cause = f"{type(error).__name__}: {str(error).replace(url, shown(url))}"
-            if is_final(error):
-                raise BadFile(f"cannot read {shown(url)} ({cause}). Check its name, and your credentials.") from error
-            if delay_s is None:
-                raise RunError(
-                    f"cannot read {shown(url)}, after several attempts ({cause}). Run the same command again."
-                ) from error
-            warn(f"reading {shown(url)} failed, and is tried again ({cause})")
-            time.sleep(delay_s)
-    raise AssertionError("the last attempt returns or raises")
+    return with_retries(attempt, "read", url, shown(url), BadFile)
+
+
+class Summary(NamedTuple):
+    """`digest` stands for the file's contents, wherever it lies."""
+
+    kind: str
+    samples: int
+    digest: str
+    has_ranges: bool  # whether its store can give less than all of it
+
+
+class Index(NamedTuple):
+    """`table` is the kind's own record of where the samples lie."""
+
+    summary: Summary
+    table: bytes
+
+
+def index_key(file: File) -> str:
+    """The entire URL counts, as its query may be what names the file."""
+    return key_of(_INDEX_VERSION, file.url, file.size, file.version)
+
+
+class Shard:
+    """One indexed file. A piece is the run of samples that is fetched and cached as one. Samples count from 0 here."""
+
+    WINDOW: int
+    """How many pieces are shuffled together."""
+
+    def __init__(self, file: File, summary: Summary, cache: Cache) -> None:
+        self.file, self.summary, self.cache = file, summary, cache
+        self.table_path = cache.indexes / f"{index_key(file)}.table"
+        self.piece_key = functools.lru_cache(maxsize=64)(functools.partial(piece_key, file))
+
+    @property
+    def piece_starts(self) -> np.ndarray:
+        """The first sample of each piece, and then the number of all."""
+        raise NotImplementedError
+
+    def piece_of(self, sample: int) -> int:
+        return int(self.piece_starts.searchsorted(sample, side="right")) - 1
+
+    def fetch_piece(self, piece: int) -> None:
+        """Bring a piece into the cache. This may run on any thread."""
+        raise NotImplementedError
+
+    def stage(self, samples: Sequence[int]) -> None:
+        """Get ready to read these samples, and forget any that were staged before. This may run on any thread."""
+        raise NotImplementedError
+
+    def read(self, sample: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        """From the store, or from a copy of the entire file if the store can give nothing less."""
+        if self.summary.has_ranges:
+            data = self.file.read(start, stop)
+            return data if len(data) == stop - start else data[start:stop]
+        key = self.piece_key(None)
+        entire = self.cache.fill(key, lambda: self.file.read(0, self.file.size), "file")
+        cached = self.cache.read(key, start, stop) if entire is None else entire[start:stop]
+        return self.file.read(0, self.file.size)[start:stop] if cached is None else cached
+
+
+def piece_key(file: File, piece: int | None) -> str:
+    """None stands for the entire file."""
+    return key_of(index_key(file), piece)

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accel_train.data.order import Layout, Order
+from accel_train.data.order import Layout, Order, permuted
 from accel_train.data.seeds import derive_seed
-from accel_train.data.shards.shard import Shard
-from accel_train.data.shuffling import permuted
+from accel_train.data.shards.files import Shard
 
 _FILES_AT_ONCE = 8
 _BLOCK = 1024

@@ -1,114 +1,234 @@
-"""The tar format, as far as WebDataset uses it. Nothing is extracted: a member's name is only ever text.
-
-Python's tarfile takes longer over a sample's headers than the rest of reading it does.
-"""
+"""A WebDataset tar file: consecutive members with one key are a sample."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import functools
+import hashlib
+import io
+import itertools
+import math
+import tarfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, cast
 
-BLOCK = 512
-_MAX_NAME_BYTES = 2**20
-_END = bytes(BLOCK)
-_REGULAR = (b"0", b"\0", b"7")
+import numpy as np
+
+from accel_train.data.datasets import BadFile
+from accel_train.data.shards.cache import Cache
+from accel_train.data.shards.files import File, Index, Shard, Summary, piece_key
+from accel_train.errors import InputError
+
+# One row for each sample, and one for the end of the last. A sample's bytes reach up to the next one's.
+_ROW = np.dtype([("offset", "<u8"), ("crc", "<u4")])
+_PIECES_AT_LEAST = 128
+_MAX_PIECE_BYTES = 8 * 2**20
+_READ_BYTES = 16 * 2**20
 _COMPRESSIONS = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 
-Read = Callable[[int, int], bytes]
-"""The bytes from one offset up to another, or fewer at the end."""
 
+class TarShard(Shard):
+    """Each sample is checked against the checksum that it had when the file was indexed."""
 
-class NotTar(ValueError):
-    """The bytes are no tar file, or end too early."""
+    WINDOW = 16
 
+    def __init__(self, file: File, summary: Summary, cache: Cache) -> None:
+        super().__init__(file, summary, cache)
+        rows = np.fromfile(self.table_path, _ROW)
+        self._offsets, self._crcs = rows["offset"].astype(np.int64), rows["crc"]
+        self._staged: dict[int, bytes] = {}
 
-class Member(NamedTuple):
-    """A regular file that belongs to a sample. `start` is where its headers begin, and `data` where its bytes lie."""
+    @functools.cached_property
+    def piece_starts(self) -> np.ndarray:
+        return _piece_starts(self._offsets, self.file.size)
 
-    key: str
-    extension: str
-    start: int
-    data: slice
-
-    @property
-    def stop(self) -> int:
-        return _padded(self.data.stop)
-
-
-def decompressor(head: bytes) -> str | None:
-    """The program that would turn a file with these first bytes into a tar, if it is compressed."""
-    if is_header(head):
-        return None
-    return next((program for magic, program in _COMPRESSIONS.items() if head.startswith(magic)), None)
-
-
-def is_header(block: bytes) -> bool:
-    digits = block[148:156].strip(b" \0")
-    is_octal = digits.isdigit() and not set(digits) & set(b"89")
-    return len(block) >= BLOCK and is_octal and int(digits, 8) == sum(block[:148]) + 256 + sum(block[156:BLOCK])
-
-
-def members(read: Read, size: int, is_entire_file: bool) -> Iterator[Member]:
-    """An entire file has its headers checked, and must have its closing block. A sample's bytes are trusted."""
-    start = position = 0
-    overrides: dict[bytes, bytes] = {}
-    while position < size:
-        header = read(position, position + BLOCK)
-        if header == _END:
+    def fetch_piece(self, piece: int) -> None:
+        if self.file.is_local:
             return
-        if is_entire_file and not is_header(header):
-            raise NotTar("it ends too early" if len(header) < BLOCK else f"there is no header at byte {position:,}")
-        kind, length = header[156:157], _number(header[124:136])
-        if kind in _REGULAR and b"size" in overrides:
-            length = int(overrides[b"size"])
-        data = slice(position + BLOCK, position + BLOCK + length)
-        if data.stop > size:
-            raise NotTar("it ends too early")
-        position = _padded(data.stop)
-        if kind in (b"x", b"L"):  # more about the member that follows
-            overrides |= _extended(kind, read(data.start, min(data.stop, data.start + _MAX_NAME_BYTES)))
-            continue
-        if kind in _REGULAR and (split := _split_name(overrides.get(b"path") or _name(header))):
-            yield Member(*split, start, data)
-        start, overrides = position, {}
-    if is_entire_file:
-        raise NotTar("it ends too early")
+        if self.summary.has_ranges:
+            self.cache.fill(self.piece_key(piece), lambda: self._span(*self.piece_starts[piece : piece + 2]))
+        else:
+            self.cache.fill(self.piece_key(None), lambda: self.file.read(0, self.file.size), "file")
+
+    def stage(self, samples: Sequence[int]) -> None:
+        """Samples whose piece is not cached are fetched alone, with one request for each run of neighbours."""
+        self._staged = {}
+        missing = sorted({sample for sample in samples if not self.file.is_local and not self._is_cached(sample)})
+        for _, pairs in itertools.groupby(enumerate(missing), lambda pair: pair[1] - pair[0]):
+            run = [sample for _, sample in pairs]
+            data, first = self._span(run[0], run[-1] + 1), self._offsets[run[0]]
+            for sample in run:
+                self._staged[sample] = data[self._offsets[sample] - first : self._offsets[sample + 1] - first]
+
+    def is_staged(self, sample: int) -> bool:
+        """Whether reading it would take no request."""
+        return sample in self._staged or self._is_cached(sample)
+
+    def _is_cached(self, sample: int) -> bool:
+        return self.cache.path(self.piece_key(self.piece_of(sample))).exists()
+
+    def read(self, sample: int) -> dict[str, Any]:
+        data = None if self.file.is_local else self._staged.get(sample) or self._cached(sample)
+        if data is None:
+            data = self._span(sample, sample + 1)
+        if zlib.crc32(data) != self._crcs[sample]:
+            data = self._read_again(sample)
+        fields: dict[str, Any] = {}
+        for member in _members(io.BytesIO(data)):
+            if name := _split_name(member):
+                fields["__key__"], fields[name[1]] = (
+                    name[0],
+                    data[member.offset_data : member.offset_data + member.size],
+                )
+        return fields
+
+    def _cached(self, sample: int) -> bytes | None:
+        piece = self.piece_of(sample)
+        start, stop = self._offsets[sample : sample + 2] - self._offsets[self.piece_starts[piece]]
+        return self.cache.read(self.piece_key(piece), int(start), int(stop))
+
+    def _read_again(self, sample: int) -> bytes:
+        """Past the cache, in case the fault lies there."""
+        for piece in (self.piece_of(sample), None):
+            self.cache.discard(self.piece_key(piece))
+        data = self._span(sample, sample + 1)
+        if zlib.crc32(data) != self._crcs[sample]:
+            self.table_path.unlink(missing_ok=True)  # a store may not tell of a change, so the next start must look
+            raise self.file.changed()
+        return data
+
+    def _span(self, first: int, stop: int) -> bytes:
+        return self.read_range(int(self._offsets[first]), int(self._offsets[stop]))
 
 
-def _padded(offset: int) -> int:
-    return -(-offset // BLOCK) * BLOCK
+def _piece_bytes(file_size: int) -> int:
+    return min(_MAX_PIECE_BYTES, math.ceil(file_size / _PIECES_AT_LEAST))
 
 
-def _number(field: bytes) -> int:
-    if field[0] & 0x80:  # GNU's form for 8 GiB and more
-        return int.from_bytes(field[1:], "big")
-    return int(field.strip(b" \0") or b"0", 8)
+def _piece_starts(offsets: np.ndarray, file_size: int) -> np.ndarray:
+    """A piece is the samples that begin within one stretch of the file."""
+    stretches = offsets[:-1] // _piece_bytes(file_size)
+    return np.append(np.flatnonzero(np.diff(stretches, prepend=-1)), len(stretches))
 
 
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-    return prefix + b"/" + name if prefix else name
+def _members(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Only their headers are read. Nothing is extracted, so a member's name is only ever text."""
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+        yield from archive
 
 
-def _extended(kind: bytes, data: bytes) -> dict[bytes, bytes]:
-    """GNU's long name, or pax records of the form `<length> <key>=<value>\\n`."""
-    if kind == b"L":
-        return {b"path": data.partition(b"\0")[0]}
-    records = {}
-    while data:
-        digits = data.partition(b" ")[0]
-        if not digits.isdigit() or int(digits) <= len(digits):
-            raise NotTar("an extended header is damaged")
-        key, _, value = data[len(digits) + 1 : int(digits) - 1].partition(b"=")
-        records[key], data = value, data[int(digits) :]
-    return records
-
-
-def _split_name(name: bytes) -> tuple[str, str] | None:
-    """The key and the extension, which starts at the first dot of the last segment. Hidden files have neither."""
-    folder, slash, last = name.decode(errors="surrogateescape").rpartition("/")
+def _split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
+    """The key and the extension, which starts at the first dot of the last segment. None if it is of no sample."""
+    folder, slash, last = member.name.rpartition("/")
     stem, dot, extension = last.partition(".")
     top = folder.partition("/")[0]
-    is_about_the_file = top.startswith("__") and top.endswith("__")  # WebDataset's place for metadata
-    return (folder + slash + stem, extension.lower()) if stem and dot and not is_about_the_file else None
+    is_metadata = top.startswith("__") and top.endswith("__")  # by WebDataset's convention
+    is_data = member.isreg() and not member.issparse() and not is_metadata
+    return (folder + slash + stem, extension.lower()) if is_data and stem and dot else None
+
+
+def is_tar(head: bytes) -> bool:
+    """Whether these first bytes of a file are a tar header."""
+    try:
+        tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
+def _check_is_tar(file: File, head: bytes) -> None:
+    if is_tar(head):
+        return
+    for magic, program in _COMPRESSIONS.items():
+        if head.startswith(magic):
+            raise InputError(
+                f"{file} is compressed, so it cannot be entered in the middle. Run {program} on it once, and name the "
+                "plain tar. Images in it are compressed already, so it will hardly grow."
+            )
+    if any(head[: tarfile.BLOCKSIZE]) and file.size > tarfile.BLOCKSIZE:
+        raise InputError(f"{file} is neither a tar nor a Parquet file. Narrow the pattern to those, such as *.tar.")
+
+
+class _SequentialFile(io.RawIOBase):
+    """A file that is fetched once, from start to end, in large requests. It holds what has not been released."""
+
+    def __init__(self, file: File, head: bytes) -> None:
+        self._file, self._held, self._start = file, head, 0
+        self._position = self._needed_from = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.span(self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+    def span(self, start: int, stop: int) -> bytes:
+        end, stop = self._start + len(self._held), min(stop, self._file.size)
+        if stop > end:
+            more = self._file.read(end, min(self._file.size, max(stop, end + _READ_BYTES)))
+            self._held = self._held[self._needed_from - self._start :] + more
+            self._start = self._needed_from
+        return self._held[start - self._start : stop - self._start]
+
+    def release(self, before: int) -> None:
+        self._needed_from = before
+
+
+def index_tar(file: File, head: bytes, has_ranges: bool, cache: Cache) -> Index:
+    """Read the file once. What was fetched for that goes into the cache, while there is room."""
+    _check_is_tar(file, head)
+    source, rows = _SequentialFile(file, head), []
+    piece: list[bytes] = []
+    pieces = itertools.count()
+    stretch, end = 0, 0
+
+    def finish_piece() -> None:
+        if piece and has_ranges and not file.is_local:
+            cache.put(piece_key(file, next(pieces)), b"".join(piece), may_evict=False)
+        piece.clear()
+
+    for start, end in _sample_spans(file, source):
+        if start // _piece_bytes(file.size) != stretch:
+            finish_piece()
+            stretch = start // _piece_bytes(file.size)
+        piece.append(source.span(start, end))
+        rows.append((start, zlib.crc32(piece[-1])))
+        source.release(end)
+    finish_piece()
+    table = np.array([*rows, (end, 0)], _ROW).tobytes()
+    return Index(Summary("tar", len(rows), hashlib.sha256(table).hexdigest()[:16], has_ranges), table)
+
+
+def _sample_spans(file: File, source: _SequentialFile) -> Iterator[tuple[int, int]]:
+    start = stop = end = 0
+    key = None
+    extensions: set[str] = set()
+    keys: set[str] = set()
+    try:
+        for member in _members(cast(IO[bytes], source)):
+            end = member.offset_data + math.ceil(member.size / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+            if not (name := _split_name(member)):
+                continue
+            if name[0] != key:
+                if key is not None:
+                    yield start, member.offset
+                start, key, extensions = member.offset, name[0], set()
+                if key in keys:
+                    raise BadFile(
+                        f"the files of {key!r} do not stand together in {file}. Pack it with tar --sort=name."
+                    )
+                keys.add(key)
+            if name[1] in extensions:
+                raise BadFile(f"{file} holds {key}.{name[1]} twice. Give each sample a key of its own.")
+            extensions.add(name[1])
+            stop = end
+        # tarfile takes a damaged header, or the end of the bytes, for the end of the archive.
+        if source.span(end, end + tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError(f"there is neither a header nor a closing block at byte {end:,}")
+    except tarfile.TarError as error:
+        raise BadFile(f"{file} is truncated or damaged: {error}. Copy or download it again.") from error
+    if key is not None:
+        yield start, stop

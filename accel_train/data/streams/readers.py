@@ -1,40 +1,151 @@
-"""One process's samples of one epoch: read in this process, or by its workers in turn."""
+"""One process's samples of one epoch of a stream, read in it or in its workers, and where to resume them."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import itertools
 import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
+from accel_train.config.describing import digest
+from accel_train.data.hooks import call_seeded
 from accel_train.data.loader import Workers
-from accel_train.data.seeds import derive_seed
-from accel_train.data.streams.cursor import Cursor, Lap, Mark, digest_sample
+from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.data.streams.traits import comes_from
 from accel_train.runtime.console import warn
-from accel_train.runtime.nested import map_tensors
+from accel_train.runtime.nested import leaves, map_tensors
 
 _CHUNK = 16  # samples that a worker sends at once
 
 
-class Position(NamedTuple):
-    """How many of a reader's samples were used, and its last mark that is not past them."""
+class ResumePoint(NamedTuple):
+    """A point to resume a reader from: after `at` samples, of which the last has the digest `last`.
+
+    `state` is the stream's own, if that is used. It is from before the last sample, so that a resume can check it.
+    """
+
+    at: int = 0
+    state: Any = None
+    last: str | None = None
+
+
+class EpochSpec(NamedTuple):
+    """How one reader is to read one epoch. `name` is its rank and then its worker, which decide its noise."""
+
+    seed: int
+    epoch: int
+    name: tuple[int, ...]
+    uses_state: bool
+
+
+def digest_sample(sample: object) -> str:
+    def of_leaf(leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            return digest(leaf)
+        if isinstance(leaf, bytes):
+            return digest(np.frombuffer(leaf, np.uint8))
+        if hasattr(leaf, "__array_interface__"):  # a picture
+            return digest(np.asarray(leaf))
+        if leaf is None or isinstance(leaf, str | int | float):
+            return leaf
+        return [of_leaf(inner) for inner in leaves(getattr(leaf, "__dict__", {})) if not hasattr(inner, "__dict__")]
+
+    return digest([of_leaf(leaf) for leaf in leaves(sample)])
+
+
+class Cursor:
+    """Reads one epoch, from `point` on.
+
+    It gets there by the stream's state, if the point has one and that leads to the same last sample. Otherwise it reads
+    forward from the start.
+    """
+
+    def __init__(self, stream: Any, spec: EpochSpec, point: ResumePoint) -> None:
+        self._stream, self._spec = stream, spec
+        self.point = point
+        self._taken = 0
+        self._samples: Iterator[Any] = iter(())
+        if callable(getattr(stream, "set_epoch", None)):
+            call_seeded(stream, "set_epoch", spec.epoch, spec.seed)
+        if not (self._seek(0, point) if point.state is None else self._seek_by_state(point)):
+            warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
+
+    def take(self, count: int) -> list[Any]:
+        """Fewer, once the epoch has ended."""
+        samples = self._take(count - 1)
+        if len(samples) != count - 1:
+            return samples
+        state = None
+        if self._spec.uses_state and self._taken > 0:
+            state = copy.deepcopy(self._stream.state_dict())
+        last = self._take(1)
+        if last:
+            self.point = ResumePoint(self._taken, state, digest_sample(last[0]))
+        return samples + last
+
+    def _take(self, count: int) -> list[Any]:
+        samples = []
+        for _ in range(count):
+            self._seed(as_first=self._taken == 0)
+            try:
+                samples.append(next(self._samples))
+            except StopIteration:
+                break
+            self._taken += 1
+        return samples
+
+    def _seed(self, as_first: bool) -> None:
+        """All readers begin alike, as a stream may shuffle its files and then take its own share of them."""
+        spec = self._spec
+        seed_all(derive_seed(spec.seed, "stream", spec.epoch, None if as_first else (spec.name, self._taken)))
+
+    def _seek(self, taken: int, point: ResumePoint) -> bool:
+        """Begin to iterate, after `taken` samples, and read up to the point. Returns whether its last sample came."""
+        self._taken = taken
+        self._seed(as_first=True)
+        self._samples = itertools.chain(self._stream)  # which, unlike some streams' own iterators, stays ended
+        last: list[Any] = []
+        while self._taken < point.at and (last := self._take(1)):
+            pass
+        return point.at == 0 or (bool(last) and digest_sample(last[0]) == point.last)
+
+    def _seek_by_state(self, point: ResumePoint) -> bool:
+        stream, initial = self._stream, None
+        with contextlib.suppress(AttributeError):  # it may have no state before its first iteration
+            initial = copy.deepcopy(stream.state_dict())
+        stream.load_state_dict(copy.deepcopy(point.state))
+        is_found = self._seek(point.at - 1, point)
+        if not is_found and initial is not None:  # a shuffle buffer, for one, is often left out of the state
+            stream.load_state_dict(initial)
+            is_found = self._seek(0, point)
+        if comes_from("datasets", stream):
+            stream.load_state_dict(None)  # or a later run of it would begin here too
+        return is_found
+
+
+class ReaderState(NamedTuple):
+    """How many of a reader's samples were used, and its last resume point that is not past them."""
 
     taken: int = 0
-    mark: Mark = Mark()
+    point: ResumePoint = ResumePoint()
 
 
-class Epoch:
-    """This one has no samples, as on a process that another reads for."""
+class EpochReader:
+    """One process's samples of one epoch. The base class has none, as on a process that another reads for."""
 
     def take(self, count: int) -> list[Any]:
         """Fewer, once the epoch has ended."""
         return []
 
-    def positions(self) -> list[Position]:
+    def positions(self) -> list[ReaderState]:
         """One for each reader."""
         return []
 
@@ -46,17 +157,10 @@ class Epoch:
         """End any workers."""
 
 
-def _open_cursor(stream: Iterable[Any], lap: Lap, reader: int, mark: Mark) -> Cursor:
-    cursor = Cursor(stream, lap._replace(name=(*lap.name, reader)), mark)
-    if not cursor.has_found_its_place:
-        warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
-    return cursor
-
-
-class InThisProcess(Epoch):
-    def __init__(self, stream: Iterable[Any], lap: Lap, position: Position) -> None:
-        self._cursor = _open_cursor(stream, lap, 0, position.mark)
-        self._cursor.take(position.taken - position.mark.at)
+class LocalReader(EpochReader):
+    def __init__(self, stream: Iterable[Any], spec: EpochSpec, position: ReaderState) -> None:
+        self._cursor = Cursor(stream, spec._replace(name=(*spec.name, 0)), position.point)
+        self._cursor.take(position.taken - position.point.at)
         self._taken = position.taken
         self._first: list[str] = []
 
@@ -66,8 +170,8 @@ class InThisProcess(Epoch):
         self._first = self._first or list(map(digest_sample, samples[:1]))
         return samples
 
-    def positions(self) -> list[Position]:
-        return [Position(self._taken, self._cursor.mark)]
+    def positions(self) -> list[ReaderState]:
+        return [ReaderState(self._taken, self._cursor.point)]
 
     def first_digests(self) -> list[str]:
         return self._first
@@ -76,27 +180,23 @@ class InThisProcess(Epoch):
 class _Chunk(NamedTuple):
     worker: int
     samples: bytes  # pickled, as torch would open a shared file for each tensor
-    mark: Mark
+    point: ResumePoint
     is_last: bool
 
 
 class _Chunks(IterableDataset):
-    def __init__(self, stream: Iterable[Any], lap: Lap, marks: list[Mark]) -> None:
-        self.stream, self.lap, self.marks = stream, lap, marks
+    def __init__(self, stream: Iterable[Any], spec: EpochSpec, points: list[ResumePoint]) -> None:
+        self.stream, self.spec, self.points = stream, spec, points
 
     def __iter__(self) -> Iterator[_Chunk]:
-        worker = worker_number()
-        cursor = _open_cursor(self.stream, self.lap, worker, self.marks[worker])
+        info = get_worker_info()
+        worker = info.id if info else 0
+        cursor = Cursor(self.stream, self.spec._replace(name=(*self.spec.name, worker)), self.points[worker])
         is_last = False
         while not is_last:
             samples = cursor.take(_CHUNK)
             is_last = len(samples) < _CHUNK
-            yield _Chunk(worker, pickle.dumps(compacted(samples)), cursor.mark, is_last)
-
-
-def worker_number() -> int:
-    info = get_worker_info()
-    return info.id if info else 0
+            yield _Chunk(worker, pickle.dumps(compacted(samples)), cursor.point, is_last)
 
 
 def compacted(samples: list[Any]) -> list[Any]:
@@ -111,37 +211,37 @@ def compacted(samples: list[Any]) -> list[Any]:
 class _Queue:
     """What has arrived from one worker."""
 
-    def __init__(self, position: Position) -> None:
+    def __init__(self, position: ReaderState) -> None:
         self.position = position
         self.samples: deque[Any] = deque()
         self.has_ended = False
         self.first: list[str] = []
-        self._received = position.mark.at
-        self._marks: deque[Mark] = deque()
+        self._received = position.point.at
+        self._points: deque[ResumePoint] = deque()
 
     def add(self, chunk: _Chunk) -> None:
         samples = pickle.loads(chunk.samples)
         self.samples.extend(samples[max(0, self.position.taken - self._received) :])
         self._received += len(samples)
         self.first = self.first or list(map(digest_sample, samples[:1]))
-        self._marks.append(chunk.mark)
+        self._points.append(chunk.point)
         self.has_ended = chunk.is_last
 
     def pop(self) -> Any:
-        taken, mark = self.position.taken + 1, self.position.mark
-        while self._marks and self._marks[0].at <= taken:
-            mark = self._marks.popleft()
-        self.position = Position(taken, mark)
+        taken, point = self.position.taken + 1, self.position.point
+        while self._points and self._points[0].at <= taken:
+            point = self._points.popleft()
+        self.position = ReaderState(taken, point)
         return self.samples.popleft()
 
 
-class InWorkers(Epoch):
+class WorkerReader(EpochReader):
     """The next sample is always that of the worker which has given the fewest, so the order never depends on timing."""
 
-    def __init__(self, stream: Iterable[Any], lap: Lap, positions: list[Position]) -> None:
+    def __init__(self, stream: Iterable[Any], spec: EpochSpec, positions: list[ReaderState]) -> None:
         self._queues = [_Queue(position) for position in positions]
-        chunks = _Chunks(stream, lap, [position.mark for position in positions])
-        self._workers = Workers(chunks, None, len(positions), seed=derive_seed(lap.seed, "workers", lap.epoch))
+        chunks = _Chunks(stream, spec, [position.point for position in positions])
+        self._workers = Workers(chunks, None, len(positions), seed=derive_seed(spec.seed, "workers", spec.epoch))
 
     def take(self, count: int) -> list[Any]:
         samples: list[Any] = []
@@ -157,7 +257,7 @@ class InWorkers(Epoch):
                 self._queues[chunk.worker].add(chunk)
         return samples
 
-    def positions(self) -> list[Position]:
+    def positions(self) -> list[ReaderState]:
         return [queue.position for queue in self._queues]
 
     def first_digests(self) -> list[str]:

@@ -10,31 +10,36 @@ from accel_train.config.describing import JsonObject
 from accel_train.data.collating import Collator, MicroBatch
 from accel_train.data.hooks import call_seeded
 from accel_train.data.loader import DevicePrefetcher
-from accel_train.data.order import Turn
+from accel_train.data.order import Assignment
 from accel_train.data.seeds import seed_all
 from accel_train.data.sources import DataSource, Loading
-from accel_train.data.streams.cursor import Lap, Mark, has_state
-from accel_train.data.streams.readers import Epoch, InThisProcess, InWorkers, Position, compacted
-from accel_train.data.streams.traits import Traits, find_traits, is_one_shot, tell_rank
+from accel_train.data.streams.readers import (
+    EpochReader,
+    EpochSpec,
+    LocalReader,
+    ReaderState,
+    ResumePoint,
+    WorkerReader,
+    compacted,
+)
+from accel_train.data.streams.traits import find_traits, has_state, is_one_shot, refresh_rank
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import warn
 
 
-class _Place(NamedTuple):
+class _State(NamedTuple):
     """Where this process stands in the stream."""
 
     epoch: int
-    positions: list[Position]
+    positions: list[ReaderState]
 
 
 class StreamSource(DataSource):
     """A stream that gives each process its own share is read by all, and one that runs dry is fed by the others until
-    the epoch ends. Any other stream is read by the main process alone, which deals its samples out.
+    the epoch ends. Any other stream is read by the main process alone, which scatters its samples.
 
     `remembered_steps` says how far back a checkpoint may be asked for.
     """
-
-    needs_format_2 = True
 
     def __init__(
         self,
@@ -50,18 +55,16 @@ class StreamSource(DataSource):
         self._remembered_steps = remembered_steps
         self.notes = []
         workers = 0 if is_one_shot(stream) else loading.workers
-        tell_rank(stream, self._distributed)
-        if saved and saved["processes"] == self._distributed.world_size and declared is None:
-            self._traits = Traits(**saved["traits"])
-        else:
-            self._traits = find_traits(stream, declared, self._plan.seed, workers, self._distributed)
+        if self._distributed.world_size > 1:
+            refresh_rank(stream)
+        self._traits = find_traits(stream, declared, saved, self._distributed.world_size, workers)
         self._is_shared = bool(self._traits.splits_by_process) and self._distributed.world_size > 1
         self._readers = max(1, workers) if self._traits.splits_by_worker else 1
         self.has_lost_its_place = False
         self._places = {step: self._saved_place(saved)}
         self._has_workers = workers > 0 or self._readers > 1
         self._epoch_number = self._places[step].epoch
-        self._epoch = Epoch()
+        self._epoch = EpochReader()
         self._live_step: int | None = None  # the step whose samples come next from a reader in this process
         if self._is_shared and self._plan.micro_batches < self._distributed.world_size:
             raise InputError(
@@ -69,42 +72,39 @@ class StreamSource(DataSource):
             )
         self.notes += self._describe()
 
-    def _saved_place(self, saved: JsonObject) -> _Place:
+    def _saved_place(self, saved: JsonObject) -> _State:
         """A run keeps its number of readers, as each has its own place."""
         if not saved:
-            return _Place(0, [Position()] * self._readers)
-        by_rank = [[Position(taken, Mark(*mark)) for taken, mark in rank] for rank in saved["positions"] if rank]
+            return _State(0, [ReaderState()] * self._readers)
+        by_rank = [
+            [ReaderState(taken, ResumePoint(*point)) for taken, point in rank] for rank in saved["positions"] if rank
+        ]
         if len(by_rank) != (self._distributed.world_size if self._is_shared else 1):
             self.has_lost_its_place = True
-            return _Place(saved["epoch"] + 1, [Position()] * self._readers)
+            return _State(saved["epoch"] + 1, [ReaderState()] * self._readers)
         positions = by_rank[self._distributed.rank if self._is_shared else 0]
         self._readers = len(positions)
-        if behind := sum(position.taken for rank in by_rank for position in rank if position.mark.state is None):
+        if behind := sum(position.taken for rank in by_rank for position in rank if position.point.state is None):
             self.notes.append(f"the stream is read forward over {behind:,} samples, to where the run was in this epoch")
-        return _Place(saved["epoch"], positions)
+        return _State(saved["epoch"], positions)
 
     def _describe(self) -> list[str]:
         traits, workers = self._traits, self._loading.workers
         resumes = "from its state_dict()" if traits.uses_state else "by reading forward"
         if has_state(self._stream) and not traits.uses_state:
             resumes += ", as its state_dict() does not bring back the same samples"
-        if traits.is_repeatable is False:
-            limits = "Its order is random, so a resumed run, or one on another process count, sees other samples."
-        elif self._is_shared or self._readers > 1:
+        if self._is_shared or self._readers > 1:
             limits = "It splits itself, so another count of processes or workers sees other samples."
         else:
             limits = "Any process count sees the same samples."
-        if traits.is_repeatable is None:
-            limits += " A resumed run ends with the same bits if the stream gives the same samples each time."
-        elif traits.is_repeatable:
-            limits += " A resumed run ends with the same bits."
+        limits += " A resumed run ends with the same bits if the stream gives the same samples each time."
         notes = [f"train_data is a stream, which resumes {resumes}. {limits} The other promises hold."]
         if self._distributed.world_size > 1 and not self._is_shared:
             notes.append("the stream does not split itself among processes, so the main one reads it for all")
         if workers > self._readers:
             notes.append(
                 f"{self._readers * self._has_workers} of the {workers} workers read the stream. In a new run, all do "
-                "if it splits itself among them. Where that cannot be seen, set stream_splits."
+                "if it splits itself among them, and stream_splits says so."
             )
         if self._has_workers and hasattr(self._stream, "set_step"):
             notes.append(
@@ -123,7 +123,7 @@ class StreamSource(DataSource):
 
     def state_dict(self, step: int) -> JsonObject:
         place = self._places[step]
-        mine = [[position.taken, list(position.mark)] for position in place.positions] if self._reads else []
+        mine = [[position.taken, list(position.point)] for position in place.positions] if self._reads else []
         positions = self._distributed.gather(mine)
         return {
             "traits": self._traits._asdict(),
@@ -143,17 +143,17 @@ class StreamSource(DataSource):
             if step == start_step and step != self._live_step:  # an iterator cannot go back, but it can go on
                 self._distributed.together(lambda: self._begin_epoch(self._places[start_step]))
             self._live_step = None
-            by_turn = self._own_share() if self._is_shared else self._dealt()
+            by_turn = self._own_share() if self._is_shared else self._scattered()
             if step == 0:
                 self._warn_of_equal_readers()
-            self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
+            self._places[step + 1] = _State(self._epoch_number, self._epoch.positions())
             self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
             for turn, samples in zip(self._plan.turns, by_turn, strict=True):
                 yield self._collated(step, turn, samples)
 
     def _warn_of_equal_readers(self) -> None:
-        """A declared split has not been seen. Only first samples have the same noise, so those are compared."""
+        """A check of the stated split. Only first samples have the same noise, so those are compared."""
         firsts = list(itertools.chain(*self._distributed.gather(self._epoch.first_digests())))
         if len(set(firsts)) < len(firsts) and self._distributed.is_main:
             warn(
@@ -163,7 +163,7 @@ class StreamSource(DataSource):
                 "stream_splits to none."
             )
 
-    def _collated(self, step: int, turn: Turn, samples: list[Any]) -> MicroBatch:
+    def _collated(self, step: int, turn: Assignment, samples: list[Any]) -> MicroBatch:
         """Samples are known by their position in the run."""
         first = self._plan.positions(step, turn.number).start
         spec = self._plan.spec(step, turn, list(range(first, first + len(samples))))
@@ -173,14 +173,14 @@ class StreamSource(DataSource):
             raise InputError("collate dropped all of a micro-batch. Leave unreadable samples out in the stream itself.")
         return batch
 
-    def _begin_epoch(self, place: _Place) -> None:
+    def _begin_epoch(self, place: _State) -> None:
         self._epoch.close()
         self._epoch_number = place.epoch
-        lap = Lap(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state)
+        spec = EpochSpec(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state)
         if self._reads and self._has_workers:
-            self._epoch = InWorkers(self._stream, lap, place.positions)
+            self._epoch = WorkerReader(self._stream, spec, place.positions)
         elif self._reads:
-            self._epoch = InThisProcess(self._stream, lap, *place.positions)
+            self._epoch = LocalReader(self._stream, spec, *place.positions)
 
     def _next_epoch(self, had_samples: bool) -> None:
         if not had_samples and self._epoch_number == 0:
@@ -190,14 +190,14 @@ class StreamSource(DataSource):
                 "the stream has ended, and does not begin again. "
                 "Pass an object whose __iter__ starts afresh, or lower steps."
             )
-        self._begin_epoch(_Place(self._epoch_number + 1, [Position()] * self._readers))
+        self._begin_epoch(_State(self._epoch_number + 1, [ReaderState()] * self._readers))
 
     def _has_given_samples(self) -> bool:
         return any(position.taken for position in self._epoch.positions())
 
-    def _dealt(self) -> list[list[Any]]:
+    def _scattered(self) -> list[list[Any]]:
         """The main process reads the batch, and sends each process its micro-batches."""
-        plan, dealt = self._plan, []
+        plan, scattered = self._plan, []
 
         def read() -> int:
             samples = self._epoch.take(plan.batch_size)
@@ -205,11 +205,13 @@ class StreamSource(DataSource):
                 self._next_epoch(self._has_given_samples())
                 samples += self._epoch.take(plan.batch_size - len(samples))
             for rank in range(self._distributed.world_size):
-                dealt.append([[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.turns_of(rank)])
+                scattered.append(
+                    [[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.turns_of(rank)]
+                )
             return self._epoch_number
 
         self._epoch_number = self._distributed.on_main(read)
-        return self._distributed.scatter([compacted(share) for share in dealt] if len(dealt) > 1 else dealt)
+        return self._distributed.scatter([compacted(share) for share in scattered] if len(scattered) > 1 else scattered)
 
     def _own_share(self) -> list[list[Any]]:
         sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.turns if not turn.is_padding]

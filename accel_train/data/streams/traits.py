@@ -1,55 +1,69 @@
-"""Finding out how a stream behaves, from its first samples. They are read in workers, so it is not used up."""
+"""What a stream promises: by the config's `stream_splits`, by a stored run, or by the library that it comes from."""
 
 from __future__ import annotations
 
-import itertools
-import sys
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from accel_train.data.loader import Workers
-from accel_train.data.streams.cursor import Cursor, Lap, Mark, comes_from, digest_sample, has_state
-from accel_train.data.streams.readers import worker_number
+from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError
-from accel_train.runtime.compat import has_shuffle_buffer
-from accel_train.runtime.console import warn
-from accel_train.runtime.distributed import Distributed
-
-_HEAD = 32  # samples, before the state is taken and again after it
 
 
 class Traits(NamedTuple):
-    """None stands for unknown."""
+    """Whether each process, and each worker, gets a share of its own. None stands for unknown."""
 
     splits_by_process: bool | None
     splits_by_worker: bool | None
-    is_repeatable: bool | None
     uses_state: bool
 
 
-class _Head(NamedTuple):
-    before: list[str]
-    mark: Mark
-    after: list[str]
+def find_traits(stream: object, declared: str | None, saved: JsonObject, processes: int, workers: int) -> Traits:
+    """Refuses a stream whose split matters and is unknown. `saved` is the data state of the run that is continued."""
+    by_process, by_worker = _known_splits(stream, processes)
+    uses_state = has_state(stream) and not _has_shuffle_buffer(stream)
+    if stored := saved.get("traits"):
+        uses_state = stored["uses_state"]
+        by_worker = bool(stored["splits_by_worker"])  # a run keeps its number of readers
+        if saved["processes"] == processes or by_process is None:
+            by_process = stored["splits_by_process"]
+    if declared is not None:
+        return Traits(declared in ("processes", "both"), declared in ("workers", "both"), uses_state)
+    for splits, count, readers in [(by_process, processes, "processes"), (by_worker, workers, "workers")]:
+        if splits is None and count > 1:
+            raise InputError(
+                f"cannot tell whether this {type(stream).__name__} gives each of the {count} {readers} a share of its "
+                "own, so samples might be seen twice or never. Set stream_splits to say among whom it divides them by "
+                "itself: none, processes, workers or both."
+            )
+    return Traits(by_process, by_worker, uses_state)
 
-    @property
-    def digests(self) -> list[str]:
-        return self.before + self.after
+
+def _known_splits(stream: Any, processes: int) -> tuple[bool | None, bool | None]:
+    """By process and by worker. A split is never ruled out, as a script may give each process other files."""
+    if comes_from("datasets", stream):
+        node = getattr(stream, "_distributed", None)  # no public name shows split_dataset_by_node
+        return (node is not None and node.world_size == processes) or None, True
+    if comes_from("webdataset", stream):
+        stages = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(stream, "pipeline", ())}
+        if stages & {"ResampledShards", "ResampledShardList"}:  # each reader draws its own files
+            return True, True
+        return "split_by_node" in stages or None, "split_by_worker" in stages or None
+    if comes_from("litdata", stream):
+        return hasattr(stream, "distributed_env") or None, True
+    return None, None
 
 
-class _Heads(IterableDataset):
-    """All readers get the same noise here, so that only a split can make their samples differ."""
+def _has_shuffle_buffer(stream: object) -> bool:
+    """Hugging Face leaves its shuffle buffer out of the state."""
 
-    def __init__(self, stream: Iterable[Any], seed: int, marks: list[Mark] | None) -> None:
-        self.stream, self.lap, self.marks = stream, Lap(seed, 0, (), has_state(stream)), marks
+    def shuffles(stage: object) -> bool:
+        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+        return "BufferShuffled" in type(stage).__name__ or any(shuffles(each) for each in inner if each is not None)
 
-    def __iter__(self) -> Iterator[_Head]:
-        cursor = Cursor(self.stream, self.lap, self.marks[worker_number()] if self.marks else Mark())
-        before = [] if self.marks else list(map(digest_sample, cursor.take(_HEAD)))
-        mark = cursor.mark
-        yield _Head(before, mark, list(map(digest_sample, cursor.take(_HEAD))))
+    return shuffles(getattr(stream, "_ex_iterable", None))  # neither a public name nor state_dict() shows the buffer
 
 
 def is_one_shot(stream: object) -> bool:
@@ -57,95 +71,19 @@ def is_one_shot(stream: object) -> bool:
     return isinstance(stream, Iterator) and not isinstance(stream, IterableDataset)
 
 
-def tell_rank(stream: Any, distributed: Distributed) -> None:
+def refresh_rank(stream: Any) -> None:
     """A litdata stream that was built before the processes met takes each for the first, so all get one share."""
-    if hasattr(getattr(stream, "distributed_env", None), "detect") and distributed.world_size > 1:
+    if hasattr(getattr(stream, "distributed_env", None), "detect"):
         stream.distributed_env = stream.distributed_env.detect()
 
 
-def find_traits(
-    stream: Iterable[Any], declared: str | None, seed: int, workers: int, distributed: Distributed
-) -> Traits:
-    """`declared` is the config's `stream_splits`. Every process must call this, and gets the same answer."""
-    if declared is not None:
-        return Traits(declared in ("processes", "both"), declared in ("workers", "both"), None, _may_use_state(stream))
-    can_look = not is_one_shot(stream) and (workers > 0 or sys.platform == "linux")  # which forks
-    has_question = distributed.world_size > 1 or workers > 1 or has_state(stream)
-    traits = (
-        _look(stream, seed, max(workers, 1), distributed)
-        if can_look and has_question
-        else Traits(None, None, None, _may_use_state(stream))
-    )
-    if traits.splits_by_process is None and _is_webdataset_with("split_by_node", stream):
-        traits = traits._replace(splits_by_process=True)
-    if traits.splits_by_worker is None and _is_webdataset_with("split_by_worker", stream):
-        traits = traits._replace(splits_by_worker=True)
-    if traits.splits_by_process is None and distributed.world_size > 1:
-        raise InputError(
-            f"cannot tell whether this {type(stream).__name__} gives each process a share of its own, so samples might "
-            "be seen twice or never. Set stream_splits to processes or both if it does, and to none or workers if not."
-        )
-    return traits
-
-
-def _look(stream: Iterable[Any], seed: int, workers: int, distributed: Distributed) -> Traits:
-    def heads(marks: list[Mark] | None = None) -> list[_Head]:
-        pool = Workers(_Heads(stream, seed, marks), None, workers)
-        try:
-            return list(pool.results)
-        finally:
-            pool.close()
-
-    def resumes_alike(first: list[_Head]) -> bool:
-        try:
-            resumed = heads([head.mark for head in first])
-        except Exception as error:
-            reason = str(error).strip().rpartition("\n")[2]  # the last line of the worker's traceback
-            warn(f"the stream could not load its own state ({reason})")
-            return False
-        return all(a.after == b.after for a, b in zip(first, resumed, strict=True) if a.mark.at)
-
-    def look_here() -> _Look:
-        first, second = heads(), heads()
-        digests = [head.digests for head in first]
-        is_repeatable = digests == [head.digests for head in second]
-        uses_state = _may_use_state(stream)
-        if uses_state and is_repeatable:  # a shuffle buffer, for one, is often left out of the state
-            uses_state = resumes_alike(first)
-        return _Look(digests, is_repeatable, uses_state)
-
-    looks = distributed.together(look_here)
-    uses_state = all(look.uses_state for look in looks)
-    if not all(look.is_repeatable for look in looks):
-        return Traits(None, None, False, uses_state)
-    by_process = _are_shares([list(itertools.chain(*look.by_worker)) for look in looks])
-    by_worker = {_are_shares(look.by_worker) for look in looks if any(look.by_worker)}
-    return Traits(by_process, by_worker.pop() if len(by_worker) == 1 else None, True, uses_state)
-
-
-class _Look(NamedTuple):
-    by_worker: list[list[str]]
-    is_repeatable: bool
-    uses_state: bool
-
-
-def _are_shares(heads: list[list[str]]) -> bool | None:
-    """True if readers get different samples, False if they get the same, and None if it is neither."""
-    if len(heads) == 1:
-        return None
-    if all(head == heads[0] for head in heads):
+def has_state(stream: object) -> bool:
+    """litdata's `state_dict` wants to be told of its own loader, and so cannot be used."""
+    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
         return False
-    return True if sum(len(set(head)) for head in heads) == len(set().union(*heads)) else None
+    parameters = inspect.signature(stream.state_dict).parameters.values()  # type: ignore[attr-defined]
+    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
-def _may_use_state(stream: object) -> bool:
-    """Hugging Face leaves its shuffle buffer out of the state, which the first samples do not always show."""
-    return has_state(stream) and not has_shuffle_buffer(stream)
-
-
-def _is_webdataset_with(splitter: str, stream: object) -> bool:
-    """Its shuffles are unseeded by default, so its stages have to tell. Resampled shards need no split."""
-    if not comes_from("webdataset", stream):
-        return False
-    names = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(stream, "pipeline", ())}
-    return not names.isdisjoint({splitter, "ResampledShards", "ResampledShardList"})
+def comes_from(library: str, stream: object) -> bool:
+    return any(cls.__module__.partition(".")[0] == library for cls in type(stream).__mro__)

@@ -1,4 +1,4 @@
-"""A Parquet file: a row is a sample, and a row group is a piece, which is cached decoded and read through a map."""
+"""A Parquet file: a row is a sample, and a row group is a piece, which is cached decoded and memory-mapped."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import numpy as np
 
 from accel_train.data.datasets import BadFile
 from accel_train.data.shards.cache import Cache
-from accel_train.data.shards.files import File
-from accel_train.data.shards.shard import Index, Shard, Summary
+from accel_train.data.shards.files import File, Index, Shard, Summary
 from accel_train.errors import require
 
 if TYPE_CHECKING:

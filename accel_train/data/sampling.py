@@ -1,0 +1,205 @@
+"""`Weighted` and `Buckets`: other sampling orders for one dataset."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from accel_train.config.describing import JsonObject
+from accel_train.data.columns import as_codes, as_weights, chunks, column, digest_column
+from accel_train.data.datasets import Located, OrderedDataset, check_dataset, identity, members, stage
+from accel_train.data.order import Blockwise, Layout, Order, Shuffle, WeightedRoundRobin, hashed, scramble
+from accel_train.data.seeds import derive_seed
+from accel_train.errors import InputError
+
+MAX_BUCKETS = 4096
+_GROUP = 128  # samples. A draw picks a group by its total, and then looks inside it.
+
+
+class _Resampled(OrderedDataset):
+    """A dataset with the samples of `dataset` under the same indices, and an order of its own."""
+
+    def __init__(self, dataset: Any) -> None:
+        kind = type(self).__name__
+        self.dataset = check_dataset(dataset, f"the dataset of {kind}")
+        if isinstance(dataset, OrderedDataset) and members(dataset):
+            raise InputError(
+                f"{kind} would undo the order of the {type(dataset).__name__} inside it. Put it around a plain "
+                "dataset, and combine the results with Mix."
+            )
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _members(self) -> Sequence[Any]:
+        return [self.dataset]
+
+    def _locate(self, index: int) -> Located:
+        return Located(self.dataset, index)
+
+    def _stage(self, indices: Sequence[int], ahead: Sequence[int]) -> None:
+        stage(self.dataset, indices, ahead)
+
+
+class Weighted(_Resampled):
+    """Draws samples with replacement, by weight. An epoch is `len(dataset)` draws, and evaluation takes each once.
+
+    Args:
+        dataset: anything with `__len__` and `__getitem__`.
+        weights: a number of 0 or more for each sample, or the name of the dataset's attribute or column that has them.
+        classes: a label for each sample, or such a name. Each class then comes up equally often, and `weights`, if
+            given, apply within a class.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> labels = torch.tensor([0] * 95 + [1] * 5)
+        >>> balanced = at.Weighted(torch.utils.data.TensorDataset(torch.randn(100, 4), labels), classes=labels)
+        >>> task = at.Supervised(torch.nn.Linear(4, 2), torch.nn.functional.cross_entropy)
+        >>> at.Trainer(task, balanced, at.TrainConfig(epochs=2, batch_size=20)).fit().step
+        10
+    """
+
+    def __init__(self, dataset: Any, weights: Any = None, *, classes: Any = None) -> None:
+        super().__init__(dataset)
+        if weights is None and classes is None:
+            raise InputError("Weighted needs weights or classes, with one entry for each sample")
+        self._weights = None if weights is None else as_weights(column(dataset, weights, "weights"), "weights")
+        self._classes = None if classes is None else as_codes(column(dataset, classes, "classes"), "classes")
+        self._class_factors = self._find_class_factors()
+        totals = []
+        for chunk in chunks(len(self)):
+            chances = self._chances(chunk)
+            totals.append(np.add.reduceat(chances, np.arange(0, len(chances), _GROUP)))
+        self._group_ends = np.cumsum(np.concatenate(totals))
+
+    def _find_class_factors(self) -> np.ndarray:
+        if self._classes is None:
+            return np.empty(0)
+        codes, totals = self._classes
+        if (weights := self._weights) is not None:
+            each = (np.bincount(codes[c].astype(np.int64), weights[c], len(totals)) for c in chunks(len(self)))
+            totals = sum(each, np.zeros(len(totals)))
+        return np.divide(1.0, totals, out=np.zeros(len(totals)), where=totals > 0)
+
+    def _chances(self, samples: slice | np.ndarray) -> np.ndarray:
+        """In float64, and not yet divided by their sum."""
+        if self._classes is None:
+            assert self._weights is not None
+            return self._weights[samples].astype(np.float64)
+        factors = self._class_factors[self._classes.codes[samples]]
+        return factors if self._weights is None else factors * self._weights[samples]
+
+    def _pick(self, random_bits: np.ndarray) -> np.ndarray:
+        groups = _first_above(self._group_ends, _uniform(random_bits) * self._group_ends[-1])
+        candidates = groups[:, None] * _GROUP + np.arange(_GROUP)
+        chances = self._chances(np.minimum(candidates, len(self) - 1)) * (candidates < len(self))
+        ends = np.cumsum(chances, axis=1)
+        targets = np.minimum(_uniform(scramble(random_bits)) * ends[:, -1], np.nextafter(ends[:, -1], 0))
+        return groups * _GROUP + (ends <= targets[:, None]).sum(axis=1)
+
+    def _order(self, layout: Layout) -> Order:
+        return _WeightedOrder(self, layout.seed)
+
+    def _replacement(self, index: int, seed: int) -> int:
+        return int(self._pick(scramble(np.array([seed], dtype=np.uint64)))[0])
+
+    def _identity(self) -> JsonObject:
+        weights = None if self._weights is None else digest_column(self._weights, np.float64)
+        classes = None if self._classes is None else digest_column(self._classes.codes, np.int32)
+        return {"weights": weights, "classes": classes, "dataset": identity(self.dataset)}
+
+
+class _WeightedOrder(Order):
+    def __init__(self, weighted: Weighted, seed: int) -> None:
+        super().__init__(len(weighted))
+        self._indices = Blockwise[int](lambda positions: weighted._pick(hashed(positions, seed, "weighted")), 2048)
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        return self._indices(start, stop)
+
+
+def _uniform(random_bits: np.ndarray) -> np.ndarray:
+    return (random_bits >> np.uint64(11)) / 2.0**53
+
+
+def _first_above(ends: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """A target that was rounded up to the total still falls on something with weight."""
+    return np.searchsorted(ends, np.minimum(targets, np.nextafter(ends[-1], 0)), side="right")
+
+
+class Buckets(_Resampled):
+    """Makes each step's batch from samples that share a key. So does evaluation, which takes each sample once.
+
+    A bucket comes up in proportion to its size, and walks its own epochs. One that is smaller than a batch repeats its
+    samples within that batch.
+
+    Args:
+        dataset: anything with `__len__` and `__getitem__`.
+        keys: a number, text or tuple for each sample, or the name of the dataset's attribute or column that has them.
+
+    Example:
+        >>> import torch, accel_train as at
+        >>> pictures = [torch.rand(3, 4, width) for width in [4, 6, 8] * 10]
+        >>> by_width = at.Buckets([(x, x) for x in pictures], keys=[x.shape for x in pictures])
+        >>> task = at.Supervised(torch.nn.Conv2d(3, 3, 1), torch.nn.functional.mse_loss)
+        >>> at.Trainer(task, by_width, at.TrainConfig(epochs=1, batch_size=5)).fit().step
+        6
+    """
+
+    def __init__(self, dataset: Any, keys: Any) -> None:
+        super().__init__(dataset)
+        self._codes, counts = as_codes(column(dataset, keys, "keys"), "keys")
+        self._bucket_codes = np.flatnonzero(counts)
+        self._sizes: list[int] = counts[self._bucket_codes].tolist()
+        if len(self._sizes) > MAX_BUCKETS:
+            raise InputError(f"keys has {len(self._sizes):,} distinct values. Round them to at most {MAX_BUCKETS:,}.")
+        # In place of a list of each bucket's samples: how many of them lie before the end of each stretch.
+        self._stretch = max(2048, 16 * len(self._sizes))
+        each = (
+            np.bincount(self._codes[c].astype(np.int64), minlength=len(counts))
+            for c in chunks(len(self), self._stretch)
+        )
+        self._ends = np.cumsum(np.stack([in_stretch[self._bucket_codes] for in_stretch in each], axis=1), axis=1)
+
+    def _samples(self, bucket: int, ranks: Sequence[int]) -> list[int]:
+        """The dataset indices of the bucket's samples with these ranks."""
+        ends, code, indices = self._ends[bucket], self._bucket_codes[bucket], []
+        found = functools.cache(lambda start: np.flatnonzero(self._codes[start : start + self._stretch] == code))
+        for rank, stretch in zip(ranks, np.searchsorted(ends, ranks, side="right").tolist(), strict=True):
+            start = stretch * self._stretch
+            indices.append(start + int(found(start)[rank - ends[stretch]]))  # counted from the stretch's end
+        return indices
+
+    def _order(self, layout: Layout) -> Order:
+        return _BucketOrder(self, layout)
+
+    def _evaluation_groups(self) -> list[Sequence[int]]:
+        return [np.flatnonzero(self._codes == code).tolist() for code in self._bucket_codes]
+
+    def _replacement(self, index: int, seed: int) -> int:
+        bucket = int(np.searchsorted(self._bucket_codes, self._codes[index]))
+        return self._samples(bucket, [seed % self._sizes[bucket]])[0]
+
+    def _identity(self) -> JsonObject:
+        return {"keys": digest_column(self._codes, np.int32), "dataset": identity(self.dataset)}
+
+
+class _BucketOrder(Order):
+    def __init__(self, buckets: Buckets, layout: Layout) -> None:
+        super().__init__(len(buckets))
+        self._buckets, self._batch_size = buckets, layout.batch_size
+        self._shares = WeightedRoundRobin(buckets._sizes, layout.seed)
+        seeds = (derive_seed(layout.seed, "bucket", number) for number in range(len(buckets._sizes)))
+        self._shuffles = [Shuffle(size, seed, block=256) for size, seed in zip(buckets._sizes, seeds, strict=True)]
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        indices = []
+        for step in range(start // self._batch_size, (stop - 1) // self._batch_size + 1):
+            bucket, draw = self._shares.source_of(step)
+            shift = (draw - step) * self._batch_size  # from the run's positions to the bucket's own
+            first, last = max(start, step * self._batch_size), min(stop, (step + 1) * self._batch_size)
+            indices += self._buckets._samples(bucket, self._shuffles[bucket].indices(first + shift, last + shift))
+        return indices
