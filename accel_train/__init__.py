@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from accel_train.data.sampling import Buckets, Weighted
     from accel_train.data.shards.dataset import Shards
     from accel_train.errors import InputError, RunError
-    from accel_train.evaluation.extraction import extract_mesh
-    from accel_train.evaluation.occupancy import evaluate_occupancy
-    from accel_train.evaluation.overlap import occupancy_scores
     from accel_train.evaluation.standalone import evaluate, predict
-    from accel_train.evaluation.surfaces import surface_scores
     from accel_train.mean import Mean
     from accel_train.mesh import Mesh
+    from accel_train.occupancy.evaluate import evaluate_occupancy
+    from accel_train.occupancy.extraction import extract_mesh
+    from accel_train.occupancy.iou import occupancy_scores
+    from accel_train.occupancy.surfaces import surface_scores
     from accel_train.optim.ema import ema_update
     from accel_train.optim.freezing import freeze
     from accel_train.optim.groups import parameter_groups
@@ -79,13 +79,13 @@ _HOMES = {
     "data.shards.dataset": ["Shards"],
     "data.sampling": ["Buckets", "Weighted"],
     "errors": ["InputError", "RunError"],
-    "evaluation.extraction": ["extract_mesh"],
-    "evaluation.occupancy": ["evaluate_occupancy"],
-    "evaluation.overlap": ["occupancy_scores"],
     "evaluation.standalone": ["evaluate", "predict"],
-    "evaluation.surfaces": ["surface_scores"],
     "mean": ["Mean"],
     "mesh": ["Mesh"],
+    "occupancy.evaluate": ["evaluate_occupancy"],
+    "occupancy.extraction": ["extract_mesh"],
+    "occupancy.iou": ["occupancy_scores"],
+    "occupancy.surfaces": ["surface_scores"],
     "optim.ema": ["ema_update"],
     "optim.freezing": ["freeze"],
     "optim.groups": ["parameter_groups"],

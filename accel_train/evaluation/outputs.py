@@ -14,8 +14,8 @@ from torch import Tensor
 
 from accel_train.checkpoint.format import write_tensors
 from accel_train.errors import InputError
-from accel_train.evaluation.columns import joined
 from accel_train.evaluation.passes import Result, dataset_order
+from accel_train.evaluation.tables import joined
 from accel_train.runtime.console import warn_once
 from accel_train.runtime.joining import Piece, join
 from accel_train.runtime.nested import map_leaves, tensors

@@ -182,7 +182,7 @@ class Pass:
                         value = function(batch)
                 except Exception as error:
                     error.add_note(f"This happened in the batch of evaluation samples {list(batch.spec.indices)}.")
-                    if "has no attribute 'phase'" in str(error):
+                    if isinstance(error, AttributeError) and error.name == "phase":
                         error.add_note('A run with phases sets it. On a Task that no run has had, set phase = "main".')
                     raise
                 yield None if batch.spec.is_padding else Result(batch.spec.indices, value)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from accel_train.config.settings import TrainConfig
@@ -13,14 +14,23 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.evaluation.batch_loss import batch_loss_scores
-from accel_train.evaluation.columns import Column, as_cells, as_column, as_numbers, is_per_sample, joined
-from accel_train.evaluation.metric_objects import MetricObjects
-from accel_train.evaluation.numbers import Quotient, means_of, quotients_of, summary_numbers
+from accel_train.evaluation.metrics import MeanPart, MetricObjects, means_of, parts_of, summary_numbers
 from accel_train.evaluation.passes import Pass, Result, dataset_order, evaluating
-from accel_train.evaluation.tables import GroupTable, SampleTable
+from accel_train.evaluation.tables import (
+    Column,
+    GroupTable,
+    SampleTable,
+    as_cells,
+    as_column,
+    as_numbers,
+    is_per_sample,
+    joined,
+)
+from accel_train.mean import Sums
 from accel_train.runtime.console import warn, warn_once
-from accel_train.task import Task, has_batch_loss
+from accel_train.runtime.joining import Piece, join
+from accel_train.runtime.nested import map_tensors
+from accel_train.task import Task, has_batch_loss, outputs_of, terms_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class Scoring:
 
 
 class _BatchScores(NamedTuple):
-    quotients: list[Quotient]
+    parts: list[MeanPart]
     rows: dict[str, Column]
     labels: Column  # of the samples' groups, if there are any
 
@@ -75,11 +85,11 @@ class Evaluator:
     def _run_on(self, prefix: str, dataset: IndexedDataset, previews: bool) -> Evaluation:
         has_default_scores = getattr(self.task.evaluate, "__func__", None) is Task.evaluate
         if has_default_scores and has_batch_loss(self.task) and not self._scoring.group_by:
-            scores = batch_loss_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size)
+            scores = _batch_loss_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size)
             scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
         metric_objects = MetricObjects(self.task, self.distributed)
-        with metric_objects.afresh():
+        with metric_objects.reset():
             batches = self._pass.over(dataset, self._score)
             rows = _rows_of(batches)
             if self.distributed.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
@@ -87,8 +97,8 @@ class Evaluator:
                     "evaluation updates a torchmetrics object, but only compute() in summarize(rows) gives the whole "
                     "set's value. Define summarize, or update a metric of training only if self.training."
                 )
-            with metric_objects.joined():
-                means = means_of(quotient for batch in batches for quotient in batch.value.quotients)
+            with metric_objects.synced():
+                means = means_of(part for batch in batches for part in batch.value.parts)
                 scores = means | self._summarize(rows)
                 pictures = self._preview(dataset) if previews else {}
         evaluation = Evaluation(_under(prefix, scores), _under(prefix, pictures))
@@ -101,7 +111,7 @@ class Evaluator:
             return Evaluation()
         samples, by = sorted(index for batch in batches for index in batch.samples), self._scoring.group_by
         columns = {key: column for key, column in rows.items() if as_cells(column) is not None}
-        names = [*rows, *(quotient.name for quotient in batches[0].value.quotients)]
+        names = [*rows, *(part.name for part in batches[0].value.parts)]
         left_out = [name for name in dict.fromkeys(names) if name not in columns]
         if not by:
             return Evaluation(tables={prefix: SampleTable(dataset, samples, columns, left_out)})
@@ -127,18 +137,18 @@ class Evaluator:
     def _score(self, batch: MicroBatch) -> _BatchScores:
         size, by = len(batch.spec.indices), self._scoring.group_by
         given = dict(batch.data) if by and isinstance(batch.data, Mapping) else {}  # the Task may take entries out
-        quotients, rows = [], {}
+        parts, rows = [], {}
         for name, value in self._apply("evaluate", batch).items():
             if is_per_sample(value):
                 rows[name] = self._kept(as_column(name, value, size))
             else:
-                quotients += quotients_of(name, value, size, self.distributed.device)
+                parts += parts_of(name, value, size, self.distributed.device)
         if not by:
-            return _BatchScores(quotients, rows, [])
+            return _BatchScores(parts, rows, [])
         if not is_per_sample(labels := (given | rows).get(by)):
             hint = suggest(by, map(str, [*rows, *given]))
             raise InputError(f"group_by: neither evaluate() nor the batch has {by!r} for each sample. {hint}")
-        return _BatchScores(quotients, rows, as_column(by, labels, size))
+        return _BatchScores(parts, rows, as_column(by, labels, size))
 
     def _kept(self, column: Column) -> Column:
         """`summarize` gets the rows as they are. Without it, one number for each sample is enough."""
@@ -187,3 +197,28 @@ def _rows_of(batches: list[Result[_BatchScores]]) -> dict[str, Column]:
             raise InputError(f"evaluate() must return rows of {key!r} for every batch")
     order = dataset_order(batches)
     return {key: joined([rows[key] for rows in every], order) for key in (every[0] if every else ())}
+
+
+def _batch_loss_scores(task: Task, one_pass: Pass, dataset: IndexedDataset, batch_size: int) -> dict[str, float]:
+    """The default scores of a Task with a `batch_loss`: each term's mean over consecutive batches of this size."""
+    one_pass = replace(one_pass, stretch_size=batch_size)
+    stretch_of = {index: number for number, stretch in enumerate(one_pass.stretches(dataset)) for index in stretch}
+    batches: dict[int, list[Result[Any]]] = {}
+    for result in one_pass.over(dataset, lambda batch: map_tensors(torch.clone, outputs_of(task, batch.data))):
+        batches.setdefault(stretch_of[result.samples[0]], []).append(result)
+
+    @torch.no_grad()
+    def score() -> dict[str, float]:
+        sums, device = Sums(), one_pass.distributed.device
+        for number, results in batches.items():
+            pieces = [Piece.of(outputs, len(samples)) for samples, outputs in results]
+            outputs = pieces[0].refill(results[0].value, join(pieces))
+            size = sum(piece.size for piece in pieces)
+            seed_all(derive_seed(one_pass.seed, "batch_loss", number), device)
+            for name, term in terms_of(task, map_tensors(lambda tensor: tensor.to(device), outputs), None).items():
+                for position, (total, count) in enumerate(term.parts):
+                    weight = size if count is None else 1
+                    sums.add(name, position, float(total) * weight, float(size if count is None else count))
+        return sums.means()
+
+    return one_pass.alone(score, "batch_loss")

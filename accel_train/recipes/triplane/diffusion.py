@@ -12,9 +12,9 @@ from torch import Tensor
 import accel_train as at
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, abridged, suggest
-from accel_train.evaluation.extraction import check_resolution
-from accel_train.evaluation.overlap import Thresholds
 from accel_train.mesh import Mesh
+from accel_train.occupancy.extraction import check_resolution
+from accel_train.occupancy.iou import Thresholds
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_train.evaluation.surfaces import cloud_of_points, compare
 from accel_train.mesh import Mesh
+from accel_train.occupancy.surfaces import cloud_of_points, compare
 
 
 def surface_rows(meshes: Iterable[Mesh], batch: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 import accel_train as at
 from accel_train.errors import InputError
-from accel_train.evaluation.extraction import check_resolution
-from accel_train.evaluation.overlap import Thresholds, score_shapes
 from accel_train.mesh import Mesh
+from accel_train.occupancy.extraction import check_resolution
+from accel_train.occupancy.iou import Thresholds, score_shapes
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import disco_vae

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from accel_train.errors import InputError, require
-from accel_train.evaluation.decoding import Decode, logit_of, queries_at_once
 from accel_train.mesh import Mesh
+from accel_train.occupancy.iou import Decode, logit_of, queries_at_once
 from accel_train.runtime.nested import tensors
 
 MAX_RESOLUTION = 1025

@@ -1,15 +1,34 @@
-"""IoU and accuracy of each shape, at one threshold or several."""
+"""IoU and accuracy of each shape from an occupancy decoder's logits, at one threshold or several."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
-from accel_train.evaluation.decoding import Decode, logit_of, queries_at_once
+
+Decode = Callable[[Any, Tensor], Tensor]
+
+
+def queries_at_once(device: torch.device, chunk_size: int | None = None, shapes: int = 1) -> int:
+    """Per shape, unless `chunk_size` says: a CPU decodes fastest what fits its cache, and a GPU a lot at once."""
+    if chunk_size is None:
+        return max(1, (2**14 if device.type == "cpu" else 2**19) // shapes)
+    if chunk_size < 1:
+        raise InputError(f"chunk_size must be positive, not {chunk_size}")
+    return chunk_size
+
+
+def logit_of(threshold: float, name: str = "threshold") -> float:
+    """The logit at which the probability of being inside is `threshold`."""
+    if not isinstance(threshold, Real) or not 0 < threshold < 1:
+        raise InputError(f"{name} must be a probability above 0 and below 1, not {threshold!r}. A logit of 0 is 0.5.")
+    return math.log(threshold / (1 - threshold))
 
 
 class Thresholds:
@@ -34,7 +53,7 @@ class Thresholds:
         return {"best_threshold": self.sweep[key], "best_iou": means[key]}
 
 
-def _tally(logits: Tensor, labels: Tensor, thresholds: Thresholds) -> Tensor:
+def _count(logits: Tensor, labels: Tensor, thresholds: Thresholds) -> Tensor:
     """Per shape and threshold: intersection, union, queries and NaN logits, as int64 [B, T, 4]."""
     logits, labels = (x[..., 0] if x.ndim == 3 and x.shape[-1] == 1 else x for x in (logits, labels))
     if logits.shape != labels.shape or logits.ndim < 2 or not logits.shape[1]:
@@ -46,14 +65,14 @@ def _tally(logits: Tensor, labels: Tensor, thresholds: Thresholds) -> Tensor:
     true = labels if labels.dtype == torch.bool else labels > 0.5
     broken = logits.amax(1).isnan().long()
     queries = torch.full_like(broken, logits.shape[1])
-    tallies = []
+    by_threshold = []
     for level in thresholds.logits:
         predicted = logits >= level
-        tallies.append(torch.stack([(predicted & true).sum(1), (predicted | true).sum(1), queries, broken], dim=1))
-    return torch.stack(tallies, dim=1)
+        by_threshold.append(torch.stack([(predicted & true).sum(1), (predicted | true).sum(1), queries, broken], dim=1))
+    return torch.stack(by_threshold, dim=1)
 
 
-def tally_in_chunks(
+def count_in_chunks(
     decode: Decode, latents: Any, points: Tensor, labels: Tensor, thresholds: Thresholds, chunk_size: int | None = None
 ) -> Tensor:
     """The counts from which `scores_of` works, with a row for each shape. Each query is decoded once."""
@@ -65,17 +84,17 @@ def tally_in_chunks(
             f"with labels {list(labels.shape)}"
         )
     chunk_size = queries_at_once(points.device, chunk_size, len(points))
-    tally = points.new_zeros((len(points), len(thresholds.logits), 4), dtype=torch.int64)
+    counts = points.new_zeros((len(points), len(thresholds.logits), 4), dtype=torch.int64)
     for queries, truth in zip(points.split(chunk_size, 1), labels.split(chunk_size, 1), strict=True):
-        tally += _tally(decode(latents, queries), truth, thresholds)
-    return tally
+        counts += _count(decode(latents, queries), truth, thresholds)
+    return counts
 
 
 def scores_of(
-    tally: Tensor, thresholds: Thresholds, name: Callable[[list[int]], str] = lambda rows: f"{rows} of the batch"
+    counts: Tensor, thresholds: Thresholds, name: Callable[[list[int]], str] = lambda rows: f"{rows} of the batch"
 ) -> dict[str, Tensor]:
     """Each shape's scores. `name` says which shapes some rows are, for an error."""
-    both, either, queries, broken = tally.unbind(2)
+    both, either, queries, broken = counts.unbind(2)
     if broken.any():
         rows = broken[:, 0].nonzero()[:, 0].tolist()
         raise InputError(f"NaN logits for shapes {name(rows)}. Check the decoder's weights.")
@@ -100,14 +119,14 @@ def occupancy_scores(logits: Tensor, labels: Tensor, *, threshold: float = 0.5) 
         {'iou': tensor([0.5000]), 'accuracy': tensor([0.7500])}
     """
     thresholds = Thresholds(threshold)
-    return scores_of(_tally(logits, labels, thresholds), thresholds)
+    return scores_of(_count(logits, labels, thresholds), thresholds)
 
 
 def score_shapes(
     decode: Decode, shapes: Iterable[tuple[Any, Tensor, Tensor]], thresholds: Thresholds
 ) -> dict[str, Tensor]:
     """The scores of shapes, each its latents, points [Q, 3] and labels [Q], with one host read for all."""
-    tallies = [
-        tally_in_chunks(decode, latents, points[None], labels[None], thresholds) for latents, points, labels in shapes
+    by_shape = [
+        count_in_chunks(decode, latents, points[None], labels[None], thresholds) for latents, points, labels in shapes
     ]
-    return scores_of(torch.cat(tallies), thresholds)
+    return scores_of(torch.cat(by_shape), thresholds)

@@ -12,22 +12,21 @@ from torch import Tensor
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import check_dataset, name_samples
 from accel_train.errors import InputError, suggest
-from accel_train.evaluation.decoding import Decode
-from accel_train.evaluation.extraction import check_resolution, extract_mesh
-from accel_train.evaluation.overlap import Thresholds, scores_of, tally_in_chunks
 from accel_train.evaluation.passes import Pass, Result
-from accel_train.evaluation.surfaces import check_distance, cloud_of_mesh, cloud_of_points, compare
 from accel_train.mesh import Cloud, Mesh
+from accel_train.occupancy.extraction import check_resolution, extract_mesh
+from accel_train.occupancy.iou import Decode, Thresholds, count_in_chunks, scores_of
+from accel_train.occupancy.surfaces import check_distance, cloud_of_mesh, cloud_of_points, compare
 from accel_train.runtime.distributed import Distributed
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 
-class _Measured(NamedTuple):
+class _BatchResult(NamedTuple):
     """A batch's shapes. The lists are empty unless they were asked for."""
 
-    tally: Tensor
+    counts: Tensor
     surfaces: list[dict[str, float]]
     groups: Tensor | Sequence[str | int]
 
@@ -101,13 +100,13 @@ def evaluate_occupancy(
         )
         return compare(mesh, truth, distance)
 
-    def measure(batch: MicroBatch) -> _Measured:
+    def measure(batch: MicroBatch) -> _BatchResult:
         shapes = batch.data
         if not isinstance(shapes, Mapping) or not {"points", "labels"} <= shapes.keys():
             raise InputError('each sample must be a dict with the keys "points" and "labels"')
         latents = reconstruct(shapes)
-        return _Measured(
-            tally_in_chunks(decode, latents, shapes["points"], shapes["labels"], thresholds, chunk_size),
+        return _BatchResult(
+            count_in_chunks(decode, latents, shapes["points"], shapes["labels"], thresholds, chunk_size),
             [score_surface(latents, shapes)] if surface_metrics else [],
             [] if group_by is None else _groups(shapes, group_by),
         )
@@ -156,13 +155,13 @@ def _groups(shapes: Mapping[str, Any], key: str) -> Tensor | Sequence[str | int]
     return groups
 
 
-def _summary(results: list[Result[_Measured]], thresholds: Thresholds, dataset: Any) -> dict[str, Any]:
+def _summary(results: list[Result[_BatchResult]], thresholds: Thresholds, dataset: Any) -> dict[str, Any]:
     shapes = [index for result in results for index in result.samples]
     batches = [result.value for result in results]
-    tally = torch.cat([batch.tally for batch in batches]).double()
-    scores = scores_of(tally, thresholds, lambda rows: name_samples(dataset, sorted(shapes[row] for row in rows)))
+    counts = torch.cat([batch.counts for batch in batches]).double()
+    scores = scores_of(counts, thresholds, lambda rows: name_samples(dataset, sorted(shapes[row] for row in rows)))
     if surfaces := [row for batch in batches for row in batch.surfaces]:
-        scores |= {key: tally.new_tensor([row[key] for row in surfaces]) for key in surfaces[0]}
+        scores |= {key: counts.new_tensor([row[key] for row in surfaces]) for key in surfaces[0]}
     order = torch.tensor(shapes).argsort()
     scores = {key: values[order] for key, values in scores.items()}
 

@@ -1,0 +1,1 @@
+"""Scores of occupancy models: IoU, mesh extraction and surface distances."""
