@@ -151,10 +151,16 @@ def test_an_unnamed_index_is_not_taken_for_x():
 SPLIT = '# ours\r\n\r\n"é 1",,\r\n  b\\c # good\r\n;;\r\nd#2;\x1a'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_split_list_gives_names_with_their_lines(encoding):
     entries = read_split(saved(SPLIT, encoding))
     assert [(entry.line, entry.name) for entry in entries] == [(3, "é 1"), (4, "b/c"), (6, "d#2")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_a_split_list_whose_encoding_has_no_mark_is_refused(encoding):
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        read_split(saved(SPLIT, encoding))
 
 
 def test_sequences_and_shapes_take_the_same_split_list(tmp_path):

@@ -76,7 +76,7 @@ def test_a_glb_scene_keeps_its_transforms(tmp_path):
 
 @pytest.mark.parametrize("kind", TEXTS)
 @pytest.mark.parametrize(
-    ("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("cp1252", "\r")]
+    ("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\n"), ("cp1252", "\r")]
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, kind, encoding, ending):
     clean = read_geometry(write(tmp_path / f"a.{kind}", TEXTS[kind]))

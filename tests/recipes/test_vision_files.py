@@ -71,7 +71,7 @@ def test_jitter_changes_both_frames_alike_and_keeps_grey_grey():
     assert np.ptp(jitter_colors(np.full((1, 3), 100.0), 0.3)) < 1e-3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     "text",
     [

@@ -86,7 +86,7 @@ def _parse_off(data: bytes) -> Parsed:
 def _parse_stl(data: bytes) -> Parsed:
     # Binary files may start with "solid" too. Read from text, this count would ask for gigabytes.
     count = int.from_bytes(data[80:84], "little")
-    if count and 84 + 50 * count <= len(data) and not re.search(rb"f\0a\0c\0e\0t", data[:4096]):
+    if count and 84 + 50 * count <= len(data) and not re.search(rb"f\0+a\0+c\0+e\0+t", data[:4096]):
         if len(surplus := data[84 + 50 * count :]) % 50 == 0 and surplus.strip(b"\0 "):
             raise ValueError(f"it holds {len(surplus) // 50} facets beyond the {count} it announces. Export it again.")
         facets = np.frombuffer(data, [("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")], count, 84)

@@ -54,7 +54,7 @@ def read_table(
         aliases: other words that a header may use, each with its name.
         max_bytes: the largest file to read.
     """
-    headers, rows = _parse(path, plain_numbers(read_text(path, max_bytes)), names, aliases or {})
+    headers, rows = _parse(path, plain_numbers(read_text(path, max_bytes, errors="replace")), names, aliases or {})
     if not rows:
         return Table([], is_named=False, width=0)
     _make_rectangular(rows, path)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,6 @@ from accel_train.recipes.jepa.model import Encoder, Predictor, pick, resize_posi
 from accel_train.recipes.jepa.probes import effective_rank, probe_scores
 from accel_train.recipes.sheets import sheet
 from accel_train.reporting.previews import write_png
-from accel_train.runtime.compat import mark_varying
 from accel_train.task import Task
 
 
@@ -118,7 +118,7 @@ class IJEPA(Task):
         else:  # One mask for all, so that the loss does not depend on how the set is split into batches.
             seen, hidden = self.masks.draw(1, grid, torch.Generator().manual_seed(0))
         seen, hidden = seen.to(device, non_blocking=True), hidden.to(device, non_blocking=True)
-        return mark_varying(seen.expand(count, -1), 1), mark_varying(hidden.expand(-1, count, -1), 2)
+        return _mark_dynamic(seen.expand(count, -1), 1), _mark_dynamic(hidden.expand(-1, count, -1), 2)
 
     def predict(self, batch: Any) -> dict[str, Tensor]:
         """`context` [B, K, D], `prediction` and `target` [blocks * B, T, D], and the images' `features` [B, D]."""
@@ -222,3 +222,10 @@ class IJEPA(Task):
         np.savez(written[0], features=features.numpy(), paths=[str(path) for path in paths])
         write_png(written[1], sheet(self._pictures(load(0, _SHOWN))))
         return written
+
+
+def _mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
+    """Tell compiled code that this length changes from call to call. Where nothing compiles, it costs no import."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)  # torch's documented way, which has no public name
+    return tensor
