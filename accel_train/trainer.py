@@ -6,38 +6,50 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import signal
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
+from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write
+from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.settings import TrainConfig, changed
+from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
+from accel_train.data.seeds import undisturbed
+from accel_train.debug.branch import branch
+from accel_train.debug.check import check
+from accel_train.debug.findings import Findings
+from accel_train.debug.replay import Replay, replay
+from accel_train.debug.sandbox import Sandbox, TaskCopies
 from accel_train.errors import InputError, require
+from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
+from accel_train.reporting.pace import Pace
+from accel_train.reporting.reporter import Reporter, SilentReporter
 from accel_train.reporting.runs import Run
-from accel_train.retracing.branch import branch
-from accel_train.retracing.check import check
-from accel_train.retracing.copies import TaskCopies
-from accel_train.retracing.findings import Findings
-from accel_train.retracing.replay import Replay, replay
-from accel_train.retracing.stepping import Template
-from accel_train.runtime.compiling import compile_backend
-from accel_train.runtime.console import in_notebook
+from accel_train.reporting.trackers import Ending
+from accel_train.runtime import launcher
+from accel_train.runtime.console import in_notebook, warn
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
+from accel_train.runtime.signals import leave
+from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.runtime.stores import is_url
 from accel_train.task import Task
-from accel_train.training.job import Job
-from accel_train.training.recovery import restore_or_start
-from accel_train.training.session import Session, claim_run, has_work, open_session
-from accel_train.training.state import RunState
-from accel_train.training.step import take_step
+from accel_train.train.compiling import compile_backend
+from accel_train.train.first_step import first_step_warnings
+from accel_train.train.metrics import TooManyFailures
+from accel_train.train.state import TrainState
+from accel_train.train.validation import Interrupted
 
 _Steps = Generator[int, None, None]
+_LEAVING_TIMEOUT_S = 60
 
 
 class Trainer:
@@ -92,23 +104,34 @@ class Trainer:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
         compile_backend(config.compile, self._distributed)
         self.run_dir = self._distributed.on_main(lambda: _choose_folder(config.run_dir, task))
-        self._folder = folder_to_write(self.run_dir)
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
+        self._store = RunStore(folder_to_write(self.run_dir), self._distributed)
         self._further_arguments: dict[str, Any] = {
             "val_data": val_data,
             "accelerator": accelerator,
             "collate_fn": collate_fn,
         }
         self._copies = TaskCopies(task)
-        self._state: RunState | None = None
-        self._session: Session | None = None
         self._open_loop: weakref.ref[_Steps] | None = None
+        self._state: TrainState  # from the first `fit` on
+        self._built_with: TrainConfig | None = None  # the config that `_state` was built with
+        self._is_intact = False  # whether the state in memory is exactly that of its step, and so may be saved
+        self._saved_step: int | None = None  # that of the newest checkpoint
+        self._is_saved = False  # whether that checkpoint holds all of the present state
+        self._is_save_due = False
+        self._save_time = 0.0
+        self._has_passed_first_step = False  # of this start
+        self._resumed_step: int | None = None
+        self._scores_at_start: Evaluation | None = None
+        self._signal = 0  # that any process has had
+        self._reporter = SilentReporter()
+        self._pace: Pace
 
     def fit(self) -> Run:
         """Train to the end, or to `stop_after`."""
         for _ in self.steps():
             pass
-        return Run._in(self._folder if self._distributed.is_main else folder_to_read(self.run_dir))
+        return Run._in(self._store.folder if self._distributed.is_main else folder_to_read(self.run_dir))
 
     def steps(self) -> Iterator[int]:
         """Train, yielding the number of finished steps after each. Leaving the loop early saves the run."""
@@ -126,25 +149,28 @@ class Trainer:
         numbers = history.as_numbers(values)
         if not numbers:
             return
-        if self._session is not None:
-            self._session.log_users(numbers)
-        elif self._state is None or self._state.saved_step is None:
+        folder = self._store.folder
+        if isinstance(self._reporter, Reporter):
+            self._reporter.log_users(self._state.step, numbers)
+        elif self._built_with is None:
             raise InputError("log() needs a step to add its numbers to. Call it within steps(), or after fit().")
         elif self._distributed.is_main:
-            with self._folder.claim():
-                history.append(self._folder.metrics_file, {"step": self._state.step, **numbers})
-                self._folder.flush()
+            if self._saved_step is None:
+                raise InputError("log() needs a saved step to add its numbers to, but this run has none.")
+            with folder.claim():
+                history.append(folder.metrics_file, {"step": self._state.step, **numbers})
+                folder.flush()
 
     def check(self) -> Findings:
         """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
-        findings = check(self._template())
+        findings = check(self._sandbox())
         if not in_notebook():
             self._distributed.say(str(findings))
         return findings
 
     def replay(self, step: int, *, save_batch: str | os.PathLike[str] | None = None) -> Replay:
         """Take a step of the run in `run_dir` again, on a copy of the Task, and return an account of it."""
-        return replay(self._template(), step, None if save_batch is None else Path(save_batch).expanduser())
+        return replay(self._sandbox(), step, None if save_batch is None else Path(save_batch).expanduser())
 
     def branch(self, run_dir: str | os.PathLike[str], step: int, **changes: Any) -> Trainer:
         """Make `run_dir` a run that stands at this step of ours. Returns its Trainer, which has a copy of the Task.
@@ -154,44 +180,336 @@ class Trainer:
         config = changed(self.config, {"run_dir": run_dir, "stop_after": None, **changes})
         task = self._copies.new(needs_starting_weights=False)
         trainer = Trainer(task, self._train_data, config, **self._further_arguments)
-        branch(self._template(), step, trainer.config)
+        branch(self._sandbox(), step, trainer.config)
         return trainer
 
-    def _template(self) -> Template:
-        return Template(self._job(), self._copies.new)
+    def _sandbox(self) -> Sandbox:
+        inputs = self._train_data, self._val_sets, self._shown_config(), self._distributed, self._collate
+        return Sandbox(*inputs, location=self.run_dir, new_task=self._copies.new)
 
-    @contextlib.contextmanager
-    def _open_session(self, state: RunState) -> Iterator[Session]:
-        try:
-            with open_session(state) as self._session:
-                yield self._session
-        finally:
-            self._session = None
+    def _shown_config(self) -> TrainConfig:
+        """Without a URL's secrets."""
+        return dataclasses.replace(self.config, run_dir=self._store.folder.shown)
 
-    def _job(self) -> Job:
-        folder = self._folder if self._folder.location == self.run_dir else folder_to_write(self.run_dir)
-        config = dataclasses.replace(self.config, run_dir=folder.shown)  # which leaves a URL's secrets out
-        return Job(self.task, self._train_data, self._val_sets, config, self._distributed, folder, self._collate)
+    # The loop
 
     def _loop(self) -> _Steps:
-        job = self._job()
-        self._copies.note_training()
-        with claim_run(job):
-            state = self._state = restore_or_start(job, self._state)
-            if not has_work(state):
+        with self._holding_the_run():
+            self._restore_or_start()
+            state = self._state
+            if not self._has_work():
                 return
-            with self._open_session(state) as session:  # saves at the end, also after a signal or a failure
-                while state.stop is None:
-                    if not state.due.evaluation:  # or the last start ended within it
-                        take_step(state, session.next_batch())
-                        session.note_step()
-                    if state.due.log:
-                        session.log()
-                    if state.due.evaluation:
-                        session.evaluate()  # which first writes a checkpoint that is due
+            with self._saving_at_the_end(), contextlib.ExitStack() as stack:
+                self._begin()
+                if state.owes_evaluation:  # the last start ended within it
+                    self._evaluate()
                     yield state.step
-                    if not session.should_stop() and state.due.save:
-                        session.saver.save_in_background()
+                    if self._should_stop():
+                        return
+                for batch in stack.enter_context(contextlib.closing(state.data.batches(state.step, state.last_step))):
+                    self._take_step(batch)
+                    if state.owes_evaluation:
+                        self._evaluate()
+                    yield state.step
+                    if self._should_stop():
+                        return
+                    if self._is_save_due:
+                        self._save()
+
+    def _take_step(self, batch: Iterable[MicroBatch]) -> None:
+        """Train on a batch, and log if that is due. Until then, the state may not be saved."""
+        state, config = self._state, self._state.config
+        self._store.check()
+        before = None if self._has_passed_first_step else TaskSnapshot(self.task)
+        self._is_intact = False
+        try:
+            state.take_step(batch)
+        except Exception:
+            if state.engine.undo_step():
+                state.set_schedules_back()
+                self._is_intact = True
+            raise
+        self._is_saved = False
+        self._is_save_due = (
+            state.is_due(config.save_every, config.save_every_epochs)
+            or state.is_due(config.keep_every)
+            or state.step == config.stop_after
+        )
+        if before is not None:
+            self._check_first_step(before)
+        self._pace.note_step()
+        self._reporter.advance()
+        if state.is_due(config.log_every):
+            self._log()
+        self._is_intact = True
+
+    def _log(self) -> None:
+        row = self._state.report()
+        speed = {f"perf/{key}": value for key, value in self._pace.report(self._state.step).items()}
+        self._reporter.log(self._state.step, row | speed)
+
+    def _evaluate(self) -> None:
+        """A save that is due is on the disk first. Without one, a signal or a failure still finds a copy to write."""
+        state, store, distributed = self._state, self._store, self._distributed
+        staged: list[Contents] = []
+
+        def commit() -> None:
+            while staged:  # older checkpoints stay until the one with the scores replaces this
+                store.commit(staged.pop(), Retention())
+
+        with self._pace.paused():
+            staged += [] if self._is_saved else [store.stage(self._state_dict())]
+            self._is_intact = False
+            try:
+                if self._is_save_due or any(distributed.largest([int(self._is_overdue())])):
+                    commit()
+                    store.wait()
+                    self._note_saved()
+                with distributed.signals.calling_on_signal(commit):
+                    evaluation = state.validation.run(distributed.signals.poll)
+                distributed.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
+            except Exception as error:  # all processes share a failure here, unless they shard
+                with self._telling_of_a_second_failure(error):
+                    commit()
+                    self._finish_saving(together=not distributed.is_sharded)
+                    state.engine.use_training_weights()
+                    self._is_intact = True
+                    if not isinstance(error, Interrupted):
+                        self._say_saved()
+                raise
+        is_best = state.record_scores(evaluation.metrics)
+        self._is_saved = False  # a checkpoint from before the evaluation has to be brought up to date
+        self._is_save_due |= is_best or self._saved_step == state.step
+        if state.early_stopping.has_stopped and not state.is_due(state.config.log_every):
+            self._log()  # as this is now the last step
+        self._is_intact = True
+        if is_best and state.best.current:
+            self._reporter.log_best(state.best.current)
+
+    def _should_stop(self) -> bool:
+        """Whether the run is at its last step, or any process has had a signal or has left its loop."""
+        return self._agree_to_stop(is_leaving=False) or self._state.step >= self._state.last_step
+
+    def _agree_to_stop(self, is_leaving: bool) -> bool:
+        # A loop may be left by an exception on one process, while the others wait for it somewhere else.
+        timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
+        mine = [self._distributed.signals.poll(), int(self._is_overdue()), int(is_leaving)]
+        self._signal, is_overdue, has_left = self._distributed.largest(mine, timeout_s)
+        self._is_save_due |= bool(is_overdue)
+        return bool(self._signal or has_left)
+
+    # Starting
+
+    @contextlib.contextmanager
+    def _holding_the_run(self) -> Iterator[None]:
+        """Hold the folder's lock, with the config's arithmetic. The caller's settings and generators come back."""
+        config, distributed = self.config, self._distributed
+        if any(distributed.gather(launcher.has_died() or launcher.died_before_import())):
+            distributed.say("the launcher has died, so the run does not start")
+            raise leave(signal.SIGTERM)
+        if self._store.folder.location != self.run_dir:
+            self._store = RunStore(folder_to_write(self.run_dir), distributed)
+        with (
+            self._store.open(),
+            tensor_float_32(config.tf32, distributed.device),
+            deterministic_kernels(config.deterministic),
+            undisturbed(distributed.device),
+        ):
+            yield
+
+    def _restore_or_start(self) -> None:
+        """Go on from memory if that is at least as far as the folder, and from the newest checkpoint if not."""
+        config, saved = self._shown_config(), self._store.latest()
+        newest = saved.manifest if saved else None
+        self._saved_step = newest.step if newest else None
+        if self._built_with == config and self._is_intact and self._state.step >= max(1, self._saved_step or 0):
+            self._distributed.say(self._state.headline())
+        else:
+            if self._built_with is not None:
+                if saved is None and (self._state.step > 0 or not self._is_intact):
+                    raise InputError(
+                        "this Task was left half trained before any checkpoint. Build a new Task and Trainer."
+                    )
+                for optimizer in self._state.engine.optimizers:  # their memory is needed for the new ones
+                    optimizer.inner.state.clear()
+                self._is_intact = False
+                self._distributed.release()
+            self._copies.note_training()
+            inputs = self._train_data, self._val_sets, config, self._distributed, self._collate
+            self._state, self._built_with, self._is_intact = TrainState(self.task, *inputs, saved), config, True
+        self._state.load_scores(newest, self._store.steps())
+        self._is_saved, self._is_save_due = self._saved_step == self._state.step, False
+        if newest is not None and self._is_saved:
+            self._state.owes_evaluation = newest.owes_evaluation and bool(self._val_sets)
+
+    def _has_work(self) -> bool:
+        """Whether there is a step to take, to save or to evaluate. If there is none, say so."""
+        state = self._state
+        if state.step < state.last_step or not self._is_saved or state.owes_evaluation:
+            return True
+        why, remedy = "is finished" if state.is_finished else f"has reached stop_after ({state.last_step})", ""
+        if state.early_stopping.has_stopped:
+            why, remedy = "has ended early", ". To go on, raise patience and set allow_changes."
+        self._distributed.say(f"{self._store.folder} {why}, at step {state.step}: nothing to do{remedy}")
+        state.engine.use_evaluation_weights()
+        return False
+
+    def _begin(self) -> None:
+        state, config, distributed, folder = self._state, self._state.config, self._distributed, self._store.folder
+        self._has_passed_first_step, self._scores_at_start, self._save_time = False, None, time.monotonic()
+        self._resumed_step = state.step if state.step > 0 or self._saved_step is not None else None
+        state.engine.use_training_weights()
+        if self._resumed_step is not None:
+            distributed.say(f"resuming {folder} from step {state.step}")
+        elif folder.metrics_file.exists():
+            distributed.say(f"{folder} was stopped before its first checkpoint, so it starts from step 0")
+        if config.eval_at_start and self._resumed_step is None:
+            with self._pace.paused():
+                self._scores_at_start = state.validation.run()
+        if state.owes_evaluation:
+            self._start_writing(owes_evaluation=True)
+        if config.profile and distributed.is_main:
+            self._pace.profile(folder.path / "profile", state.last_step - state.step)
+
+    def _check_first_step(self, before: TaskSnapshot) -> None:
+        """Nothing is written until a start's first step has passed, so that a mistake leaves the run as it was."""
+        state = self._state
+        with self._pace.paused():
+            contents = state.state_dict()  # which refuses wrong counts, and state that cannot be saved
+            for warning in first_step_warnings(state.engine, contents.manifest, before.changed_generators()):
+                self._distributed.warn(warning)
+            if self._val_sets and not state.validation.has_run and not state.owes_evaluation:
+                state.validation.try_early(state.best)
+            self._store.reserve(contents)
+            self._start_writing(owes_evaluation=False)
+        self._has_passed_first_step = True
+
+    def _start_writing(self, owes_evaluation: bool) -> None:
+        state, folder = self._state, self._store.folder
+        if not self._distributed.is_main or isinstance(self._reporter, Reporter):
+            return
+        folder.tidy(self._saved_step)
+        self._reporter = Reporter(
+            folder,
+            state.config,
+            state.stored_config(),
+            samples=state.samples,
+            resumed_step=self._resumed_step,
+            owes_evaluation=owes_evaluation,
+            wandb_id=state.wandb_id,
+            accelerator=self.accelerator,
+        )
+        state.wandb_id = self._reporter.wandb_id
+        if self._scores_at_start and self._scores_at_start.metrics:
+            self._reporter.log_evaluation(0, self._scores_at_start)
+
+    # Saving and stopping
+
+    def _save(self, *, prune: bool = True) -> None:
+        """Copy the state, and write it in the background."""
+        if not self._is_saved:
+            config = self._state.config
+            retention = Retention(config.keep, config.keep_every, self._state.best.steps) if prune else Retention()
+            self._store.save(self._state_dict(), retention)
+            self._note_saved()
+        self._is_save_due = False
+
+    def _state_dict(self) -> Contents:
+        self._state.metrics.flush()
+        self._is_intact = False  # a schedule-free optimizer's average is swapped in for a moment
+        contents = self._state.state_dict()
+        self._is_intact = True
+        return contents
+
+    def _finish_saving(self, together: bool = True) -> None:
+        """Return once the last save is on the disk, and in the store if the run has one."""
+        self._store.wait(together=together)
+        self._note_saved()
+        if together:
+            self._store.flush()
+
+    def _note_saved(self) -> None:
+        self._saved_step, self._is_saved, self._save_time = self._state.step, True, time.monotonic()
+
+    def _is_overdue(self) -> bool:
+        """Whether `save_every_minutes` have passed, by this process's clock."""
+        minutes = self._state.config.save_every_minutes
+        return minutes is not None and time.monotonic() - self._save_time >= 60 * minutes
+
+    @contextlib.contextmanager
+    def _saving_at_the_end(self) -> Iterator[None]:
+        """However the block ends, save what can be saved. Then pass a signal on, as the run is not finished."""
+        state, ending, has_left = self._state, Ending.FAILED, False
+        self._signal, self._pace = 0, Pace(state.data, self._distributed, state.config.batch_size, state.step)
+        with self._distributed.catching_signals(before_exit=self._store.join):
+            try:
+                try:
+                    yield
+                except GeneratorExit:  # the caller has left its loop
+                    has_left = self._agree_to_stop(is_leaving=True)
+                except Interrupted:
+                    self._agree_to_stop(is_leaving=False)
+                self._save()
+                self._finish_saving()
+                is_done = state.is_finished and not state.owes_evaluation
+                ending = Ending.PREEMPTED if self._signal and not is_done else Ending.FINISHED
+                if not is_done and not has_left:
+                    folder = self._store.folder
+                    self._distributed.say(f"saved and stopped after step {state.step}; {folder} can be continued")
+                    if self._signal:
+                        raise leave(self._signal)
+            except Exception as error:
+                with self._telling_of_a_second_failure(error):
+                    self._save_after(error)
+                raise
+            finally:
+                self._close(ending)
+
+    def _save_after(self, error: Exception) -> None:
+        """Save the last finished step, if the failure has left it in memory and all processes are here to help."""
+        state, has_given_up = self._state, isinstance(error, TooManyFailures)
+        if isinstance(error, TooManyFailures):  # every process has read the same decisions
+            state.rewind(error.good_step)
+            self._is_saved = state.step == self._saved_step
+        elif self._distributed.world_size > 1:
+            self._is_intact = self._is_intact and self._is_saved
+        try:
+            if (has_given_up or self._is_intact) and not self._is_saved and state.step >= (self._saved_step or 1):
+                self._is_intact = False  # until the steps that have yet to be read have shown nothing wrong
+                self._save(prune=False)  # these may not be weights to go on from, so older ones stay
+                self._finish_saving()
+                self._say_saved()
+        finally:
+            self._is_intact &= not has_given_up  # the device still skips every update
+
+    @contextlib.contextmanager
+    def _telling_of_a_second_failure(self, first: Exception) -> Iterator[None]:
+        """So that the failure which the user sees is the first."""
+        try:
+            yield
+        except Exception as second:
+            if isinstance(first, Interrupted):
+                raise
+            if str(second) != str(first):
+                warn(f"step {self._state.step} could not be saved: {second}")
+
+    def _say_saved(self) -> None:
+        self._distributed.say(f"saved step {self._state.step} in {self._store.folder} before stopping")
+
+    def _close(self, ending: Ending) -> None:
+        state, reporter, best = self._state, self._reporter, self._state.best.current
+        self._reporter = SilentReporter()
+        try:
+            self._pace.close()
+            self._store.wait(together=False)
+        finally:
+            if self._is_intact:
+                state.engine.use_evaluation_weights()
+            if best:
+                reporter.log_best(best)
+                if state.is_finished and not state.owes_evaluation:
+                    reporter.upload(self._store.folder.checkpoint(best.step), best)
+            reporter.close(ending)
 
 
 def _with_active(distributed: Distributed, steps: _Steps) -> _Steps:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import accel_train as at
-from accel_train.optim.average import Average
+from accel_train.optim.ema import Average
 from accel_train.optim.scheduling import Schedules
 
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -8,11 +8,11 @@ import tempfile
 import time
 
 import torch
+from accel_train.training.saving import Saver
 from accelerate import Accelerator
 from cases import Block
 
 import accel_train as at
-from accel_train.training.saving import Saver
 
 SAVES = 6
 

@@ -14,13 +14,12 @@ from accel_train.config.settings import config_from, every_optimizer
 from accel_train.data.datasets import check_dataset
 from accel_train.errors import InputError
 from accel_train.from_config import build_from
-from accel_train.optim.building import build_optimizer
-from accel_train.optim.claims import Claim
+from accel_train.optim.building import Claim, build_optimizer
 from accel_train.reporting.runs import Run
 from accel_train.runtime.console import text_table, warn
 from accel_train.runtime.names import named_parameters
 from accel_train.runtime.stores import is_url
-from accel_train.training.starting import apply_freezing
+from accel_train.train.setup import apply_freezing
 
 
 class _Survey(NamedTuple):

@@ -1,27 +1,70 @@
-"""Building the optimizer that a config describes."""
+"""Building the optimizers that a config describes, each over the parameters that it claims."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from accel_train.config.describing import is_spec
-from accel_train.config.optimizers import OptimizerSettings
-from accel_train.config.settings import TrainConfig
+from accel_train.config.optimizers import MAIN, OptimizerSettings
+from accel_train.config.settings import TrainConfig, every_optimizer
 from accel_train.config.specs import import_class
 from accel_train.errors import InputError, abridged
-from accel_train.optim.claims import Claim
 from accel_train.optim.groups import ParameterGroups, parameter_groups
 from accel_train.optim.wrappers import defaults_of, parameters_of
-from accel_train.runtime.names import named_parameters
+from accel_train.runtime.names import named_parameters, select
 
 _CAN_FUSE = {"cpu", "cuda", "xpu"}
 _SET_BY_CONFIG = ("lr", "weight_decay")
+
+
+class Claim(NamedTuple):
+    """An optimizer, and the names of its parameters. Names outlast sharding, which makes new parameters."""
+
+    settings: OptimizerSettings
+    names: frozenset[str]
+
+
+def claims_by_phase(module: nn.Module, config: TrainConfig) -> dict[str, list[Claim]]:
+    """Each trainable parameter is claimed once. Phases come in the order in which they run."""
+    phases: dict[str, list[Claim]] = {MAIN: []}
+    for claim in _claims(module, config):
+        phases.setdefault(claim.settings.phase, []).append(claim)
+    for phase, claims in phases.items():
+        if len({claim.settings.clip_norm for claim in claims}) > 1:
+            limits = ", ".join(f"{claim.settings.key('clip_norm')} is {claim.settings.clip_norm}" for claim in claims)
+            raise InputError(f"the phase {phase} is clipped as a whole, but {limits}. Give them one value.")
+    return {phase: claims for phase, claims in phases.items() if claims}
+
+
+def _claims(module: nn.Module, config: TrainConfig) -> list[Claim]:
+    """The top-level optimizer takes what is left, and is left out if nothing is."""
+    top, *entries = every_optimizer(config)
+    every = named_parameters(module, aliases=True)
+    trainable = {parameter: name for name, parameter in named_parameters(module).items() if parameter.requires_grad}
+    claims: list[Claim] = []
+    for entry in entries:
+        key, names = entry.key("parameters"), set()
+        for pattern in entry.parameters:
+            found = {trainable[every[name]] for name in select(every, pattern, key) if every[name] in trainable}
+            if not found:
+                raise InputError(f"{key}: all that {pattern!r} matches is frozen. Unfreeze it, or drop the pattern.")
+            names |= found
+        for earlier in claims:
+            if twice := sorted(names & earlier.names):
+                raise InputError(
+                    f"both {earlier.settings.key('parameters')} and {key} claim {abridged(twice)}. "
+                    "A parameter has one optimizer: narrow one of the patterns."
+                )
+        claims.append(Claim(entry, frozenset(names)))
+    rest = frozenset(trainable.values()).difference(*(claim.names for claim in claims))
+    return [Claim(top, rest), *claims] if rest else claims
 
 
 def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Optimizer:
@@ -43,19 +86,19 @@ def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Opt
     try:
         optimizer = build(list(groups), **arguments)
     except ValueError as error:
-        remedy = ". Give it the matrices alone, in an entry of `optimizers`." if "2D" in str(error) else ""
+        remedy = ". Give it the matrices alone, in an entry of `optimizers`." if build is torch.optim.Muon else ""
         raise InputError(f"{settings.key('optimizer')}: {error}{remedy}") from error
     if not isinstance(build, type):
         _refuse_overruled(_chosen_by_function(optimizer, settings), settings)
     return optimizer
 
 
-def doubts_about(optimizer: Optimizer, module: nn.Module, claim: Claim) -> list[str]:
+def check_groups(optimizer: Optimizer, module: nn.Module, claim: Claim) -> list[str]:
     """Warnings about an optimizer that made groups of its own, just after it was built."""
-    doubts = []
+    warnings = []
     held, parameters = set(parameters_of(optimizer)), named_parameters(module)
     if left_out := [name for name, p in parameters.items() if name in claim.names and p not in held]:
-        doubts.append(f"the optimizer does not hold {abridged(left_out)}, which will not train. Freeze or add them.")
+        warnings.append(f"the optimizer does not hold {abridged(left_out)}, which will not train. Freeze or add them.")
     if taken := [name for name, p in parameters.items() if name not in claim.names and p in held and p.requires_grad]:
         raise InputError(
             f"{claim.settings.key('optimizer')} holds {abridged(taken)}, which another optimizer has claimed. "
@@ -68,12 +111,12 @@ def doubts_about(optimizer: Optimizer, module: nn.Module, claim: Claim) -> list[
         reference = default if default in values else max(values, default=None)
         if has_own and not callable(wanted) and reference != wanted:
             key = claim.settings.key(field)
-            doubts.append(
+            warnings.append(
                 f"the optimizer's groups have their own {field} ({abridged(sorted(values))}). They keep their ratio, "
                 f"but {reference} becomes the config's {key}, {wanted}. Set {key} to {reference} to keep them as they "
                 "are."
             )
-    return doubts
+    return warnings
 
 
 def _groups(module: nn.Module, config: TrainConfig, claim: Claim) -> ParameterGroups:

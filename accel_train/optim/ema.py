@@ -1,24 +1,24 @@
-"""Exponential moving averages of weights."""
+"""Exponential moving averages of weights: `ema_update` for a Task's own, and `Average` for the config's `ema`."""
 
 from __future__ import annotations
 
-import operator
+import contextlib
 import weakref
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.compat import lerp_each, own_buffers, own_members
+from accel_train.optim.freezing import has_running_statistics
+from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.console import warn
-from accel_train.runtime.listing import Listing
-from accel_train.runtime.names import named_parameters, named_tensors
-from accel_train.runtime.sharding import is_sharded, local
+from accel_train.runtime.names import named_parameters, named_tensors, plain_namer
+from accel_train.runtime.sharding import local, sharded_like
 
-_TRAITS = operator.attrgetter("dtype", "requires_grad")
+_STATISTICS = ("running_mean", "running_var")
 _checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_pairings: weakref.WeakKeyDictionary[nn.Module, _Pairing] = weakref.WeakKeyDictionary()  # by target
 
 
 @torch.no_grad()
@@ -38,63 +38,34 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
         >>> average.weight.item()
         0.25
     """
-    pairing = _pairings.get(target)
-    if pairing is None or not pairing.holds_for(source, buffers):
-        pairing = _pairings[target] = _Pairing(target, source, buffers)
+    targets, sources = named_tensors(target, buffers=buffers), named_tensors(source, buffers=buffers)
+    if targets.keys() != sources.keys():
+        odd = [name for name in targets | sources if name not in targets or name not in sources]
+        raise InputError(f"ema_update needs two modules with the same tensors, but only one has {abridged(odd)}")
     if not isinstance(momentum, Tensor) and not 0 <= momentum <= 1:
         raise InputError(f"ema_update's momentum must lie between 0 and 1, not {momentum}")
-    weight = 1.0 - momentum
-    for old, new in zip(*pairing.ready(pairing.others), strict=True):
-        if old.is_floating_point():  # a mask may hold infinities, and between two of those lies NaN
+    weight, averages, learned = 1.0 - momentum, [], []
+    for name in {id(tensor): name for name, tensor in targets.items()}.values():  # a tied tensor moves once
+        old, new = local(targets[name]), _shard_as(sources[name], targets[name].dtype)
+        if sources[name].requires_grad:
+            averages.append(old)
+            learned.append(new)
+        elif old.is_floating_point():  # a mask may hold infinities, and between two of those lies NaN
             old.copy_(torch.where(old == new, old, old.lerp(new, weight)))
         else:
             old.copy_(new)
-    averages, learned = pairing.ready(pairing.learned)
     if learned:
         _warn_if_too_coarse(target, averages, weight)
-        lerp_each(averages, learned, weight)
+        _lerp_each(averages, learned, weight)
 
 
-class _Pairs(NamedTuple):
-    targets: list[Tensor]
-    sources: list[Tensor]
+def _shard_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return local(tensor) if tensor.dtype == dtype else local(tensor).to(dtype)
 
 
-class _Pairing:
-    """The tensors of two modules, matched by name. That takes far longer than an update, so it is remembered."""
-
-    def __init__(self, target: nn.Module, source: nn.Module, buffers: bool) -> None:
-        targets, sources = (
-            named_tensors(module) if buffers else named_parameters(module, aliases=True) for module in (target, source)
-        )
-        if odd := [name for name in targets | sources if name not in targets or name not in sources]:
-            raise InputError(f"ema_update needs two modules with the same tensors, but only one has {abridged(odd)}")
-        pairs = {tensor: sources[name] for name, tensor in targets.items()}  # a tied tensor moves once
-        self.learned, self.others = _Pairs([], []), _Pairs([], [])
-        for old, new in pairs.items():
-            kind = self.learned if new.requires_grad else self.others
-            kind.targets.append(old)
-            kind.sources.append(new)
-        self._are_ready = all(
-            old.dtype == new.dtype and not is_sharded(old) and not is_sharded(new) for old, new in pairs.items()
-        )
-
-        modules = [*target.modules(), *source.modules()]
-        self._source, self._has_buffers = weakref.ref(source), buffers
-        self._listing = Listing([table for module in modules for table in (*own_members(module), own_buffers(module))])
-        self._tensors = [*pairs, *pairs.values()]
-        self._traits = list(map(_TRAITS, self._tensors))
-
-    def holds_for(self, source: nn.Module, buffers: bool) -> bool:
-        is_same_call = self._source() is source and self._has_buffers == buffers
-        return is_same_call and self._listing.is_current() and list(map(_TRAITS, self._tensors)) == self._traits
-
-    def ready(self, pairs: _Pairs) -> _Pairs:
-        """This process's shards, with the sources in the targets' dtypes."""
-        if self._are_ready:
-            return pairs
-        sources = [local(new).to(old.dtype) for old, new in zip(*pairs, strict=True)]
-        return _Pairs(list(map(local, pairs.targets)), sources)
+def _lerp_each(targets: list[Tensor], sources: list[Tensor], weight: Tensor | float) -> None:
+    weights: Any = [weight] * len(targets) if isinstance(weight, Tensor) else weight
+    torch._foreach_lerp_(targets, sources, weights)  # a private name: torch's public EMA takes no device scalar
 
 
 def _warn_if_too_coarse(target: nn.Module, averages: list[Tensor], weight: Tensor | float) -> None:
@@ -108,3 +79,100 @@ def _warn_if_too_coarse(target: nn.Module, averages: list[Tensor], weight: Tenso
             f"an average in {dtype} barely moves, as its updates are rounded away. Keep it in float32: average.float()"
         )
     _checked.add(target)
+
+
+class Average:
+    """Covers the trainable parameters, and the running statistics of the norms that are in training mode.
+
+    Update k, from 1, uses the momentum min(momentum, 1 − 1/k), so the starting weights leave no trace.
+    """
+
+    def __init__(self, task: nn.Module, momentum: Schedules, device: torch.device) -> None:
+        self._momentum = momentum
+        self._parameters = {name: p for name, p in named_parameters(task).items() if p.requires_grad}
+        plain = plain_namer(task)
+        self._norms = {plain(path): norm for path, norm in task.named_modules() if _moves_its_statistics(norm)}
+        self._names = list(self._parameters)
+        self._names += [f"{path}.{name}".lstrip(".") for path in self._norms for name in _STATISTICS]
+        self._averages = [live.detach().to(_widened(live.dtype), copy=True) for live in self._live()]
+        self._local_averages = list(map(local, self._averages))
+        first_names = dict(zip(self._live(), self._names, strict=True))
+        every = named_tensors(task).items()
+        self.aliases = {name: first_names[t] for name, t in every if first_names.get(t, name) != name}
+        self._updates = torch.zeros((), dtype=torch.int64, device=device)
+        self._set_aside: list[Tensor] = []  # the Task's own values, while it holds the average
+        for step in (0, momentum.total_steps - 1):
+            self._momentum_at(step)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(zip(self._names, self._averages, strict=True))
+
+    @property
+    def updates(self) -> int:
+        """Which makes the host wait for the device."""
+        return int(self._updates)
+
+    @torch.no_grad()
+    def update_unless(self, skip: Tensor, step: int) -> None:
+        """For the step that follows `step` finished ones. A skip is a weight of zero, so a GPU is not waited for."""
+        least_weight = 1 - self._momentum_at(step)
+        weight: Tensor | float
+        if not skip.is_cpu:
+            self._updates += ~skip
+            weight = torch.where(skip, 0.0, (1 / self._updates).clamp(min=least_weight))
+        elif skip:
+            return
+        else:  # a CPU is much faster with a number
+            weight = max(least_weight, 1 / int(self._updates.add_(1)))
+        sources = [_shard_as(live, average.dtype) for live, average in zip(self._live(), self._averages, strict=True)]
+        _lerp_each(self._local_averages, sources, weight)
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Tensor], updates: int) -> None:
+        """A tensor that was not averaged so far, or that has changed its shape, starts from its present value."""
+        for name, average in self.tensors.items():
+            if name in saved and saved[name].shape == average.shape:
+                average.copy_(sharded_like(saved[name], average))
+        self._updates.fill_(updates)
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Let the Task hold the average for a while."""
+        try:
+            self._swap_in()
+            yield
+        finally:
+            self.swap_out()
+
+    @torch.no_grad()
+    def _swap_in(self) -> None:
+        self._set_aside = [local(live).clone() for live in self._live()]
+        for live, average in zip(self._live(), self._local_averages, strict=True):
+            local(live).copy_(average)
+
+    @torch.no_grad()
+    def swap_out(self) -> None:
+        """Give the Task its own values back, if it does not have them."""
+        for live, own in zip(self._live(), self._set_aside, strict=False):
+            local(live).copy_(own)
+        self._set_aside = []
+
+    def _live(self) -> list[Tensor]:
+        """Looked up each time, as a buffer may be replaced."""
+        statistics = [getattr(norm, name) for norm in self._norms.values() for name in _STATISTICS]
+        return [*self._parameters.values(), *statistics]
+
+    def _momentum_at(self, step: int) -> float:
+        momentum = self._momentum.at(step)["ema"]
+        if not 0 <= momentum <= 1:
+            raise InputError(f"the schedule gives ema = {momentum} at step {step}, but a momentum lies from 0 to 1")
+        return momentum
+
+
+def _moves_its_statistics(module: nn.Module) -> bool:
+    return has_running_statistics(module) and module.training and module.running_mean is not None
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

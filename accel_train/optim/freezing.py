@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from accel_train.runtime.compat import Norm
 from accel_train.runtime.names import Patterns, as_list, named_tensors, select, unwrap
 
 
@@ -42,7 +41,7 @@ def freeze_names(module: nn.Module, names: set[str], update_statistics: bool) ->
             tensor.requires_grad_(False)
             tensor.grad = None
     for norm in module.modules():
-        if not isinstance(norm, Norm) or not norm.track_running_stats:
+        if not has_running_statistics(norm):
             continue
         own = [*norm.parameters(), *norm.buffers()]
         if chosen.isdisjoint(own) or any(tensor.requires_grad for tensor in own):
@@ -52,6 +51,11 @@ def freeze_names(module: nn.Module, names: set[str], update_statistics: bool) ->
         elif is_held_in_eval(norm):
             release_from_eval(norm)
             norm.train(module.training)
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """Whether this is a BatchNorm, an InstanceNorm or the like that keeps them."""
+    return bool(vars(module).get("track_running_stats")) and hasattr(module, "running_mean")
 
 
 def set_requires_grad(parameters: Iterable[Tensor], wanted: bool) -> None:
@@ -64,7 +68,7 @@ def norms_frozen_by_hand(root: nn.Module) -> list[str]:
     names = []
     for path, parent in root.named_modules():
         for name, norm in parent.named_children():
-            if not isinstance(norm, Norm) or not norm.track_running_stats or norm.training or is_held_in_eval(norm):
+            if not has_running_statistics(norm) or norm.training or is_held_in_eval(norm):
                 continue
             weights = list(norm.parameters()) or list(parent.parameters())
             if parent.training or (weights and not any(weight.requires_grad for weight in weights)):

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
 from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig
 from accel_train.errors import InputError
-from accel_train.optim.fused import FusedStep
 from accel_train.optim.groups import COLUMNS, summary_of
-from accel_train.optim.wrappers import Modes, parameters_of
-from accel_train.runtime import compat
+from accel_train.optim.wrappers import Modes, layers, parameters_of
 from accel_train.runtime.console import text_table
-from accel_train.runtime.sharding import local
-from accel_train.schedules import Constant, Schedule, ScheduleLike, apply_schedules, is_optimizer_field, value_at
-
-# Where scheduled values live in device memory, for CUDA graphs to read. Uncaptured steps do the same, to round alike.
-DEVICE_SCALARS = {"cuda"}
+from accel_train.schedules import Schedule, ScheduleLike, apply_schedules, is_optimizer_field, value_at
 
 
 class Schedules:
@@ -51,15 +45,19 @@ class ScheduledOptimizer:
         settings: OptimizerSettings,
         config: TrainConfig,
         samples: int | None,
-        device: torch.device,
+        accelerator: Accelerator,
     ) -> None:
         self.inner, self.settings = inner, settings
         self.parameters = parameters_of(inner)
         self.modes = Modes(inner)
         # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
-        is_adam = isinstance(inner, Adam) and _steps_like_adam(inner)
+        is_adam = isinstance(inner, Adam) and inspect.unwrap(type(inner).step) is inspect.unwrap(Adam.step)
         self.reads_on_host = not (is_adam and all(group["fused"] for group in inner.param_groups))
-        self._fused_step = FusedStep(inner, device)
+        prepared = accelerator.prepare_optimizer(inner, device_placement=False)
+        # The prepared step passes a closure, which some optimizers do not take. In fp16 it would also move the loss
+        # scale after each optimizer of a phase, and skip only for gradients, so there the Engine moves the scale.
+        takes_closure = bool(inspect.signature(inner.step).parameters)
+        self._stepped = prepared if takes_closure and accelerator.scaler is None else inner
         self.values: dict[str, float] = {}  # of lr, weight_decay and its scheduled fields, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 
@@ -69,17 +67,7 @@ class ScheduledOptimizer:
         self._schedules = Schedules(
             {name: given[name] for name in ("lr", "weight_decay", *self.fields)}, config, samples
         )
-        self._decays: list[Tensor] = []  # lr · weight_decay for each group, where we apply that ourselves
         self.schedule(0)  # which also turns the groups' own values into scales
-
-        # A fused kernel takes its learning rate from the device, but its other fields as constants.
-        self.changing_constants = [name for name in self.fields if name != "lr" and _varies(given[name])]
-        if not self.reads_on_host and device.type in DEVICE_SCALARS:
-            for group in inner.param_groups:
-                group["lr"] = torch.zeros((), device=device)
-            if "weight_decay" in self.changing_constants and inner.defaults.get("decoupled_weight_decay"):
-                self.changing_constants.remove("weight_decay")
-                self._decays = [torch.zeros((), device=device) for _ in inner.param_groups]
 
     def _check_fields(self, own_schedules: Iterable[str]) -> None:
         """Those that it inherits may be meant for the Task, or for another optimizer."""
@@ -98,36 +86,25 @@ class ScheduledOptimizer:
         self.values = values = self._schedules.at(step)
         values["lr"] *= self._lr_factor * plateau_factor
         apply_schedules(self.inner, step, self._schedules.total_steps, **{name: values[name] for name in self.fields})
-        for decay, group in zip(self._decays, self.inner.param_groups, strict=False):
-            decay.fill_(values["lr"] * group["lr_scale"] * group["weight_decay"])
-            group["weight_decay"] = 0.0
 
     @torch.no_grad()
     def step_unless(self, skip: Tensor) -> None:
+        """Update the parameters, unless this boolean scalar is true."""
         if self.reads_on_host:
             if not skip:
-                self.inner.step()
+                self._stepped.step()
             return
-        for decay, group in zip(self._decays, self.inner.param_groups, strict=False):
-            used = [local(parameter) for parameter in group["params"] if parameter.grad is not None]
-            if group["weight_decay_scale"] and used:
-                compat.multiply_each(used, torch.where(skip, 1.0, 1 - decay))
-        self._fused_step.take_unless(skip)
-
-    @contextlib.contextmanager
-    def capturable(self) -> Iterator[None]:
-        """The fused kernel is the same either way, but torch insists on this within a capture, and warns outside."""
-        for group in self.inner.param_groups:
-            group["capturable"] = True
+        vars(self.inner).update(found_inf=skip.float(), grad_scale=None)  # as a GradScaler hands the flag over
         try:
-            yield
+            self._stepped.step()
         finally:
-            for group in self.inner.param_groups:
-                group["capturable"] = False
+            del vars(self.inner)["found_inf"], vars(self.inner)["grad_scale"]
 
-    def release(self) -> None:
-        """Free the memory of the optimizer's state."""
-        self.inner.state.clear()
+    def take_state_of(self, earlier: ScheduledOptimizer, kept: Iterable[Tensor]) -> None:
+        """Take over an earlier optimizer's state for those parameters that are still as they were."""
+        shared = set(kept).intersection(self.parameters)
+        for new, old in zip(layers(self.inner), layers(earlier.inner), strict=True):
+            new.state.update({parameter: old.state[parameter] for parameter in shared if parameter in old.state})
 
 
 def groups_table(optimizers: Iterable[ScheduledOptimizer]) -> str:
@@ -140,11 +117,3 @@ def groups_table(optimizers: Iterable[ScheduledOptimizer]) -> str:
             cells = summary_of({"lr_scale": 1.0, "param_names": []} | group | {"weight_decay": decay})
             rows.append([settings.name, type(optimizer.inner).__name__, settings.phase, *cells])
     return text_table(["optimizer", "class", "phase", *COLUMNS], rows)
-
-
-def _steps_like_adam(optimizer: Adam) -> bool:
-    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(Adam.step)
-
-
-def _varies(schedule: ScheduleLike) -> bool:
-    return callable(schedule) and not (isinstance(schedule, Constant) and schedule == Constant(schedule.value))

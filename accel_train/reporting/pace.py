@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from accel_train.data.loader import DevicePrefetcher
+from accel_train.data.source import DataSource
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.distributed import Distributed
 
@@ -26,10 +26,33 @@ def peak_memory_bytes(device: torch.device) -> int:
 class Pace:
     """Speed since the last report, without the time spent on evaluation."""
 
-    def __init__(self, feed: DevicePrefetcher, distributed: Distributed, batch_size: int, step: int) -> None:
-        self.feed, self.distributed, self.batch_size = feed, distributed, batch_size
+    def __init__(self, data: DataSource, distributed: Distributed, batch_size: int, step: int) -> None:
+        self.data, self.distributed, self.batch_size = data, distributed, batch_size
         self._step, self._time = step, time.perf_counter()
         self._starved_s, self._has_warned = 0.0, False
+        self._profiler: torch.profiler.profile | None = None
+
+    def profile(self, folder: Path, steps_left: int) -> None:
+        """Trace up to five steps into a folder: those after the first ten, where the run is long enough."""
+
+        def write(profile: torch.profiler.profile) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            profile.export_chrome_trace(str(folder / "trace.json"))
+            say(f"wrote {folder / 'trace.json'}, which Perfetto and chrome://tracing open")
+
+        steps_before = max(0, min(10, steps_left - 5))
+        warmup = min(1, steps_before)
+        schedule = torch.profiler.schedule(wait=steps_before - warmup, warmup=warmup, active=5, repeat=1)
+        self._profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
+        self._profiler.start()
+
+    def note_step(self) -> None:
+        if self._profiler is not None:
+            self._profiler.step()
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -41,7 +64,7 @@ class Pace:
         """Every process must call this, once the device has caught up. The worst process's figures are reported."""
         now, memory = time.perf_counter(), peak_memory_bytes(self.distributed.device)
         elapsed_s, samples = now - self._time, (step - self._step) * self.batch_size
-        wait_us, memory = self.distributed.largest([int(self.feed.take_wait_s() * 1e6), memory])
+        wait_us, memory = self.distributed.largest([int(self.data.take_wait_s() * 1e6), memory])
         self._step, self._time = step, now
         wait_s = wait_us / 1e6
         self._starved_s = self._starved_s + elapsed_s if wait_s > elapsed_s / 2 else 0.0
@@ -51,31 +74,3 @@ class Pace:
                 f"{wait_s / elapsed_s:.0%} of the time is spent waiting for data. Raise workers, or cache the samples."
             )
         return {"samples_per_s": samples / elapsed_s, "data_wait_s": wait_s, "peak_memory_mb": memory / 2**20}
-
-
-class Profiler:
-    """Once started, traces up to five steps: after the first ten, where the run is long enough."""
-
-    def __init__(self, folder: Path, steps_left: int) -> None:
-        self.folder = folder
-        self._steps_before = max(0, min(10, steps_left - 5))
-        self._running: torch.profiler.profile | None = None
-
-    def start(self) -> None:
-        warmup = min(1, self._steps_before)
-        schedule = torch.profiler.schedule(wait=self._steps_before - warmup, warmup=warmup, active=5, repeat=1)
-        self._running = torch.profiler.profile(schedule=schedule, on_trace_ready=self._write, record_shapes=True)
-        self._running.start()
-
-    def step(self) -> None:
-        if self._running is not None:
-            self._running.step()
-
-    def stop(self) -> None:
-        if self._running is not None:
-            self._running.stop()
-
-    def _write(self, profile: torch.profiler.profile) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(self.folder / "trace.json"))
-        say(f"wrote {self.folder / 'trace.json'}, which Perfetto and chrome://tracing open")

@@ -1,1 +1,1 @@
-"""The machine under a run: processes, signals, the terminal, memory, compiling and CUDA graphs."""
+"""The machine under a run: processes, signals, the terminal, and walking modules and batches."""

@@ -4,37 +4,45 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import datetime
 import functools
+import math
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
-from accel_train.runtime import launcher, neighbours, nested
-from accel_train.runtime.compat import SeparateState, copy_each
+from accel_train.runtime import launcher, nested
 from accel_train.runtime.console import in_notebook, say
-from accel_train.runtime.packing import laid_out, outline_of, packed_bytes
+from accel_train.runtime.signals import Signals
+from accel_train.runtime.snapshot import copy_each
 from accel_train.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
 _SMALL_BYTES = 2**16
+_ALIGNMENT = 16  # the size of the widest dtype
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
 class Distributed:
-    """Wraps the user's Accelerator, or builds one. Every process must call the methods, in the same order."""
+    """Wraps the user's Accelerator, or builds one. Every process must call the methods, in the same order.
+
+    Decisions travel between the hosts over a gloo group of their own, so that they never wait for a device.
+    """
 
     def __init__(self, accelerator: Accelerator | None = None, precision: str | None = None) -> None:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
-        self._separate_state = SeparateState() if accelerator is None else None
+        self._own_state: dict[Any, dict[str, object]] = {}  # stays empty with the user's Accelerator
         if accelerator is None:
+            self._own_state = {AcceleratorState: {}, GradientState: {}, PartialState: {}}
             accelerator = self._build(launched, precision)
         self.accelerator = accelerator
         self.device: torch.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
@@ -47,8 +55,8 @@ class Distributed:
         )
         self._check(launched, precision)
         self.host_group = _host_group(dist.group.WORLD) if self.world_size > 1 else None
-        self.watchdog = _watchdog(self.host_group, self.rank, self.world_size)
-        self._neighbours = _neighbours(self.host_group, self.rank, self.world_size) if self.world_size > 1 else None
+        self.watchdog = _watchdog(self.host_group)
+        self.signals = Signals()
         launcher.note_launcher()
 
     def _build(self, launched: int, precision: str | None) -> Accelerator:
@@ -67,13 +75,53 @@ class Distributed:
             except ValueError as error:
                 raise InputError(f"Accelerate cannot start with precision {precision}: {error}") from error
             accelerator.gradient_accumulation_steps = 1  # an environment variable overrides the argument
-        if launched > 1 and self._separate_state is not None:
-            self._separate_state.share_ranks()
+        if launched > 1:  # so that the script's own PartialState() knows its rank
+            outside = _swap_state(PartialState, {})
+            _swap_state(PartialState, outside or dict(self._own_state[PartialState]))
         return accelerator
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
         """Make Accelerate see the state of the Accelerator that we built. The user's own needs nothing."""
-        return contextlib.nullcontext() if self._separate_state is None else self._separate_state.swapped_in()
+        outside = {cls: _swap_state(cls, state) for cls, state in self._own_state.items()}
+        try:
+            yield
+        finally:
+            for cls, state in outside.items():
+                _swap_state(cls, state)
+
+    @contextlib.contextmanager
+    def accumulating(self, micro_batches: int) -> Iterator[None]:
+        """Make `accelerator.accumulate` and `accelerator.backward` work on a window of this many micro-batches."""
+        accelerator, state = self.accelerator, self.accelerator.gradient_state
+        before = state.plugin_kwargs
+        # No loader of the user's may end the window. A sharded model reduces each time, to hold no full gradient.
+        state.plugin_kwargs = {"sync_with_dataloader": False, "sync_each_batch": self.is_sharded}
+        accelerator.gradient_accumulation_steps, accelerator.step = micro_batches, 0
+        try:
+            yield
+        finally:
+            state.plugin_kwargs, accelerator.step, accelerator.sync_gradients = before, 0, True
+
+    @contextlib.contextmanager
+    def catching_signals(self, before_exit: Callable[[], object]) -> Iterator[None]:
+        """Note stopping signals in `signals`. A process that then waits for a stuck one calls this and exits."""
+        with self.signals, self.watchdog.obeying(self.signals.poll_from_thread, before_exit):
+            yield
+
+    def release(self) -> None:
+        """Let go of the models and optimizers that were prepared. The user's own Accelerator is left as it is."""
+        if not self._own_state:
+            self.accelerator = copy.copy(self.accelerator)
+        self.accelerator.free_memory()
+
+    def fork(self) -> Distributed:
+        """The same processes, with an Accelerator and a loss scale that can be thrown away."""
+        other = copy.copy(self)
+        other.accelerator = copy.copy(self.accelerator)
+        other.accelerator.scaler = copy.deepcopy(self.accelerator.scaler)
+        other.accelerator.free_memory()
+        return other
 
     def _check(self, launched: int, precision: str | None) -> None:
         accelerator = self.accelerator
@@ -106,13 +154,6 @@ class Distributed:
         self.watchdog.arrive()
         dist.all_gather_object(values, value, group=self.host_group)
         return values
-
-    def gather_small(self, value: T) -> list[T]:
-        """`gather`, by a quicker way that passes everything through the main process."""
-        if self._neighbours is None:
-            return self.gather(value)
-        self.watchdog.arrive()
-        return self._neighbours.gather(value, timeout_s=None)
 
     def scatter(self, values: list[T]) -> T:
         """This process's entry in the main process's list. The others' lists are not looked at."""
@@ -152,14 +193,14 @@ class Distributed:
         if self.world_size == 1:
             return numbers
         self.watchdog.arrive()
-        if self._neighbours is not None:
-            return list(map(max, zip(*self._neighbours.gather(numbers, timeout_s), strict=True)))
         shared = torch.tensor(numbers)
-        work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
-        if timeout_s is None:
-            work.wait()
-        else:
-            work.wait(datetime.timedelta(seconds=timeout_s))
+        try:
+            work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
+            work.wait(*([] if timeout_s is None else [datetime.timedelta(seconds=timeout_s)]))
+        except RuntimeError as error:
+            raise RunError(
+                "another process has ended, or is not coming. Look for its error, and run the same command again."
+            ) from error
         return shared.tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -173,16 +214,15 @@ class Distributed:
         """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""
         if self.world_size == 1:
             return [value]
-        outlines = self.gather_small(outline_of(value))
-        size = max(1, *map(packed_bytes, outlines))
+        outlines = self.gather(nested.map_tensors(_Slot, value))
+        size = max(1, *(sum(slot.padded_bytes for slot in _slots(outline)) for outline in outlines))
         received = [torch.zeros(size, dtype=torch.uint8, device=self.device) for _ in outlines]
         mine = received[self.rank].clone()
-        for place, tensor in zip(
-            nested.tensors(laid_out(outlines[self.rank], mine)), nested.tensors(value), strict=True
-        ):
+        places = nested.tensors(_laid_out(outlines[self.rank], mine))
+        for place, tensor in zip(places, nested.tensors(value), strict=True):
             place.copy_(tensor.detach())
         dist.all_gather(received, mine)
-        return [laid_out(outline, memory) for outline, memory in zip(outlines, received, strict=True)]
+        return [_laid_out(outline, memory) for outline, memory in zip(outlines, received, strict=True)]
 
     def leave(self) -> None:
         """End a program: wait for the others, so that none is cut off, and close the process group at exit."""
@@ -208,12 +248,39 @@ class Distributed:
             copy_each(group, [piece.view(tensor.shape) for piece, tensor in zip(pieces, group, strict=True)])
 
 
+class _Slot:
+    """Stands in for a tensor, in the outline of a nested value."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.bytes = tuple(tensor.shape), tensor.dtype, tensor.nbytes
+        self.padded_bytes = math.ceil(self.bytes / _ALIGNMENT) * _ALIGNMENT
+
+
+def _slots(outline: Any) -> list[_Slot]:
+    return [leaf for leaf in nested.leaves(outline) if isinstance(leaf, _Slot)]
+
+
+def _laid_out(outline: Any, memory: Tensor) -> Any:
+    """The outline with views of `memory`, a uint8 vector, for its tensors."""
+    views, start = {}, 0
+    for slot in _slots(outline):
+        views[id(slot)] = memory[start : start + slot.bytes].view(slot.dtype).view(slot.shape)
+        start += slot.padded_bytes
+    return nested.map_leaves(lambda leaf: views.get(id(leaf), leaf), outline)
+
+
+def _swap_state(cls: Any, state: dict[str, object]) -> dict[str, object]:
+    # A private name: Accelerate keeps one state for each interpreter, and has no public way to change its precision.
+    # With a state of its own, a Trainer neither disturbs the user's Accelerators nor stops a cell from being run again.
+    before, cls._shared_state = cls._shared_state, state
+    return before
+
+
 @functools.lru_cache(maxsize=1)
 def _host_group(world: object) -> dist.ProcessGroup:
-    """Decisions travel over gloo, so that agreeing on them never waits for a device.
+    """Its timeout is long because the others wait here while the main process fills a dataset's cache.
 
-    Its timeout is long because the others wait here while the main process fills a dataset's cache. A process that
-    dies closes its connections, which ends the wait at once.
+    A process that dies closes its connections, which ends the wait at once.
     """
     try:
         return dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
@@ -223,19 +290,9 @@ def _host_group(world: object) -> dist.ProcessGroup:
 
 
 @functools.lru_cache(maxsize=1)
-def _watchdog(group: object, rank: int, count: int) -> Watchdog:
+def _watchdog(group: dist.ProcessGroup | None) -> Watchdog:
     """One for all Trainers of a process, as they share its group."""
-    return Watchdog(rank, count)
-
-
-@functools.lru_cache(maxsize=1)
-def _neighbours(group: dist.ProcessGroup, rank: int, count: int) -> neighbours.Neighbours | None:
-    def gather(value: object) -> list[object]:
-        values: list[object] = [None] * count
-        dist.all_gather_object(values, value, group=group)
-        return values
-
-    return neighbours.connect(rank, count, gather)
+    return Watchdog(group)
 
 
 @functools.cache

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from accel_train.runtime import compat
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class HostReads(compat.OperatorMode):
+class HostReads(TorchDispatchMode):
     """Lists the operations that make the host wait for a device value. It sees them on a CPU too."""
 
     def __init__(self) -> None:
@@ -37,7 +33,7 @@ class HostReads(compat.OperatorMode):
         if func is torch.ops.aten.index.Tensor:
             if any(index is not None and index.dtype == torch.bool for index in args[1]):
                 self.found.append("indexing with a mask")
-        elif func is compat.READ_SCALAR:
+        elif func is torch.ops.aten._local_scalar_dense.default:
             self.found.append(".item(), or a test of a tensor")
         elif _DEPENDS_ON_VALUES.intersection(func.tags) and not kwargs.get("output_size"):
             self.found.append(func.overloadpacket.__name__)
@@ -53,24 +49,3 @@ class _Conversions(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__):
             self.found.append(f".{func.__name__}()")
         return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def noting_waits(device: torch.device, found: list[str]) -> Iterator[None]:
-    """CUDA knows of waits that no operator shows, such as a copy from a host tensor."""
-    if device.type != "cuda":
-        yield
-        return
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    for warning in caught:
-        if "called a synchronizing" in str(warning.message):
-            found.append(f"{warning.filename}:{warning.lineno}")
-        elif "prototype feature" not in str(warning.message):
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -31,7 +31,19 @@ class Members(NamedTuple):
 
 def members(module: nn.Module) -> Members:
     # Private names: torch's public iterators hide an entry that is None, so they cannot tell how to put a table back.
+    # They also take several times as long, and every step looks at all members.
     return Members(module._parameters, module._buffers, module._modules)
+
+
+def all_members(module: nn.Module) -> list[Members]:
+    """The tables of a module and of each one below it, once."""
+    found, seen = [members(module)], {id(module)}
+    for owner in found:
+        for child in owner.modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(members(child))
+    return found
 
 
 def as_list(patterns: Patterns) -> list[str]:
@@ -102,11 +114,23 @@ def named_parameters(module: nn.Module, *, aliases: bool = False) -> dict[str, n
     return {plain(name): parameter for name, parameter in module.named_parameters(remove_duplicate=not aliases)}
 
 
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers by plain name. A tied one appears under each of its names."""
-    plain = plain_namer(module)
-    buffers = {plain(name): buffer for name, buffer in module.named_buffers(remove_duplicate=False)}
-    return {**named_parameters(module, aliases=True), **buffers}
+def named_tensors(module: nn.Module, *, buffers: bool = True) -> dict[str, Tensor]:
+    """Parameters and then buffers, by plain name. A tied one appears under each of its names."""
+    found: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
+
+    def visit(owner: nn.Module, prefix: str) -> None:
+        own = members(owner)
+        for table, tensors in ((own.parameters, found[0]), (own.buffers, found[1])):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    tensors[prefix + name] = tensor
+        for name, child in own.modules.items():
+            if child is not None:
+                is_wrapped = name in WRAPPER_SEGMENTS or (name == "module" and isinstance(owner, _PARALLEL))
+                visit(child, prefix if is_wrapped else f"{prefix}{name}.")
+
+    visit(module, "")
+    return found[0] | found[1] if buffers else found[0]
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.utils.rnn import PackedSequence
 
@@ -60,9 +60,3 @@ def graph_nodes(results: list[Tensor]) -> set[Node]:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return seen
-
-
-def parameters_among(nodes: set[Node]) -> set[Tensor]:
-    """The parameters that these nodes hand a gradient to."""
-    variables = (getattr(node, "variable", None) for node in nodes)
-    return {variable for variable in variables if isinstance(variable, nn.Parameter)}

@@ -16,11 +16,6 @@ def is_sharded(tensor: Tensor) -> TypeGuard[DTensor]:
     return hasattr(tensor, "full_tensor")
 
 
-def are_alike(tensors: list[Tensor]) -> bool:
-    """Whether none is sharded and all have one dtype and device, so that one kernel can take them as they are."""
-    return len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1 and not any(map(is_sharded, tensors))
-
-
 def local(tensor: Tensor) -> Tensor:
     """This process's shard, to be changed in place."""
     if not is_sharded(tensor):

@@ -6,12 +6,14 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from accel_train.runtime import launcher
 from accel_train.runtime.console import in_notebook
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_POLL_EVERY_S = 0.05
 
 
 class Signals:
@@ -35,7 +37,27 @@ class Signals:
                 self._noticed = self._noticed or next(iter(numbers), 0)
         return self.poll() or self._noticed
 
+    @contextlib.contextmanager
+    def calling_on_signal(self, function: Callable[[], object]) -> Iterator[None]:
+        """Call a function from a thread as soon as a signal arrives, without waiting for the block to notice."""
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            while not has_ended.wait(_POLL_EVERY_S):
+                if self.poll_from_thread():
+                    function()
+                    return
+
+        watcher = threading.Thread(target=watch, name="signal watcher", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
+
     def __enter__(self) -> Self:
+        self._received = self._noticed = 0
         if threading.current_thread() is not threading.main_thread():
             return self
         for number in STOPPING:

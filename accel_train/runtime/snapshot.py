@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_train.runtime.names import MODULE_BOOKKEEPING, members
+from accel_train.runtime.names import MODULE_BOOKKEEPING, all_members, members
 
 _SET_BY_THE_TRAINER = {"sample_indices", "init_args", "scheduled"}
 _CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict)
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _PACKED_BYTES = 2**18  # buffers up to this size share one copy, and so one kernel launch
 # How far a module's attributes are searched for state.
 _DEPTH = 3
@@ -41,7 +42,7 @@ class TaskSnapshot:
     """
 
     def __init__(self, module: nn.Module, *, attributes: bool = True, parameters: bool = False) -> None:
-        self._tables = [(table, dict(table)) for table in buffer_tables(module)]
+        self._tables = [(own.buffers, dict(own.buffers)) for own in all_members(module)]
         self._packs = _packed([buffer for _, entries in self._tables for buffer in entries.values()])
         self._attributes = list(_attributes_of(module)) if attributes else []
         self._parameters = {p: _on_host(p) for p in module.parameters()} if parameters else {}
@@ -97,6 +98,12 @@ class TaskSnapshot:
         """The names of the plain attributes that differ by now. A tensor on a GPU is compared only by identity."""
         return list(dict.fromkeys(name for attribute in self._attributes for name in attribute.changes()))
 
+    def changed_generators(self) -> list[str]:
+        """The attributes that hold a random generator which has moved, outside modules that have extra state."""
+        return [
+            name for attribute in self._attributes if attribute.is_unsaved_generator for name in attribute.changes()
+        ]
+
     def has_same_buffers(self) -> bool:
         """Whether the modules still hold the very same tensors, whatever their values."""
         return all(_holds(table, entries) for table, entries in self._tables)
@@ -104,7 +111,7 @@ class TaskSnapshot:
     def _replaced(self) -> Iterator[tuple[dict[str, Any], str, Any]]:
         """Each table entry that is new or holds another tensor, with the tensor that it held."""
         for table, entries in self._tables:
-            if not _holds(table, entries):
+            if (table or entries) and not _holds(table, entries):
                 yield from ((table, n, entries.get(n)) for n, now in list(table.items()) if now is not entries.get(n))
 
     def _has_same_forms(self) -> bool:
@@ -113,18 +120,6 @@ class TaskSnapshot:
             and all(is_dense(pack.saved) and pack.has_same_forms() for pack in self._packs)
             and all(has_same_form(then, table[name]) for table, name, then in self._replaced())
         )
-
-
-def buffer_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """The live table of buffers of the module and of each one below it."""
-    tables, seen, pending = [], set(), [module]
-    while pending:
-        if (owner := pending.pop()) is not None and id(owner) not in seen:
-            seen.add(id(owner))
-            _, buffers, children = members(owner)
-            tables.append(buffers)
-            pending += children.values()
-    return tables
 
 
 def refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
@@ -234,6 +229,7 @@ class _Attribute(NamedTuple):
 
     restore: Callable[[], object]
     changes: Callable[[], list[str]]
+    is_unsaved_generator: bool = False
 
 
 def _attributes_of(root: nn.Module) -> Iterator[_Attribute]:
@@ -244,7 +240,10 @@ def _attributes_of(root: nn.Module) -> Iterator[_Attribute]:
             entries = dict(table)
             yield _Attribute(partial(refill, table, entries), partial(_changed_entries, lead, table, entries))
         for name in vars(module).keys() - MODULE_BOOKKEEPING - _SET_BY_THE_TRAINER:
-            yield from _mutable_parts(lead + name, vars(module)[name], _DEPTH)
+            is_generator = isinstance(value := vars(module)[name], _GENERATORS)
+            is_unsaved = is_generator and type(module).get_extra_state is nn.Module.get_extra_state
+            for part in _mutable_parts(lead + name, value, _DEPTH):
+                yield part._replace(is_unsaved_generator=is_unsaved)
 
 
 def _changed_entries(lead: str, table: dict[str, Any], entries: dict[str, Any]) -> list[str]:

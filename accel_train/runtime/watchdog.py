@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from accel_train.errors import abridged
 from accel_train.runtime import launcher
-from accel_train.runtime.compat import rendezvous_store
 from accel_train.runtime.console import say
 
 TELL_AFTER_S = 30.0
@@ -23,7 +22,7 @@ _LOOK_EVERY_S = 0.5
 _STORE_TIMEOUT_S = 3.0
 
 
-class _Orders(NamedTuple):
+class _SignalPolicy(NamedTuple):
     poll: Callable[[], int]  # the signal that has arrived, or 0
     before_exit: Callable[[], object]
 
@@ -31,16 +30,17 @@ class _Orders(NamedTuple):
 class Watchdog:
     """A thread that compares how often each process has arrived at a place where all of them meet.
 
-    The counts go through the rendezvous store, and only once this process has stood still for a while.
+    The counts go through the group's store, which answers even while a collective is stuck, and only
+    once this process has stood still for a while.
     """
 
-    def __init__(self, rank: int, count: int) -> None:
-        self.rank, self.count = rank, count
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank, self.world_size = (0, 1) if group is None else (group.rank(), group.size())
         self._arrivals = 0
-        self._orders = _Orders(lambda: signal.SIGTERM if launcher.has_died() else 0, lambda: None)
+        self._policy = _SignalPolicy(lambda: signal.SIGTERM if launcher.has_died() else 0, lambda: None)
         self._is_patient = False
-        if count > 1:
-            self._store = dist.PrefixStore("accel_train/arrivals/", rendezvous_store())
+        if group is not None:
+            self._store = dist.PrefixStore("accel_train/arrivals/", group.get_group_store())
             threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def arrive(self) -> None:
@@ -50,11 +50,11 @@ class Watchdog:
     @contextlib.contextmanager
     def obeying(self, poll: Callable[[], int], before_exit: Callable[[], object]) -> Iterator[None]:
         """For as long as our own handlers keep signals from ending the process."""
-        earlier, self._orders = self._orders, _Orders(poll, before_exit)
+        earlier, self._policy = self._policy, _SignalPolicy(poll, before_exit)
         try:
             yield
         finally:
-            self._orders = earlier
+            self._policy = earlier
 
     @contextlib.contextmanager
     def patient(self) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Watchdog:
         self._ask_store(self._publish)
         tell_after_s, signalled = TELL_AFTER_S, None
         while arrivals == self._arrivals and dist.is_initialized():
-            now, number = time.monotonic(), self._orders.poll()
+            now, number = time.monotonic(), self._policy.poll()
             signalled = (signalled or now) if number else None
             if signalled and now - signalled > GRACE_AFTER_SIGNAL_S and not self._is_patient:
                 self._leave_if_waiting(number)
@@ -95,13 +95,13 @@ class Watchdog:
         if awaited := self._awaited():
             name = signal.Signals(number).name
             say(f"{name}: process {self.rank} exits, as process {abridged(awaited)} is not coming")
-            self._orders.before_exit()
+            self._policy.before_exit()
             os._exit(128 + number)
 
     def _awaited(self) -> list[int]:
         """The processes that have yet to get where this one is."""
         arrivals = self._arrivals
-        others = [rank for rank in range(self.count) if rank != self.rank]
+        others = [rank for rank in range(self.world_size) if rank != self.rank]
         behind = self._ask_store(lambda: [rank for rank in others if self._store.add(str(rank), 0) < arrivals])
         return behind if arrivals == self._arrivals else []
 

@@ -1,8 +1,12 @@
 """The config's `ema`, against an average that the test keeps itself."""
 
+import copy
+import gc
+import weakref
+
 import pytest
 import torch
-from plain import PAIRS, assert_same_state, logged, supervised
+from plain import PAIRS, assert_same_state, logged, mlp, supervised
 from ranks import on_ranks
 from safetensors.torch import load_file
 from torch import nn
@@ -102,3 +106,36 @@ def test_what_cannot_work_is_refused():
         at.load("run", ema=True)
     with pytest.raises(at.InputError, match=r"ema: null -> 0\.9"):
         fit(Regression(), ema=0.9)
+
+
+CHANGES = {
+    "a new parameter": lambda net: setattr(net[0], "weight", nn.Parameter(torch.ones(8, 4))),
+    "a new layer": lambda net: net.__setitem__(0, nn.Linear(4, 8)),
+    "new memory": lambda net: setattr(net[0].weight, "data", torch.ones(8, 4)),
+    "a cast": lambda net: net.double(),
+    "freezing": lambda net: net.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("side", [0, 1])
+def test_ema_update_notices(change, side):
+    average, net = pair = mlp(), mlp()
+    at.ema_update(average, net, 0.5)
+    CHANGES[change](pair[side])
+    wanted = [
+        (0.5 * (old + new)).to(old.dtype) for old, new in zip(average.parameters(), net.parameters(), strict=True)
+    ]
+    at.ema_update(average, net, 0.5)
+    torch.testing.assert_close(list(average.parameters()), wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_ema_update_follows_another_source_and_keeps_no_module_alive():
+    average, first, second = mlp(), mlp(), mlp()
+    at.ema_update(average, first, 0.5)
+    at.ema_update(average, second, 0.0)
+    assert_same_state(average, copy.deepcopy(second))
+    weights = [weakref.ref(net[0].weight) for net in (average, first, second)]
+    del average, first, second
+    gc.collect()
+    assert [weight() for weight in weights] == [None] * 3

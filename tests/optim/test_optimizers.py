@@ -190,3 +190,27 @@ def test_an_optimizer_of_sparse_gradients_resumes(optimizer):
         task = supervised(lambda: nn.EmbeddingBag(7, 2, sparse=True))
         fit(task, TensorDataset(WORDS, Y), optimizer=optimizer, run_dir=run_dir, stop_after=stop)
     assert_same_run("run", "unbroken")
+
+
+def test_an_optimizers_hooks_still_see_every_step():
+    calls = []
+
+    def hooked(groups):
+        optimizer = torch.optim.AdamW(groups, fused=True, weight_decay=0.01)
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        return optimizer
+
+    fit(supervised(), PAIRS, optimizer=hooked, weight_decay=0.01)
+    assert len(calls) == 6
+
+
+class WithoutAClosure(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def test_an_optimizer_whose_step_takes_no_closure_trains():
+    net = seeded()
+    take_steps(net, torch.optim.SGD(net.parameters(), lr=0.1), 3)
+    fit(task := supervised(), PAIRS, optimizer=WithoutAClosure, lr=0.1, steps=3, batch_size=16)
+    assert_close_state(task.model, net)

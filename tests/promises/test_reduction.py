@@ -1,8 +1,6 @@
-"""What the processes exchange in a step, and that nothing is lost by exchanging so little."""
+"""Promise 3 under DDP: unused parameters, sparse gradients, checkpointed activations and the user's own settings."""
 
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from plain import assert_close_state, logged, seeded
 from ranks import Job, on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from toys import Masked, Regression, assert_same_run, fit, trainer
+from toys import Regression, assert_same_run, fit, trainer
 
 import accel_train as at
 from accel_train.data.order import stream
@@ -21,42 +19,32 @@ STEPS, BATCH = 8, 6
 
 
 def exchanges_in_a_step(task, run_dir, **settings):
-    """Over the device's group, over the hosts' gloo group, and the places at which a host may have to wait."""
-    running = trainer(task, run_dir=run_dir, batch_size=12, **settings)
-    processes, counts = running._distributed, []
+    """Over the device's group."""
+    running, counts = trainer(task, run_dir=run_dir, batch_size=12, **settings), []
     for _ in running.steps():
-        groups = (dist.group.WORLD, processes.host_group)
-        counts.append([*(group._get_sequence_number_for_group() for group in groups), processes.watchdog._arrivals])
-    device, host, arrivals = (after - before for before, after in zip(counts[2], counts[3], strict=True))
-    return device, host, arrivals - 2  # the watchdog also counts the start of a step and DDP's own reduction
+        counts.append(dist.group.WORLD._get_sequence_number_for_group())
+    return counts[3] - counts[2]
 
 
 def count_exchanges():
-    return [
-        exchanges_in_a_step(Regression(), "plain"),
-        exchanges_in_a_step(Regression(), "accumulated", micro_batch_size=2),
-        exchanges_in_a_step(Masked(), "masked"),
-    ]
+    return [exchanges_in_a_step(Regression(), f"run-{size}", micro_batch_size=size) for size in (4, 1)]
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_a_step_has_ddps_exchange_and_one_between_the_hosts(count):
-    """And one more for the count of a Mean."""
-    assert on_ranks(count, count_exchanges) == [[(1, 0, 1), (1, 0, 1), (2, 0, 1)]] * count
+def test_accumulation_adds_no_exchange_to_a_step():
+    for plain, accumulated in on_ranks(3, count_exchanges):
+        assert 0 < plain == accumulated
 
 
-def without_a_common_socket():
-    tempfile.tempdir = str(Path("x" * 150).absolute())
-    os.makedirs(tempfile.tempdir, exist_ok=True)
+def leave_on_one_process():
     running = trainer(Regression())
     for step in running.steps():
         if step == 2 and running.accelerator.process_index == 1:
             break
-    return at.Run("run").step, exchanges_in_a_step(Regression(), "plain")
+    return at.Run("run").step
 
 
-def test_hosts_that_cannot_share_a_socket_agree_over_gloo():
-    assert on_ranks(3, without_a_common_socket) == [(2, (1, 1, 1))] * 3
+def test_a_process_that_leaves_its_loop_stops_and_saves_all():
+    assert on_ranks(3, leave_on_one_process) == [2] * 3
 
 
 def die_between_steps():
@@ -85,9 +73,9 @@ class GivesNone(torch.autograd.Function):
 class Choosy(at.Task):
     """Each sample names the layers that it goes through, in order. The last two layers never get a gradient."""
 
-    def __init__(self, reentrant: bool = False):
+    def __init__(self, recomputed: bool = False):
         super().__init__()
-        self.reentrant = reentrant
+        self.recomputed = recomputed
         self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
         self.halves = nn.ParameterList(torch.randn(2) for _ in range(2))
         self.table = nn.Embedding(3, 4, sparse=True)
@@ -98,7 +86,7 @@ class Choosy(at.Task):
         [x], [route] = batch["x"], batch["route"].tolist()
         x = GivesNone.apply(x.clone().requires_grad_(), self.layers[4].weight)
         for layer in (self.layers[number] for number in route if number < 4):
-            x = (checkpoint(layer, x, use_reentrant=True) if self.reentrant else layer(x)).tanh()
+            x = (checkpoint(layer, x, use_reentrant=False) if self.recomputed else layer(x)).tanh()
         if route[0] % 2:  # their gradients are views of one tensor
             x = x + torch.cat(list(self.halves))
         elif route[0] == 0:
@@ -115,8 +103,8 @@ def routed_samples(seed):
     return [{"x": torch.randn(4, generator=generator), "route": route} for route in routes]
 
 
-def choosy(reentrant=False):
-    return seeded(lambda: Choosy(reentrant))
+def choosy(recomputed=False):
+    return seeded(lambda: Choosy(recomputed))
 
 
 def plain_choosy(samples):
@@ -143,9 +131,9 @@ ONE_BY_ONE = {"steps": STEPS, "batch_size": BATCH, "micro_batch_size": 1, "optim
 def train_choosy(seed):
     samples = routed_samples(seed)
     for name, settings in {"usual": {}, "views": {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}}.items():
-        for reentrant in (False, True):
-            task = choosy(reentrant)
-            fit(task, samples, None, with_ddp(**settings), run_dir=f"{name}-{reentrant}", **ONE_BY_ONE)
+        for recomputed in (False, True):
+            task = choosy(recomputed)
+            fit(task, samples, None, with_ddp(**settings), run_dir=f"{name}-{recomputed}", **ONE_BY_ONE)
             assert_close_state(task, plain_choosy(samples))
             assert not task.calls
     for stop_after in (3, 5, None):
@@ -159,6 +147,20 @@ def train_choosy(seed):
 )
 def test_parameters_that_come_and_go_match_plain_pytorch_and_resume_exactly(count, seed):
     on_ranks(count, train_choosy, seed)
+
+
+class Reentrant(Regression):
+    def predict(self, batch):
+        return self.net[4](checkpoint(self.net[:4], batch["x"].requires_grad_(), use_reentrant=True))
+
+
+def train_reentrant():
+    fit(Reentrant())
+
+
+def test_reentrant_checkpointing_fails_with_the_remedy():
+    job = Job(train_reentrant, count=2)
+    assert all(job.exit_codes()) and "needs use_reentrant=False" in job.output
 
 
 class NanWithoutAGradient(Regression):

@@ -133,14 +133,13 @@ def count_what_is_reduced():
         return allreduce_hook(group, bucket)
 
     for step in running.steps():
-        for phase in running._state.phases if step == 6 else ():
-            phase.model.module.register_comm_hook(None, note)
+        for phase in running._state.engine.phases if step == 6 else ():
+            phase.accumulation.objective.module.register_comm_hook(None, note)
     return sizes
 
 
 def test_a_phase_reduces_only_its_own_gradients():
-    """With one more number for each parameter, and one for the loss."""
-    sizes = [1 + sum(p.numel() + 1 for p in network.parameters()) for network in Gan().children()]
+    sizes = [sum(p.numel() for p in network.parameters()) for network in Gan().children()]
     assert on_ranks(2, count_what_is_reduced) == [sizes] * 2
 
 
@@ -172,7 +171,7 @@ def test_steps_in_which_nothing_is_due_pass_over_their_batches():
     fit(task, run_dir="all", micro_batch_size=4)
     every, seen[:] = list(seen), []
     fit(task, micro_batch_size=4, log_every=1, optimizers={"net": {"parameters": "net", "start_step": 2, "every": 2}})
-    assert seen == every[:1] + every[4:6] + every[8:10]  # the first is the trial
+    assert seen == every[:2] + every[4:6] + every[8:10]  # the first batch is the trial
     assert list(logged("train/loss")) == [3, 5]
 
 
@@ -243,13 +242,19 @@ def test_the_trial_of_a_late_phase_leaves_no_trace_in_a_parameter_that_predict_w
     assert task.codebook[0].item() == pytest.approx(0.1 * (7 + 3))
 
 
-def test_a_penalty_that_the_first_step_does_not_show_is_warned_of_under_compile(capsys):
+@pytest.mark.slow
+def test_a_penalty_that_the_first_step_does_not_show_fails_with_the_remedy_under_compile():
     class Lazy(Gan):
-        def critic_loss(self, fake, real):
-            return super().critic_loss(fake, real) if len(real) > 100 else self.critic(fake).mean()
+        has_penalty = False
 
-    fit(Lazy(), PAIRS, compile="eager", **GAN | {"steps": 1})
-    assert "calls autograd.grad, but not in this step" in capsys.readouterr().err
+        def critic_loss(self, fake, real):
+            return super().critic_loss(fake, real) if self.has_penalty else self.critic(fake).mean()
+
+    running = trainer(Lazy(), PAIRS, compile="aot_eager", **GAN)
+    with pytest.raises(RuntimeError) as failure:
+        for step in running.steps():
+            running.task.has_penalty = step >= 2
+    assert "turn compile off" in " ".join(failure.value.__notes__)
 
 
 def test_each_phase_has_its_own_noise_counts_and_batch():

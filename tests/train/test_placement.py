@@ -1,4 +1,4 @@
-"""Every recipe and kind of training trains, evaluates, saves and resumes on CUDA, and never waits within a step.
+"""Every recipe and kind of training trains, evaluates, saves and resumes on CUDA, with only the documented waits.
 
 Each runs on the pretend device, which patches torch and so gets a process of its own, and with `-m gpu` on a real one.
 """
@@ -16,11 +16,24 @@ from plain import PAIRS, supervised
 from pretend_cuda import pretend_cuda
 from ranks import Job
 from torch import nn
-from toys import EVERYTHING, Averaged, Masked, Points, Regression, TwoMasks, assert_same_run, fit, rows
+from toys import (
+    EVERYTHING,
+    Averaged,
+    Masked,
+    Points,
+    Regression,
+    TwoMasks,
+    assert_identical,
+    assert_same_run,
+    fit,
+    rows,
+    saved,
+)
 
 import accel_train as at
-from accel_train import trainer
 from accel_train.cli import main
+from accel_train.data.order import stream
+from accel_train.train.engine import Engine
 
 can_pretend = pytest.mark.skipif(
     sys.platform != "linux" or not torch.__version__.startswith("2.13") or torch.version.cuda is not None,
@@ -49,17 +62,18 @@ def real_cuda():
 
 
 def waits_of_the_third_step(device, train):
-    """The first step sets much up, and the second compares large constants. `train` must stop after the third."""
-    take_step, by_step = trainer.take_step, {}
+    """The first step sets much up. `train` must stop after the third."""
+    take_step, by_step = Engine.step, {}
     with pretend_cuda() if device == "pretend" else real_cuda() as waits:
 
-        def watched(state, batch):
-            assert all(parameter.is_cuda for parameter in state.task.parameters())
+        def watched(engine, batch, step, *arguments):
+            assert all(parameter.is_cuda for parameter in engine.task.parameters())
             before = waits.copy()
-            take_step(state, batch)
-            by_step[state.step] = waits - before
+            results = take_step(engine, batch, step, *arguments)
+            by_step[step + 1] = waits - before
+            return results
 
-        with mock.patch.object(trainer, "take_step", watched):
+        with mock.patch.object(Engine, "step", watched):
             train()
     return dict(by_step[3])
 
@@ -121,7 +135,8 @@ KINDS = {
     ),
     "host read": lambda: (Reading(), Points(), {}),
 }
-WAITING_LINES = {"muon": 1, "host read": 1}  # an optimizer that is not fused, and the proof that a wait is seen
+# Whether to call a hook or an optimizer that is not fused is read on the host. The third shows that a wait is seen.
+WAITING_LINES = {"after_update": 1, "muon": 1, "host read": 1}
 
 
 def try_kind(device, kind):
@@ -145,6 +160,40 @@ def try_kind(device, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kind_of_training(device, kind):
     Job(try_kind, device, kind).results()
+
+
+class Accumulating(Regression):
+    """Has buffers that are written in place, and one that is replaced."""
+
+    def __init__(self):
+        super().__init__(norm=True)
+        self.register_buffer("total", torch.zeros(4))
+
+    def predict(self, batch):
+        self.total = self.total + batch["x"].mean(0)
+        return super().predict(batch)
+
+
+def skip_on_the_device(device):
+    def train(**settings):
+        data = Points(40)
+        data.x[stream(0, 40, 16, 17)[0]] = torch.nan
+        fit(Accumulating(), data, steps=5, ema=0.5, **settings)
+
+    def train_three_times():
+        train(run_dir="before", stop_after=2)
+        train(stop_after=3)
+        train(run_dir="after", stop_after=4)
+
+    assert waits_of_the_third_step(device, train_three_times) == {}
+    for file in ("model.safetensors", "optimizer.safetensors", "ema.safetensors"):
+        assert_identical(saved("run", file), saved("before", file))
+    assert not torch.equal(saved("after")["total"], saved("before")["total"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_is_skipped_with_no_wait_and_no_trace(device):
+    Job(skip_on_the_device, device).results()
 
 
 FEW = "--val_data.queries 500 --val_data.truth_points 500 --val_data.surface_points 1000 --task.mesh_resolution 9"
@@ -183,7 +232,8 @@ def try_recipe(device, recipe, precision):
         train_recipe(recipe, "run", f"--precision {precision} --stop_after 3")
         train_recipe(recipe, "run", f"--precision {precision}")
 
-    assert waits_of_the_third_step(device, train) == {}
+    has_after_update = recipe == "jepa" or recipe.endswith("diffusion")
+    assert len(waits_of_the_third_step(device, train)) == has_after_update
     assert at.Run("run").step == 4 and any(key.startswith("val/") for key in rows()[-1])
 
 

@@ -1,0 +1,81 @@
+"""`check`, `replay` and `branch`: the commands that take steps again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json as json_module
+import math
+import shlex
+import sys
+from pathlib import Path
+
+from accel_train.checkpoint.opening import folder_to_read
+from accel_train.cli.train import build_trainer
+from accel_train.config.describing import JsonObject, describe
+from accel_train.config.files import override, read_config
+from accel_train.config.settings import TrainConfig, config_from
+from accel_train.debug import branch as branching
+from accel_train.debug import check as checking
+from accel_train.debug import replay as replaying
+from accel_train.debug.sandbox import Sandbox
+from accel_train.errors import InputError, RunError
+from accel_train.from_config import build_from
+from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.nested import map_leaves
+from accel_train.runtime.stores import shown
+
+
+def check(config: str, options: JsonObject) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        sandbox = _sandbox(config_from(override(read_config(config), options)))
+        findings = checking.check(sandbox)
+    if sandbox.distributed.is_main:
+        print(findings, flush=True)
+    sandbox.distributed.leave()
+    if not findings:
+        raise RunError(f"these checks failed: {', '.join(findings.failed)}")
+
+
+def replay(run: str, step: int, json: bool, save_batch: str | None, config: str | None, options: JsonObject) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        sandbox = _sandbox(config_from(override(_values_of(run, config), options)))
+        account = replaying.replay(sandbox, step, None if save_batch is None else Path(save_batch).expanduser())
+    if sandbox.distributed.is_main:
+        print(json_module.dumps(map_leaves(_finite_or_none, dataclasses.asdict(account))) if json else account)
+    sandbox.distributed.leave()
+
+
+def branch(run: str, new: str, step: int, config: str | None, options: JsonObject) -> None:
+    if "run_dir" in options:
+        raise InputError("the branch's run_dir is NEW. Leave --run_dir out.")
+    with contextlib.redirect_stdout(sys.stderr):
+        sandbox = _sandbox(config_from(_values_of(run, config)))
+        changed = config_from(override(describe(sandbox.config), options | {"run_dir": new}))
+        branching.branch(sandbox, step, changed)
+    if sandbox.distributed.is_main:
+        print(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")
+    sandbox.distributed.leave()
+
+
+def _values_of(run: str, config: str | None) -> JsonObject:
+    folder = folder_to_read(run)
+    folder.refresh()
+    if config is None and not folder.config_file.is_file():
+        raise InputError(f"{folder} has no config.yaml. Give the folder of a run, or --config FILE.")
+    values = read_config(config or str(folder.config_file))
+    if values.get("train_data") is None:
+        raise InputError(
+            f"{folder} was trained from Python. Give --config FILE, or call the Trainer's method of this name."
+        )
+    return values | {"run_dir": run}
+
+
+def _sandbox(settings: TrainConfig) -> Sandbox:
+    """Each Task is built anew, as `train` would build it."""
+    sandbox = build_trainer(settings, Distributed(precision=settings.precision))._sandbox()
+    return dataclasses.replace(sandbox, new_task=lambda _: build_from(settings, "task").value)
+
+
+def _finite_or_none(value: object) -> object:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,133 @@
+"""Taking a run's steps on copies of its Task, with no lock and no log, so that the user's own is never touched."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.format import Contents
+from accel_train.checkpoint.helpers import find_helpers
+from accel_train.checkpoint.modules import has_extra_state
+from accel_train.checkpoint.opening import folder_to_read
+from accel_train.config.settings import TrainConfig
+from accel_train.data.collating import MicroBatch
+from accel_train.data.datasets import Collate, IndexedDataset, is_stream
+from accel_train.data.seeds import undisturbed
+from accel_train.errors import InputError
+from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.names import named_tensors
+from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
+from accel_train.runtime.sharding import is_sharded
+from accel_train.runtime.snapshot import is_dense, writable
+from accel_train.task import Task
+from accel_train.train.state import TrainState
+
+Batches = Iterator[list[MicroBatch]]
+MAX_REMEMBERED_BYTES = 64 * 2**20
+_NO_LIMIT = 2**24  # as max_nonfinite_steps, and still exact in float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Sandbox:
+    """What a Trainer was given. `new_task(needs_starting_weights)` gives a Task for each use."""
+
+    train_data: Any
+    val_sets: dict[str, IndexedDataset]
+    config: TrainConfig
+    distributed: Distributed
+    collate: Collate | None
+    location: Path | str  # of the run
+    new_task: Callable[[bool], Task]
+
+    @property
+    def samples(self) -> int | None:
+        """In an epoch. A stream does not tell."""
+        return None if is_stream(self.train_data) else len(self.train_data)
+
+    def with_config(self, **changes: Any) -> Sandbox:
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **changes))
+
+    def stored_run(self) -> RunFolder:
+        """The run's folder, to read from. Every process must call this."""
+        folder = folder_to_read(self.location)
+        self.distributed.on_main(folder.refresh)
+        return folder
+
+    @contextlib.contextmanager
+    def open(self, saved: Contents | None, last_step: int) -> Iterator[tuple[TrainState, Batches]]:
+        """The state of a checkpoint or of step 0, and the batches that follow it. Every process must call this."""
+        config = dataclasses.replace(self.config, max_nonfinite_steps=_NO_LIMIT)
+        task, device = self.new_task(saved is None), self.distributed.device
+        with (
+            self.distributed.active(),
+            tensor_float_32(config.tf32, device),
+            deterministic_kernels(config.deterministic),
+            undisturbed(device),
+        ):
+            inputs = self.train_data, self.val_sets, config, self.distributed.fork(), self.collate
+            state = TrainState(task, *inputs, saved, suggests_replay=False)
+            state.engine.use_training_weights()
+            with contextlib.closing(state.data.batches(state.step, last_step)) as batches:
+                yield state, map(list, batches)
+
+
+class TaskCopies:
+    """Copies of a Trainer's Task, with the weights that it was built with where that is possible."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._has_trained = False
+        self._as_built: dict[str, Tensor] | None = None
+
+    def note_training(self) -> None:
+        """Call this before the Task is trained or restored. If its state is a few plain tensors, they are kept."""
+        if self._has_trained:
+            return
+        self._has_trained, tensors = True, named_tensors(self._task)
+        has_host_state = find_helpers(self._task) or any(map(has_extra_state, self._task.modules()))
+        if has_host_state or not all(map(_is_plain, tensors.values())):
+            return
+        if sum(tensor.nbytes for tensor in tensors.values()) <= MAX_REMEMBERED_BYTES:
+            self._as_built = {name: writable(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
+
+    def new(self, needs_starting_weights: bool) -> Task:
+        if any(map(is_sharded, self._task.parameters())):
+            raise InputError(
+                "FSDP has sharded this Task, so it cannot be copied. Build a new Task and Trainer, and call this "
+                "before fit(). Or use the command, which builds the Task anew."
+            )
+        try:
+            task = copy.deepcopy(self._task)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"the Task cannot be copied ({error}). Use the command, which builds it anew.") from error
+        if self._has_trained and not self._set_back(task) and needs_starting_weights:
+            raise InputError(
+                "this needs the Task's starting weights, but it has trained. Build a new Task and Trainer, with the "
+                "seed that the run's Task was built with, and call this before fit()."
+            )
+        return task
+
+    def _set_back(self, task: Task) -> bool:
+        """Returns whether it could."""
+        memory = {name: writable(tensor) for name, tensor in named_tensors(task).items() if _is_plain(tensor)}
+        if self._as_built is None or _shapes(memory) != _shapes(self._as_built):
+            return False
+        for name, values in self._as_built.items():
+            memory[name].copy_(values)
+        return True
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_meta or is_sharded(tensor))
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -1,0 +1,228 @@
+"""Making a Task ready to train: its starting weights, what is frozen, its device, and what checkpoints leave out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from accel_train.checkpoint.format import MODEL, Contents
+from accel_train.checkpoint.left_out import check_left_out, differing
+from accel_train.checkpoint.manifest import Manifest
+from accel_train.checkpoint.modules import materialize
+from accel_train.checkpoint.weights import load_weights
+from accel_train.config.describing import describe, digest, is_opaque
+from accel_train.config.settings import TrainConfig, weight_sources
+from accel_train.config.specs import check_arguments
+from accel_train.data.seeds import derive_seed, seed_all, undisturbed
+from accel_train.errors import InputError, abridged
+from accel_train.optim.freezing import (
+    freeze,
+    freeze_names,
+    hold_in_eval,
+    is_held_in_eval,
+    norms_frozen_by_hand,
+    release_from_eval,
+)
+from accel_train.optim.groups import NOTHING_TO_TRAIN
+from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.names import EXTRA_STATE, named_parameters, named_tensors, plain_state
+from accel_train.runtime.sharding import is_sharded
+from accel_train.task import Task
+from accel_train.train.memory import checkpoint_activations, lay_out
+
+_MOSTLY = 2 / 3
+_MAX_REBUILT_BYTES = 2 * 2**30
+_SEED_IT = "To resume, the Task must be built with the same values, so seed torch first if any of them start random."
+
+
+class Frozen(NamedTuple):
+    """What a run keeps frozen from its first start on, by name. These are entries of its checkpoints."""
+
+    frozen_by_load: list[str]
+    held_norms: list[str]  # those that the user left in eval mode
+    left_out: dict[str, str]  # the hashes of the tensors that checkpoints leave out, unless they change
+
+
+def prepare_task(
+    task: Task, config: TrainConfig, distributed: Distributed, saved: Contents | None, notes: list[str]
+) -> Frozen:
+    """Do all but restore the checkpoint, and add what the user should know to `notes`. Every process must call this."""
+    if any(map(is_sharded, task.parameters())):
+        raise InputError("this Task is already sharded. Build a new one: the run continues from its checkpoint.")
+    manifest = saved.manifest if saved else Manifest(step=0)
+    if saved:
+        frozen_by_load = manifest.frozen_by_load
+        _load_left_out(task, config, distributed, manifest)
+        materialize(task, saved.tensors[MODEL])
+        distributed.on_main(lambda: check_left_out(saved, task))
+    else:
+        frozen_by_load = distributed.main_first(lambda: load_starting_weights(task, config, notes))
+    by_hand = apply_freezing(task, config, frozen_by_load, manifest.held_norms)
+    held = by_hand if manifest.held_norms is None else manifest.held_norms
+    if held:
+        notes.append(f"{abridged(held)} stay in eval mode, as they were left, unless update_frozen_statistics is set")
+    if moving := abridged(name for name in by_hand if name not in held):
+        notes.append(f"warning: {moving} are in eval mode, but update their statistics, as when the run began")
+    if not any(parameter.requires_grad for parameter in task.parameters()):
+        raise InputError(NOTHING_TO_TRAIN)
+    _place(task, config, distributed)
+    left_out = distributed.on_main(lambda: _choose_left_out(task, config, distributed.device, manifest, notes))
+    return Frozen(frozen_by_load, held, left_out)
+
+
+def _place(task: Task, config: TrainConfig, distributed: Distributed) -> None:
+    """Put the Task on its device, in training mode, with the config's memory options."""
+    for name, tensor in named_tensors(task).items():
+        if isinstance(tensor, nn.Parameter) and nn.parameter.is_lazy(tensor):
+            raise InputError(f"{name} is lazy and has no size yet. Call the Task on one batch before training.")
+        if tensor.is_meta:
+            raise InputError(f"{name} is on the meta device, and has no values. Build it, or name it in load_weights.")
+    if not distributed.is_sharded:  # FSDP moves one shard at a time
+        task.to(distributed.device)
+    elif config.channels_last:
+        raise InputError("FSDP cannot shard channels-last weights. Turn channels_last off.")
+    lay_out(task, config.channels_last)
+    checkpoint_activations(task, config.activation_checkpointing)
+    task.train()
+
+
+# The config's `load_weights` and `freeze`
+
+
+class _FrozenByConfig(NamedTuple):
+    parameters: list[nn.Parameter]
+    norms: list[nn.Module]
+    by_hand: list[nn.Module]
+
+
+_frozen_by_config: WeakKeyDictionary[Task, _FrozenByConfig] = WeakKeyDictionary()
+
+
+def load_starting_weights(task: Task, config: TrainConfig, notes: list[str]) -> list[str]:
+    """Apply the config's `load_weights`, add its reports to `notes`, and return the names that are to be frozen."""
+    to_freeze = []
+    for source in weight_sources(config):
+        report = load_weights(task, **vars(dataclasses.replace(source, freeze=False)))
+        if source.freeze or _freezes_all_loaded(task, config):
+            to_freeze += report.loaded
+        notes.append(f"{'loaded' if source.copy else 'matched'} weights from {source.path}:\n{report}")
+    return to_freeze
+
+
+def apply_freezing(
+    task: Task, config: TrainConfig, loaded: list[str], held_norms: list[str] | None = None
+) -> list[str]:
+    """Freeze what the config asks for, after undoing what an earlier config did to this Task, as in a notebook.
+
+    Norms that the user has put in eval mode stay there: `held_norms`, if the run has begun. Returns those that look so.
+    """
+    if earlier := _frozen_by_config.pop(task, None):
+        for parameter in earlier.parameters:
+            parameter.requires_grad_(True)
+        for norm in earlier.norms:
+            release_from_eval(norm)
+            norm.train(task.training)
+        for norm in earlier.by_hand:
+            release_from_eval(norm)
+    by_hand = [] if config.update_frozen_statistics else norms_frozen_by_hand(task)
+    trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
+    free = [module for module in task.modules() if module is not task and not is_held_in_eval(module)]
+
+    patterns = config.freeze
+    if _freezes_all_loaded(task, config):
+        patterns = [pattern for pattern in patterns if pattern != "checkpoint"]
+    freeze(task, patterns, update_statistics=config.update_frozen_statistics)
+    freeze_names(task, set(loaded), config.update_frozen_statistics)
+
+    parameters = [parameter for parameter in trainable if not parameter.requires_grad]
+    norms = list(filter(is_held_in_eval, free))
+    modules = dict(task.named_modules(remove_duplicate=False))
+    by_hand = [name for name in by_hand if not is_held_in_eval(modules[name])]
+    held = [modules[name] for name in (by_hand if held_norms is None else held_norms) if name in modules]
+    for norm in held:
+        hold_in_eval(norm)
+    _frozen_by_config[task] = _FrozenByConfig(parameters, norms, held)
+    return by_hand
+
+
+def _freezes_all_loaded(task: Task, config: TrainConfig) -> bool:
+    """With `load_weights`, every Task has the preset "checkpoint", unless it uses that name itself."""
+    is_taken = "checkpoint" in task.freeze_presets or "checkpoint" in dict(task.named_children())
+    return "checkpoint" in config.freeze and bool(config.load_weights) and not is_taken
+
+
+# `save_frozen: false`
+
+
+def _load_left_out(task: Task, config: TrainConfig, distributed: Distributed, saved: Manifest) -> None:
+    """On a resume, apply `load_weights` again if checkpoints are to lack its tensors. Every process must call this."""
+    if not config.load_weights:
+        return
+    is_new_choice = not config.save_frozen and not _has_chosen(saved)
+    if is_new_choice or distributed.on_main(lambda: differing(saved.left_out, task)):
+        distributed.main_first(lambda: load_starting_weights(task, config, []))
+
+
+def _choose_left_out(
+    task: Task, config: TrainConfig, device: torch.device, saved: Manifest, notes: list[str]
+) -> dict[str, str]:
+    """The hashes of all that does not train. Call this before a checkpoint is restored."""
+    parameters = list(task.parameters())
+    trained_bytes = _bytes(parameter for parameter in parameters if parameter.requires_grad)
+    if config.save_frozen:
+        if (share := 1 - trained_bytes / _bytes(parameters)) > _MOSTLY:
+            notes.append(f"{share:.1%} of the weights are frozen. With save_frozen: false, checkpoints leave them out.")
+        return {}
+    if _has_chosen(saved):
+        return saved.left_out
+    trained = {name for name, p in named_parameters(task, aliases=True).items() if p.requires_grad}
+    frozen = {
+        name: value
+        for name, value in plain_state(task).items()
+        if isinstance(value, Tensor) and name not in trained and not name.endswith(EXTRA_STATE)
+    }
+    hashes, frozen_bytes = {name: digest(tensor) for name, tensor in frozen.items()}, _bytes(frozen.values())
+    random = (
+        _differing_when_rebuilt(task, config, device, hashes, notes) if frozen_bytes <= _MAX_REBUILT_BYTES else None
+    )
+    if random is None:
+        notes.append(f"checkpoints leave out {frozen_bytes / 2**20:,.1f} MiB that do not train. {_SEED_IT}")
+    elif _bytes(frozen[name] for name in random) <= min(trained_bytes, frozen_bytes / 10):
+        return {name: known for name, known in hashes.items() if name not in random}  # such as the head that peft keeps
+    else:
+        looks_seeded = torch.initial_seed() < 2**32  # left to itself, torch takes 64 random bits
+        lead = "" if looks_seeded else "warning: "
+        notes.append(f"{lead}checkpoints leave out {abridged(random, 2)}, which differ in a new Task. {_SEED_IT}")
+    return hashes
+
+
+def _has_chosen(saved: Manifest) -> bool:
+    return saved.config.get("save_frozen") is False
+
+
+def _differing_when_rebuilt(
+    task: Task, config: TrainConfig, device: torch.device, hashes: dict[str, str], notes: list[str]
+) -> list[str] | None:
+    """What another start of the run would not get back. None if the Task cannot be built from its arguments."""
+    arguments, kind = describe(task)["init_args"], type(task)
+    if is_opaque(arguments):
+        return None
+    with undisturbed(device):
+        # The command line builds a Task from the first of these seeds, and a script from one that we do not know.
+        seed_all(derive_seed(config.seed, "task" if config.task else "another task"))
+        try:
+            twin = kind(**check_arguments(kind, arguments, "task", trusted=False))
+            load_starting_weights(twin, config, [])
+        except Exception as error:
+            notes.append(f"a second Task could not be built to compare the frozen tensors with: {error!r}")
+            return None
+    return differing(hashes, twin)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
