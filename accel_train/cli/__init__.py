@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from accel_train.cli.parser import Call, parse
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError, RunError, suggest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,12 +31,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(call: Call) -> None:
     """A command's code is imported only now, so that help and `configs` never wait for torch."""
     if call.command == "configs":
-        from accel_train.cli.configs import configs
-
-        configs(**call.arguments)
+        _configs(**call.arguments)
         return
     from accel_train.cli.commands import COMMANDS
     from accel_train.config.files import parse_options
 
     options = {} if call.options is None else {"options": parse_options(call.options)}
     COMMANDS[call.command](**call.arguments, **options)
+
+
+def _configs(name: str | None, out: str | None) -> None:
+    """`configs`: list the bundled configs, print one, or copy one out."""
+    from accel_train.config.files import bundled
+
+    known = bundled()
+    if name is None:
+        for key, path in known.items():
+            summary = next((line for line in path.read_text().splitlines() if line.startswith("# ")), "")
+            print(f"{key:<{max(map(len, known))}}  {summary[2:]}")
+    elif (source := known.get(name.removesuffix(".yaml"))) is None:
+        raise InputError(f"there is no bundled config {name!r}. {suggest(name, known)}")
+    elif out is None:
+        print(source.read_text(), end="")
+    else:
+        target = Path(out).expanduser()
+        target = target / source.name if target.is_dir() else target
+        if target.exists():
+            raise InputError(f"{target} exists already. Choose another name.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        print(shutil.copyfile(source, target))

@@ -1,4 +1,4 @@
-"""`eval` and `predict`: one pass of a checkpoint over its `val_data`."""
+"""`eval`, `predict` and `infer`: applying a trained Task to its `val_data`, or to new files."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ import contextlib
 import itertools
 import sys
 from pathlib import Path
+from typing import Any
 
-from accel_train.checkpoint.tasks import open_weights
+import torch
+
+from accel_train.checkpoint.tasks import load, open_weights
 from accel_train.config.describing import JsonObject
-from accel_train.errors import abridged
+from accel_train.config.specs import check_arguments
+from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.standalone import apply, score, with_step
 from accel_train.evaluation.subject import Subject
@@ -42,6 +47,30 @@ def predict(run: str, out: str, best: bool, ema: bool, config: str | None, optio
     if subject.distributed.is_main:
         print(*(itertools.chain(*written.values()) if isinstance(written, dict) else written), sep="\n")
     subject.distributed.leave()
+
+
+def infer(run: str, inputs: list[str], out: str, best: bool, ema: bool, seed: int, options: JsonObject) -> None:
+    paths, folder = [Path(name).expanduser() for name in inputs], Path(out).expanduser()
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+    task: Any = load(run, best=best, ema=ema)
+    if not hasattr(task, "infer"):
+        raise InputError(f"{type(task).__name__} has no infer(inputs, out). Define it, or use load() in Python.")
+    arguments = check_arguments(task.infer, options, "", supplied=["inputs", "out"])
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    task.to(device)
+    task.scheduled.fill({name: value.item() for name, value in task.scheduled.items()}, device)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    seed_all(derive_seed(seed, "infer"), device)
+    try:
+        with torch.no_grad():
+            written = task.infer(paths, folder, **arguments)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+    print(*written or (), sep="\n")
 
 
 def _print_scores(step: int, evaluation: Evaluation) -> None:
