@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_train.checkpoint import format, legacy
-from accel_train.checkpoint.folder import RunFolder, retrying
+from accel_train.checkpoint import format
+from accel_train.checkpoint.convert import convert_for_task, convert_weights, read_foreign
+from accel_train.checkpoint.folder import Retention, RunFolder, retrying
 from accel_train.checkpoint.opening import as_checkpoint, folder_to_read, folder_to_write, open_checkpoint
+from accel_train.checkpoint.store import RunStore
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import config_from, every_optimizer
@@ -16,9 +18,8 @@ from accel_train.errors import InputError
 from accel_train.from_config import build_from
 from accel_train.optim.building import Claim, build_optimizer
 from accel_train.reporting.runs import Run
-from accel_train.runtime.console import text_table, warn
+from accel_train.runtime.console import text_table
 from accel_train.runtime.names import named_parameters
-from accel_train.runtime.stores import is_url
 from accel_train.train.setup import apply_freezing
 
 
@@ -85,24 +86,12 @@ def _facts(contents: format.Contents) -> list[list[object]]:
     return [[key, value] for key, value in facts.items() if value is not None]
 
 
-def _point_to_branch(old: str) -> None:
-    """Release 0.1 converted its own checkpoints too, so a local one is only warned of."""
-    advice = "To go on from it in a new run, use `accel-train branch RUN NEW --step N`."
-    if is_url(old):
-        raise InputError(f"convert reads local files, and a run of accel_train needs no converting. {advice}")
-    path = Path(old).expanduser()
-    is_checkpoint = any((folder / format.MANIFEST).exists() for folder in (path, path.parent))
-    if is_checkpoint or (path.is_dir() and RunFolder(path).is_run()):
-        warn(f"{old} is accel_train's own. Only its weights come over, without its step and optimizer. {advice}")
-
-
 def convert(old: str, out: str, config: str | None, step: int | None, options: JsonObject) -> None:
     if options and config is None:
         raise InputError(f"--{next(iter(options))} is not an option of convert. Config keys need --config.")
-    _point_to_branch(old)
-    source = legacy.read(Path(old).expanduser())
+    source = read_foreign(Path(old).expanduser())
     if config is None:
-        contents = legacy.weights_only(source, step)
+        contents = convert_weights(source, step)
     else:
         settings = config_from(override(read_config(config), options))
         if settings.optimizers:
@@ -117,11 +106,12 @@ def convert(old: str, out: str, config: str | None, step: int | None, options: J
             return len(data) / settings.batch_size
 
         claim = Claim(every_optimizer(settings)[0], frozenset(named_parameters(task)))
-        contents = legacy.for_task(source, task, build_optimizer(task, settings, claim), step, steps_per_epoch)
-    folder = folder_to_write(out)
-    with folder.claim():
-        if folder.checkpoints():
-            raise InputError(f"{folder} already holds a run. Choose a new folder.")
-        legacy.write(folder, contents)
+        contents = convert_for_task(source, task, build_optimizer(task, settings, claim), step, steps_per_epoch)
+    store = RunStore(folder_to_write(out))
+    with store.open():
+        if store.steps():
+            raise InputError(f"{store.folder} already holds a run. Choose a new folder.")
+        store.save(contents, Retention())
+        store.wait()
     state = "weights and optimizer state" if contents.manifest.optimizer else "weights"
-    print(f"wrote {state} at step {contents.manifest.step} to {folder}")
+    print(f"wrote {state} at step {contents.manifest.step} to {store.folder}")

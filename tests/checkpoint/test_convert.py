@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from ranks import Job
 from torch.utils.data import default_collate
-from toys import Points, Regression, assert_identical, saved
+from toys import Points, Regression, assert_identical, fit, saved
 
 from accel_train.cli import main
 from accel_train.data.order import stream
@@ -75,3 +75,10 @@ def test_an_unknown_grouping_is_refused_and_leaves_nothing(capsys):
     Path("c.yaml").write_text(CONFIG)
     assert main(["convert", "old.pth", "run", "--config", "c.yaml"]) != 0
     assert "groups of [3, 1]" in capsys.readouterr().err and not Path("run").exists()
+
+
+@pytest.mark.parametrize("own", ["first", "first/checkpoints/step-00000006"])
+def test_a_run_of_our_own_is_refused_as_it_would_lose_its_step_and_optimizer(own, capsys):
+    fit(Regression(), run_dir="first")
+    assert main(["convert", own, "run"]) == 2
+    assert "accel-train branch" in capsys.readouterr().err and not Path("run").exists()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel_train.checkpoint.folder import Retention, RunFolder
-from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.format import EXTRA, MANIFEST, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.optimizers import placed
 from accel_train.checkpoint.sources import (
@@ -27,7 +27,6 @@ from accel_train.checkpoint.sources import (
     weights_in,
 )
 from accel_train.checkpoint.state import collect, restore_module
-from accel_train.checkpoint.store import RunStore
 from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError
@@ -37,7 +36,9 @@ from accel_train.runtime.names import matches, named_parameters, plain_state
 
 
 @dataclass
-class Legacy:
+class ForeignCheckpoint:
+    """What another trainer's file holds."""
+
     path: Path
     weights: dict[str, Tensor]
     optimizer: Mapping[str, Any] | None = None
@@ -51,87 +52,99 @@ class Legacy:
         return max(counts, default=None) if self.steps is None else self.steps
 
 
-def read(path: Path) -> Legacy:
+def read_foreign(path: Path) -> ForeignCheckpoint:
     """Recognise the layout by its keys."""
     if not path.exists():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{path} does not exist. Give a local file or folder.")
+    if path.is_dir() and ((path / MANIFEST).exists() or RunFolder(path).is_run()):
+        raise InputError(
+            f"{path} is accel_train's own, and needs no converting. To go on from it in a new run, use "
+            "`accel-train branch RUN NEW --step N`. To take its weights alone, use load_weights."
+        )
     if path.is_dir():
         if several := sorted(path.glob("model_1.*")) + sorted(path.glob("pytorch_model_1.*")):
             raise InputError(f"{path} holds several models, such as {several[0].name}. Give each to load_weights.")
         optimizer, scaler = (
             read_pickle(p) if p.exists() else None for p in (path / "optimizer.bin", path / "scaler.pt")
         )
-        return Legacy(path, strip_wrappers(read_weights(path)), optimizer, scaler=scaler)
+        return ForeignCheckpoint(path, strip_wrappers(read_weights(path)), optimizer, scaler=scaler)
     if path.suffix == ".safetensors":
-        return Legacy(path, strip_wrappers(read_weights(path)))
+        return ForeignCheckpoint(path, strip_wrappers(read_weights(path)))
     saved = read_pickle(path)
-    legacy = Legacy(path, strip_wrappers(weights_in(saved, path)))
+    source = ForeignCheckpoint(path, strip_wrappers(weights_in(saved, path)))
     keys = state_dicts_in(saved).keys()
     if keys & set(WEIGHT_KEYS) and (others := sorted(keys - set(WEIGHT_KEYS))):
         warn(f"{path} also holds {', '.join(others)}, which is not converted. load_weights reads it, given as prefix.")
     optimizers = [saved.get(key) for key in ("optimizer", "opt", "optimizer_state_dict")]
     optimizers += saved.get("optimizer_states", [])[:1]  # Lightning
-    legacy.optimizer = next((o for o in optimizers if isinstance(o, Mapping) and "param_groups" in o), None)
-    legacy.scaler = saved.get("scaler") if isinstance(saved.get("scaler"), Mapping) else None
-    legacy.steps = next((int(saved[key]) for key in ("global_step", "step") if _is_number(saved.get(key))), None)
+    source.optimizer = next((o for o in optimizers if isinstance(o, Mapping) and "param_groups" in o), None)
+    source.scaler = saved.get("scaler") if isinstance(saved.get("scaler"), Mapping) else None
+    source.steps = next((int(saved[key]) for key in ("global_step", "step") if _is_number(saved.get(key))), None)
     if _is_number(saved.get("index")):
-        legacy.epochs = float(saved["index"])
+        source.epochs = float(saved["index"])
     elif _is_number(saved.get("epoch")):
         # MAE-style loops store the last finished epoch, from 0. I-JEPA, and a final file, store the count.
-        legacy.epochs = float(saved["epoch"]) + ("opt" not in saved and legacy.optimizer is not None)
-    return legacy
+        source.epochs = float(saved["epoch"]) + ("opt" not in saved and source.optimizer is not None)
+    return source
 
 
 def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, Tensor) and not getattr(value, "ndim", 0)
 
 
-def _origin(legacy: Legacy) -> JsonObject:
-    return {"file": legacy.path.name, "epochs": legacy.epochs}
+def _origin(source: ForeignCheckpoint) -> JsonObject:
+    return {"file": source.path.name, "epochs": source.epochs}
 
 
-def weights_only(legacy: Legacy, step: int | None) -> Contents:
-    if legacy.optimizer:
+def convert_weights(source: ForeignCheckpoint, step: int | None) -> Contents:
+    """The checkpoint that can be made without a Task."""
+    if source.optimizer:
         warn("the optimizer's state is stored by position, and needs the Task to get names. Pass --config to keep it.")
-    if step is None and legacy.updates() is None and legacy.epochs:
-        warn(f"{legacy.epochs:g} epochs cannot be turned into steps without --config or --step, so the step is 0")
-    step = (legacy.updates() or 0) if step is None else step
-    manifest = Manifest(step=step, converted=_origin(legacy))
-    return Contents(manifest, {MODEL: legacy.weights, OPTIMIZER: {}, EXTRA: {}})
+    if step is None and source.updates() is None and source.epochs:
+        warn(f"{source.epochs:g} epochs cannot be turned into steps without --config or --step, so the step is 0")
+    step = (source.updates() or 0) if step is None else step
+    manifest = Manifest(step=step, converted=_origin(source))
+    return Contents(manifest, {MODEL: source.weights, OPTIMIZER: {}, EXTRA: {}})
 
 
-def for_task(
-    legacy: Legacy, task: nn.Module, optimizer: Optimizer, step: int | None, steps_per_epoch: Callable[[], float]
+def convert_for_task(
+    source: ForeignCheckpoint,
+    task: nn.Module,
+    optimizer: Optimizer,
+    step: int | None,
+    steps_per_epoch: Callable[[], float],
 ) -> Contents:
     """The checkpoint from which this Task and optimizer go on. Epochs count first, so schedules keep their place."""
     current = plain_state(task)
     aliases = named_parameters(task, aliases=True)
-    lead, weights = _lined_up(legacy.weights, task)
+    lead, weights = _aligned_with(source.weights, task)
     if weights.keys() != current.keys() and hasattr(task, "adapt_weights"):  # as when the file lacks a frozen network
-        lead, weights = _lined_up(task.adapt_weights(dict(legacy.weights)), task)  # type: ignore[operator]
+        lead, weights = _aligned_with(task.adapt_weights(dict(source.weights)), task)  # type: ignore[operator]
     if hasattr(task, "check_source_config"):
         fitting = [name for name in weights if name in current and weights[name].shape == current[name].shape]
-        task.check_source_config(read_stated(legacy.path), fitting)  # type: ignore[operator]
+        task.check_source_config(read_stated(source.path), fitting)  # type: ignore[operator]
     restore_module(Contents(Manifest(step=0), {MODEL: weights, EXTRA: {}}), task)
 
     if step is None:
-        step = legacy.updates() or 0
-        if legacy.epochs is not None and legacy.steps is None:
-            step = round(legacy.epochs * steps_per_epoch())
-    if legacy.optimizer:
+        step = source.updates() or 0
+        if source.epochs is not None and source.steps is None:
+            step = round(source.epochs * steps_per_epoch())
+    if source.optimizer:
         # A file whose names are sorted, as safetensors', no longer shows the order of the parameters.
-        order = list(aliases) if legacy.path.is_dir() else [name for name in weights if name in aliases]
+        order = list(aliases) if source.path.is_dir() else [name for name in weights if name in aliases]
         first_names: dict[nn.Parameter, str] = {}
         for name in order:
             first_names.setdefault(aliases[name], name)
-        _adopt(legacy, {name: parameter for parameter, name in first_names.items()}, task, optimizer, lead)
-    contents = collect(task, {MAIN: optimizer} if legacy.optimizer else {}, step)
-    scaler = dict(legacy.scaler) if legacy.scaler else None
-    manifest = dataclasses.replace(contents.manifest, converted=_origin(legacy), scaler=scaler)
+        _load_optimizer_state(
+            source, {name: parameter for parameter, name in first_names.items()}, task, optimizer, lead
+        )
+    contents = collect(task, {MAIN: optimizer} if source.optimizer else {}, step)
+    scaler = dict(source.scaler) if source.scaler else None
+    manifest = dataclasses.replace(contents.manifest, converted=_origin(source), scaler=scaler)
     return dataclasses.replace(contents, manifest=manifest)
 
 
-def _lined_up(given: dict[str, Tensor], task: nn.Module) -> tuple[str, dict[str, Tensor]]:
+def _aligned_with(given: dict[str, Tensor], task: nn.Module) -> tuple[str, dict[str, Tensor]]:
     """The start of the names under which the weights fit best, and the weights so named, with what a file may omit."""
     current, aliases = plain_state(task), named_parameters(task, aliases=True)
     owners = [f"{name}.".lstrip(".") for name, _ in task.named_modules() if name.count(".") < 2]
@@ -143,11 +156,13 @@ def _lined_up(given: dict[str, Tensor], task: nn.Module) -> tuple[str, dict[str,
     return lead, weights
 
 
-def _adopt(legacy: Legacy, every: dict[str, nn.Parameter], task: nn.Module, optimizer: Optimizer, lead: str) -> None:
-    saved = legacy.optimizer or {}
+def _load_optimizer_state(
+    source: ForeignCheckpoint, every: dict[str, nn.Parameter], task: nn.Module, optimizer: Optimizer, lead: str
+) -> None:
+    saved = source.optimizer or {}
     groups, states = saved["param_groups"], saved["state"]
     if missing := [key for key in ("betas", "momentum") if (key in groups[0]) != (key in optimizer.defaults)]:
-        raise InputError(f"{legacy.path} is from another kind of optimizer than the config's: they differ in {missing}")
+        raise InputError(f"{source.path} is from another kind of optimizer than the config's: they differ in {missing}")
 
     def fits(candidate: list[list[str]]) -> bool:
         return [len(names) for names in candidate] == [len(group["params"]) for group in groups] and all(
@@ -159,7 +174,7 @@ def _adopt(legacy: Legacy, every: dict[str, nn.Parameter], task: nn.Module, opti
     grouping = next(filter(fits, _groupings(every, task, groups, lead)), None)
     if grouping is None:
         raise InputError(
-            f"the optimizer state in {legacy.path}, in groups of {[len(group['params']) for group in groups]}, fits no "
+            f"the optimizer state in {source.path}, in groups of {[len(group['params']) for group in groups]}, fits no "
             "known grouping of the Task's parameters. Freeze in the config what was frozen then, or convert without "
             "--config to take the weights alone."
         )
@@ -207,9 +222,3 @@ def _split(names: list[str], key: Callable[[str], object]) -> list[list[str]]:
     for name in names:
         groups.setdefault(key(name), []).append(name)
     return list(groups.values())
-
-
-def write(folder: RunFolder, contents: Contents) -> None:
-    store = RunStore(folder)
-    store.save(contents, Retention())
-    store.wait()
