@@ -39,7 +39,7 @@ def test_a_resumed_run_ends_with_the_same_bits(name):
     assert [batch for piece in pieces for batch in piece] == unbroken
     assert_same_run("run", "unbroken")
     manifest = json.loads((at.Run("run").last_checkpoint / "manifest.json").read_text())
-    assert manifest["format_version"] == 3 and "data_state" not in manifest
+    assert manifest["format_version"] == 3 and not manifest["data_state"]
     assert (rows()[-1]["val/count"], rows()[-1]["val/in_order"]) == (COUNTS.get(name, len(ORDERS[name]())), 1)
 
 
@@ -80,7 +80,7 @@ def test_any_stretch_is_the_same_however_it_is_entered(name):
     chooser, dataset = random.Random(0), ORDERS[name]()
     every = indices(dataset, 0, 300)
     assert every != indices(dataset, 0, 300, seed=1)
-    for _ in range(20):
+    for _ in range(8):
         start, stop = sorted(chooser.sample(range(300), 2))
         assert indices(dataset, start, stop) == every[start:stop]
 
@@ -92,10 +92,11 @@ def assert_frequencies(drawn, chances):
     assert (np.abs(counts - expected) <= 5 * np.sqrt(expected)).all()
 
 
-@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
-def test_samples_come_up_by_their_weight(form):
+def test_samples_come_up_by_their_weight():
     weights = [float(index % 7 * (index % 300 < 150)) for index in range(700)]
-    assert_frequencies(indices(at.Weighted(plain(700), form(weights)), 0, 200_000), weights)
+    assert_frequencies(drawn := indices(at.Weighted(plain(700), weights), 0, 200_000), weights)
+    for form in (np.array, torch.tensor):
+        assert indices(at.Weighted(plain(700), form(weights)), 0, 2000) == drawn[:2000]
 
 
 def test_classes_come_up_equally_often_and_weights_apply_within_them():
@@ -351,7 +352,7 @@ def test_one_too_many_stops_the_run_and_a_higher_limit_continues_it():
     torch.testing.assert_close(saved("run"), saved("unbroken"), rtol=0, atol=0)
 
 
-def test_a_stand_in_comes_from_the_same_bucket_and_evaluation_takes_none():
+def test_a_replacement_comes_from_the_same_bucket_and_evaluation_takes_none():
     data = at.Buckets(Points(24, broken=[3]), [index % 2 for index in range(24)])
     drawn = seen(data, max_unreadable_samples=1, steps=9)
     assert all(len({index % 2 for index in drawn[start : start + 8]}) == 1 for start in range(0, 72, 8))

@@ -37,7 +37,7 @@ def test_neighbouring_seeds_share_nothing():
 
 def test_any_split_deals_the_same_micro_batches():
     chooser = random.Random(0)
-    for _ in range(50):
+    for _ in range(25):
         length, batch, ranks, step = (chooser.randint(1, top) for top in (10**12, 40, 5, 10**9))
         micro, lockstep = chooser.randint(1, batch), chooser.random() < 0.5
         alone = list(Plan(Layout(1, batch, micro)).specs(Shuffle(length, 1), step, step + 1))

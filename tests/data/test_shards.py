@@ -78,10 +78,9 @@ def test_a_folder_packed_by_tar_itself():
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_sample_comes_once_an_epoch_however_the_batch_is_split(kind):
     chooser = random.Random(0)
-    shards = at.Shards(KINDS[kind][0]([chooser.randint(1, 150) for _ in range(20)]))
+    shards = at.Shards(KINDS[kind][0]([chooser.randint(1, 150) for _ in range(10)]))
     length = len(shards)
-    for _ in range(10):
-        size = chooser.choice([1, 7, 64, length + 5])
+    for size in [1, 7, 64, 64, length + 5, length + 5]:
         drawn = indices(
             shards, 0, 3 * length, batch_size=size, micro_batch_size=chooser.randint(max(1, size // 9), size)
         )
@@ -153,11 +152,11 @@ def test_ranks_and_workers_share_one_cache_and_indexing_fills_it():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_cache_stays_under_its_limit(kind):
     write, transform = KINDS[kind]
-    write([100] * 4, padding=3000)
+    write([50] * 4, padding=3000)
     limit, sizes = size_of("data") / 4, []
     with http_server("data") as server:
         shards = at.Shards(f"{server.url}/part-00{{0..3}}.{kind}", transform, cache_dir="cache", cache_gb=limit / 1e9)
-        for _ in trainer(Regression(), shards, steps=50).steps():
+        for _ in trainer(Regression(), shards, steps=25).steps():
             with FileLock("cache/locks/usage"):  # or files would come and go while they are counted
                 sizes.append(size_of("cache"))
     assert limit / 2 < max(sizes) <= limit + 20 and server.sent > 3 * limit

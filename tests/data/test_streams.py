@@ -150,7 +150,7 @@ def two_epochs_of_each(workers):
 @pytest.mark.parametrize(("count", "workers"), [(1, 2), pytest.param(2, 0, marks=SLOW), pytest.param(2, 2, marks=SLOW)])
 def test_each_sample_comes_once_an_epoch(count, workers):
     write_files()
-    by_rank = on_ranks(count, two_epochs_of_each, workers)
+    by_rank = on_ranks(count, two_epochs_of_each, workers) if count > 1 else [two_epochs_of_each(workers)]
     half = LENGTH // count
     for name in STREAMS:
         for epoch in (slice(half), slice(half, None)):
@@ -174,13 +174,17 @@ def broken_and_unbroken(names, workers):
 
 
 @pytest.mark.parametrize(("count", "workers"), [(1, 0), pytest.param(2, 2, marks=SLOW)])
-def test_a_resumed_run_ends_with_the_same_bits(count, workers):
+def test_a_resumed_run_ends_with_the_same_bits(count, workers, capsys):
     write_files()
-    job = Job(broken_and_unbroken, list(REPEATABLE), workers, count=count)
-    job.results()
+    if count == 1:
+        broken_and_unbroken(list(REPEATABLE), workers)
+        said = capsys.readouterr().err
+    else:
+        (job := Job(broken_and_unbroken, list(REPEATABLE), workers, count=count)).results()
+        said = job.output
     for name in REPEATABLE:
         assert_same_run(f"{name}-run", f"{name}-unbroken")
-    assert "other samples than before" not in job.output and "is read forward over 36 samples" in job.output
+    assert "other samples than before" not in said and "is read forward over 36 samples" in said
 
 
 def test_a_state_dict_spares_reading_forward(capsys):

@@ -274,9 +274,13 @@ def log_my_own(run_dir, stop):
     running.log({"test/accuracy": 0.5} if stop is None else {})
 
 
-def test_log_adds_to_the_steps_row_once_and_reaches_wandb():
+def log_in_unbroken_and_resumed_runs():
     for run_dir, stop in (("unbroken", None), ("run", 3), ("run", None)):
-        on_ranks(2, log_my_own, run_dir, stop)
+        log_my_own(run_dir, stop)
+
+
+def test_log_adds_to_the_steps_row_once_and_reaches_wandb():
+    on_ranks(2, log_in_unbroken_and_resumed_runs)
     assert_same_run("run", "unbroken")
     history = at.Run("run").history
     assert [(row["mine/square"], row["is_odd"]) for row in history] == [(n * n, n % 2) for n in range(1, 7)]

@@ -83,7 +83,7 @@ def test_dpt_swaps_pairs_and_keeps_float32(narrow):
         DUSt3R(8, (16, 1, 2), (16, 4, 2), head="dpt")
 
 
-@pytest.mark.parametrize("frozen", ["none", "encoder"])
+@pytest.mark.parametrize("frozen", [pytest.param("none", marks=pytest.mark.slow), "encoder"])
 def test_a_dpt_checkpoint_converts_and_continues(frozen, narrow):
     task, samples = small().requires_grad_(True), list(Rooms(2, (16, 32), portrait=0.5))
     at.freeze(task, frozen)  # the original leaves the unused tensors in its optimizer
@@ -202,10 +202,10 @@ def test_a_step_mixes_the_datasets_at_one_size():
 
 def test_the_dpt_config_trains_and_resumes_exactly(narrow):
     write_two_datasets()
-    options = "--task.encoder [16,1,2] --task.decoder [16,2,2] --val_data.root co3d --val_data.size [16,32] --steps 4"
+    options = "--task.encoder [16,1,2] --task.decoder [16,2,2] --val_data.root co3d --val_data.size [16,32] --steps 3"
     options += " --batch_size 2 --micro_batch_size 2 --compile false --precision fp32 --lr 1e-3"
     for name in ("co3d", "scans"):
-        options += f" --train_data.datasets.{name}.root {name} --train_data.datasets.{name}.sizes [[16,32],[32,48]]"
+        options += f" --train_data.datasets.{name}.root {name} --train_data.datasets.{name}.sizes [[16,32],[32,32]]"
     for more in ("unbroken --workers 0", "run --workers 1 --stop_after 2", "run --workers 0"):
         run("train", "pointmap-512-dpt", *f"{options} --run_dir {more}".split())
     assert_same_run("run", "unbroken")

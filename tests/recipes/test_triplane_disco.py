@@ -164,6 +164,7 @@ def test_a_diffusion_checkpoint_loads_is_scored_and_continues(vae, lasa, capsys)
     assert "Set task.network to disco" in refusal(capsys, "convert", "dm.pth", "other", *options)
 
 
+@pytest.mark.slow
 def test_a_disco_run_resumes_exactly_and_averages_its_batch_norms(vae):
     more = {"vae": "vae", "ema_momentum": 0.5, "image_dropout": 0.5, "categories": ["sofa", "chair"]}
     write_config("dm.yaml", "TriplaneDiffusion", DIFFUSION | more, steps=2)

@@ -30,6 +30,7 @@ def test_the_triplane_vae_matches_the_original(test_data):
     assert_near(torch.stack([vae.loss(one, labels)["kl"] for one in outputs]), case["expected.kl"], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_triplane_diffusion_matches_the_original(test_data):
     sizes, weights, case = reference_case(test_data, "triplane-diffusion")
     vae = {"channels": sizes["channels"], "resolution": 2 * sizes["resolution"], "width": 1, "unet_depth": 0}

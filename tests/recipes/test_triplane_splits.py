@@ -175,6 +175,7 @@ def test_a_shape_in_both_sets_is_warned_of(capsys):
 def test_training_on_one_root_for_both_sets_warns(capsys):
     boxes("a.off", "b.off")
     command = "train triplane-vae-meshes --steps 1 --batch_size 2 --task.surface_metrics false --task.resolution 16"
+    command += " --task.mesh_resolution 9 --task.unet_depth 0"
     for key in ("train_data", "val_data"):
         command += f" --{key}.root data --{key}.label_points 1000 --{key}.surface_points 200"
         command += f" --{key}.category_map '{{data: box, 03001627: chair}}'"

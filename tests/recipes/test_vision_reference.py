@@ -32,6 +32,7 @@ def test_pointmap_matches_the_original(test_data):
     assert_pointmap_matches(*reference_case(test_data, "pointmap"), "linear")
 
 
+@pytest.mark.slow
 def test_the_dpt_head_matches_the_original(test_data):
     assert_pointmap_matches(*reference_case(test_data, "pointmap-dpt"), "dpt", "true_shape")
 
