@@ -14,10 +14,9 @@ from torch.utils.data import Dataset, default_collate
 
 from accel_train.data.collating import Collator, MicroBatch, failure
 from accel_train.data.datasets import BadFile, Collate, IndexedDataset, read_batch, reads_batches, replacement, stage
-from accel_train.data.generators import Generator, find_generators
 from accel_train.data.hooks import Hooks
 from accel_train.data.order import MicroBatchSpec, Unreadable
-from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.data.seeds import Generator, derive_seed, find_generators, seed_all
 from accel_train.errors import InputError, RunError
 
 _MAX_REPLACEMENTS = 1000

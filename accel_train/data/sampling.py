@@ -1,20 +1,25 @@
-"""`Weighted` and `Buckets`: other sampling orders for one dataset."""
+"""`Weighted` and `Buckets`: other sampling orders for one dataset, from values with one entry for each sample."""
 
 from __future__ import annotations
 
+import array
 import functools
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from accel_train.config.describing import JsonObject
-from accel_train.data.columns import as_codes, as_weights, chunks, column, digest_column
 from accel_train.data.datasets import Located, OrderedDataset, check_dataset, identity, members, stage
 from accel_train.data.order import Blockwise, Layout, Order, Shuffle, WeightedRoundRobin, hashed, scramble
 from accel_train.data.seeds import derive_seed
-from accel_train.errors import InputError
+from accel_train.errors import InputError, suggest
 
+CHUNK = 2**20
+_MAX_DIRECT_CODE = 2**16
 MAX_BUCKETS = 4096
 _GROUP = 128  # samples. A draw picks a group by its total, and then looks inside it.
 
@@ -66,11 +71,11 @@ class Weighted(_Resampled):
         super().__init__(dataset)
         if weights is None and classes is None:
             raise InputError("Weighted needs weights or classes, with one entry for each sample")
-        self._weights = None if weights is None else as_weights(column(dataset, weights, "weights"), "weights")
-        self._classes = None if classes is None else as_codes(column(dataset, classes, "classes"), "classes")
+        self._weights = None if weights is None else _as_weights(_column(dataset, weights, "weights"), "weights")
+        self._classes = None if classes is None else _as_codes(_column(dataset, classes, "classes"), "classes")
         self._class_factors = self._find_class_factors()
         totals = []
-        for chunk in chunks(len(self)):
+        for chunk in _chunks(len(self)):
             chances = self._chances(chunk)
             totals.append(np.add.reduceat(chances, np.arange(0, len(chances), _GROUP)))
         self._group_ends = np.cumsum(np.concatenate(totals))
@@ -80,7 +85,7 @@ class Weighted(_Resampled):
             return np.empty(0)
         codes, totals = self._classes
         if (weights := self._weights) is not None:
-            each = (np.bincount(codes[c].astype(np.int64), weights[c], len(totals)) for c in chunks(len(self)))
+            each = (np.bincount(codes[c].astype(np.int64), weights[c], len(totals)) for c in _chunks(len(self)))
             totals = sum(each, np.zeros(len(totals)))
         return np.divide(1.0, totals, out=np.zeros(len(totals)), where=totals > 0)
 
@@ -107,8 +112,8 @@ class Weighted(_Resampled):
         return int(self._pick(scramble(np.array([seed], dtype=np.uint64)))[0])
 
     def _identity(self) -> JsonObject:
-        weights = None if self._weights is None else digest_column(self._weights, np.float64)
-        classes = None if self._classes is None else digest_column(self._classes.codes, np.int32)
+        weights = None if self._weights is None else _digest_column(self._weights, np.float64)
+        classes = None if self._classes is None else _digest_column(self._classes.codes, np.int32)
         return {"weights": weights, "classes": classes, "dataset": identity(self.dataset)}
 
 
@@ -151,7 +156,7 @@ class Buckets(_Resampled):
 
     def __init__(self, dataset: Any, keys: Any) -> None:
         super().__init__(dataset)
-        self._codes, counts = as_codes(column(dataset, keys, "keys"), "keys")
+        self._codes, counts = _as_codes(_column(dataset, keys, "keys"), "keys")
         self._bucket_codes = np.flatnonzero(counts)
         self._sizes: list[int] = counts[self._bucket_codes].tolist()
         if len(self._sizes) > MAX_BUCKETS:
@@ -160,7 +165,7 @@ class Buckets(_Resampled):
         self._stretch = max(2048, 16 * len(self._sizes))
         each = (
             np.bincount(self._codes[c].astype(np.int64), minlength=len(counts))
-            for c in chunks(len(self), self._stretch)
+            for c in _chunks(len(self), self._stretch)
         )
         self._ends = np.cumsum(np.stack([in_stretch[self._bucket_codes] for in_stretch in each], axis=1), axis=1)
 
@@ -184,7 +189,7 @@ class Buckets(_Resampled):
         return self._samples(bucket, [seed % self._sizes[bucket]])[0]
 
     def _identity(self) -> JsonObject:
-        return {"keys": digest_column(self._codes, np.int32), "dataset": identity(self.dataset)}
+        return {"keys": _digest_column(self._codes, np.int32), "dataset": identity(self.dataset)}
 
 
 class _BucketOrder(Order):
@@ -203,3 +208,125 @@ class _BucketOrder(Order):
             first, last = max(start, step * self._batch_size), min(stop, (step + 1) * self._batch_size)
             indices += self._buckets._samples(bucket, self._shuffles[bucket].indices(first + shift, last + shift))
         return indices
+
+
+class Codes(NamedTuple):
+    """A small whole number for each sample, equal where their values are, and how many samples have each number."""
+
+    codes: np.ndarray
+    counts: np.ndarray
+
+
+def _column(dataset: Any, values: Any, key: str) -> Any:
+    """The values themselves, or those of the dataset's attribute or column of that name. An array is not copied."""
+    if isinstance(values, str):
+        values = _named(dataset, values, key)
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    elif hasattr(values, "__array__"):
+        values = np.asarray(values)
+    if isinstance(values, Mapping) or not hasattr(values, "__len__"):
+        raise InputError(f"{key} must have one entry for each sample, or name such an attribute or column")
+    if len(values) != len(dataset):
+        raise InputError(f"{key} has {len(values):,} entries for {len(dataset):,} samples. Give one for each.")
+    return values
+
+
+def _named(dataset: Any, name: str, key: str) -> Any:
+    columns = list(getattr(dataset, "column_names", None) or ())
+    if name in columns:
+        as_stored = dataset.with_format(None) if hasattr(dataset, "with_format") else dataset  # with no transform
+        return as_stored[name][:]  # Hugging Face's datasets, and Shards
+    if hasattr(dataset, name):
+        values = getattr(dataset, name)
+        return values() if callable(values) else values
+    if isinstance(dataset, Subset):
+        values = _column(dataset.dataset, name, key)
+        return (
+            values[np.asarray(dataset.indices)]
+            if isinstance(values, np.ndarray)
+            else [values[i] for i in dataset.indices]
+        )
+    if isinstance(dataset, ConcatDataset):
+        members = [_column(member, name, key) for member in dataset.datasets]
+        if all(isinstance(values, np.ndarray) for values in members):
+            return np.concatenate(members)
+        return [value for values in members for value in values]
+    if isinstance(dataset, list | tuple) and dataset and isinstance(dataset[0], Mapping):
+        columns = list(map(str, dataset[0]))
+        if name in columns:
+            return [sample[name] for sample in dataset]
+    known = columns + [attribute for attribute in getattr(dataset, "__dict__", {}) if not attribute.startswith("_")]
+    raise InputError(f"{key}: {type(dataset).__name__} has no attribute or column {name!r}. {suggest(name, known)}")
+
+
+def _chunks(length: int, size: int = CHUNK) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))
+
+
+def _as_weights(values: Any, key: str) -> np.ndarray:
+    try:
+        weights = np.asarray(values)
+        weights = weights if weights.dtype.kind in "biuf" else weights.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{key} must be numbers ({error})") from error
+    if weights.ndim != 1:
+        raise InputError(f"{key} must be one number for each sample, not an array of shape {weights.shape}")
+    if not 0 <= weights.min() <= weights.max() < np.inf or weights.max() == 0:
+        raise InputError(
+            f"{key} must be finite, 0 or more and not all 0, but go from {weights.min()} to {weights.max()}"
+        )
+    return weights
+
+
+def _as_codes(values: Any, key: str) -> Codes:
+    """Small whole numbers stand for themselves. Other values are numbered as they first appear."""
+    if isinstance(values, list | tuple | range) and isinstance(values[0], int | np.integer):
+        values = np.asarray(values)
+    is_array = isinstance(values, np.ndarray) and values.dtype != object
+    if (
+        is_array
+        and values.ndim == 1
+        and values.dtype.kind in "biu"
+        and 0 <= values.min() <= values.max() < _MAX_DIRECT_CODE
+    ):
+        codes = values.view(np.uint8) if values.dtype == bool else values
+    else:
+        codes = _numbered_in_chunks(values, key) if is_array else _numbered(values, {}, key)
+    size = int(codes.max()) + 1
+    counts = sum(np.bincount(codes[chunk].astype(np.int64), minlength=size) for chunk in _chunks(len(codes)))
+    return Codes(codes, np.asarray(counts))
+
+
+def _numbered(values: Any, numbers: dict[object, int], key: str) -> np.ndarray:
+    codes = array.array("i")
+    for value in values:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        value = tuple(value) if isinstance(value, list) else value
+        if value is None or value != value:
+            raise InputError(f"{key} has no value for some samples ({value}). Give those a value of their own.")
+        codes.append(numbers.setdefault(value, len(numbers)))
+    return np.asarray(codes)
+
+
+def _numbered_in_chunks(values: np.ndarray, key: str) -> np.ndarray:
+    numbers: dict[object, int] = {}
+    codes = np.empty(len(values), np.uint8)
+    for chunk in _chunks(len(values)):
+        axis = 0 if values.ndim > 1 else None
+        distinct, firsts, inverse = np.unique(values[chunk], return_index=True, return_inverse=True, axis=axis)
+        by_appearance = np.argsort(firsts)
+        own = np.empty(len(distinct), np.int64)
+        own[by_appearance] = _numbered(distinct[by_appearance], numbers, key)
+        codes = codes.astype(np.promote_types(codes.dtype, np.min_scalar_type(len(numbers))), copy=False)
+        codes[chunk] = own[inverse.reshape(-1)]
+    return codes
+
+
+def _digest_column(values: np.ndarray, dtype: type) -> str:
+    """The same for the same numbers, whether they came as a list, an array or a tensor."""
+    hasher = hashlib.sha256()
+    for chunk in _chunks(len(values)):
+        hasher.update(np.ascontiguousarray(values[chunk], dtype=dtype).data)
+    return hasher.hexdigest()[:16]

@@ -1,16 +1,29 @@
-"""Seeds that follow from the run's seed, and the global generators that take them.
+"""Seeds that follow from the run's seed, and the generators that take them: the global ones, and a dataset's own.
 
 Checkpoints hold no generator state, so every number here is part of the checkpoint format.
 """
 
+from __future__ import annotations
+
 import contextlib
+import functools
 import hashlib
+import logging
 import random
-from collections.abc import Iterator
-from typing import Any
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+# How far a dataset's attributes are searched.
+_MAX_DEPTH = 12
+_MAX_MEMBERS = 256
+_MAX_OBJECTS = 20_000
+_NOT_SEARCHED = (str, bytes, int, float, type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
 
 
 def derive_seed(*keys: object) -> int:
@@ -40,3 +53,80 @@ def undisturbed(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+class Generator(NamedTuple):
+    """Any library's generator. `draw` gives its next number."""
+
+    seed: Callable[[int], object]
+    draw: Callable[[], float]
+
+
+def find_generators(*roots: object) -> dict[str, Generator]:
+    """The generators in a dataset's attributes, transforms, closures and globals, by the path that leads to each.
+
+    A path is part of its generator's seed, and so of the checkpoint format.
+    """
+    found = {}
+    seen = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
+    pending = deque((str(number), root, 0) for number, root in enumerate(roots))
+    while pending and len(seen) < _MAX_OBJECTS:
+        path, value, depth = pending.popleft()
+        if id(value) in seen or isinstance(value, _NOT_SEARCHED):
+            continue
+        seen.add(id(value))
+        if generator := _as_generator(value, derive_seed("generator", path)):
+            found[path] = generator
+        elif depth < _MAX_DEPTH:
+            pending.extend((f"{path}.{name}", member, depth + 1) for name, member in _members(value))
+    return found
+
+
+def _as_generator(value: object, salt: int) -> Generator | None:
+    """The salt keeps two generators from giving the same numbers."""
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Generator(lambda seed: setattr(bits, "state", type(bits)(seed ^ salt).state), value.random)
+    if isinstance(value, np.random.RandomState):
+        return Generator(lambda seed: value.seed((seed ^ salt) >> 32), value.random)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Generator(lambda seed: value.seed(seed ^ salt), value.random)
+    if isinstance(value, torch.Generator):
+        draw = functools.partial(torch.rand, (), dtype=torch.float64, generator=value, device=value.device)
+        return Generator(lambda seed: value.manual_seed(seed ^ salt), lambda: draw().item())
+    return None
+
+
+def _members(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, dict):
+        for position, (key, item) in enumerate(islice(value.items(), _MAX_MEMBERS)):
+            yield key if isinstance(key, str) else position, item
+    elif isinstance(value, list | tuple):
+        yield from enumerate(islice(value, _MAX_MEMBERS))
+    elif isinstance(value, functools.partial):
+        yield from {"func": value.func, "args": value.args, "keywords": value.keywords}.items()
+    elif isinstance(value, types.MethodType):
+        yield from {"self": value.__self__, "func": value.__func__}.items()
+    elif isinstance(value, types.BuiltinMethodType):
+        yield "self", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield from _named_by(value).items()
+    if type(value).__dictoffset__:  # asking any other object for its attributes could run its __getattr__
+        yield from vars(value).items()
+    for name in ("__getitem__", "__call__"):
+        if isinstance(method := getattr(type(value), name, None), types.FunctionType):
+            yield name, method
+
+
+def _named_by(function: types.FunctionType) -> dict[str, object]:
+    """What a function closes over, and the globals that it names, other than further functions."""
+    code, scope = function.__code__, function.__globals__
+    named = {
+        name: scope[name] for name in code.co_names if name in scope and not isinstance(scope[name], types.FunctionType)
+    }
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            named[name] = cell.cell_contents
+        except ValueError:  # the name has no value yet
+            continue
+    return named

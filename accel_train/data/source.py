@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from accel_train.config.changes import may_change
 from accel_train.config.describing import JsonObject
 from accel_train.config.settings import TrainConfig
-from accel_train.data import sources
-from accel_train.data.collating import MicroBatch, has_own_collate
-from accel_train.data.datasets import Collate, identity, is_stream
-from accel_train.data.loader import DevicePrefetcher
-from accel_train.data.order import Layout, Plan
+from accel_train.data.collating import MicroBatch, check_collates, has_own_collate
+from accel_train.data.datasets import Collate, OrderedDataset, identity, is_stream, members, order_of, walk
+from accel_train.data.hooks import has_hooks
+from accel_train.data.loader import DevicePrefetcher, Loader
+from accel_train.data.order import Layout, MicroBatchSpec, Plan
 from accel_train.data.reader import ReadOptions
-from accel_train.data.streams.source import StreamSource
-from accel_train.errors import InputError
+from accel_train.data.streams import StreamBatcher
+from accel_train.errors import InputError, abridged
+from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import Distributed
 
 MAX_UNREAD_STEPS = 10_000
@@ -24,6 +24,9 @@ MAX_UNREAD_STEPS = 10_000
 
 class DataSource:
     """Gives each process its micro-batches of every step. Every process must call the methods.
+
+    An indexed dataset's batches follow from the seed and the step, so its only state is which samples were unreadable.
+    A stream's state is where its readers stand.
 
     The config's `micro_batch_size` must be a number. Call `load_state_dict` before `batches`, also in a new run.
     """
@@ -40,7 +43,9 @@ class DataSource:
         self.notes: list[str] = []  # for the user, after the run's first line
         self._config, self._distributed = config, distributed
         self._prefetcher: DevicePrefetcher | None = None
-        self._source: sources.DataSource
+        self._unreadable: set[int] = set()
+        self._stream: StreamBatcher | None = None  # it begins where `load_state_dict` says
+        self._order = None if is_stream(dataset) else order_of(dataset, layout)
 
     def identity(self) -> JsonObject:
         """What can be told of the dataset from outside, for a resume to compare with."""
@@ -51,7 +56,7 @@ class DataSource:
 
         A step's first micro-batch is loaded at once, and the rest when asked for. Closing this ends the workers.
         """
-        with self._source.open(start_step, stop_step) as self._prefetcher:
+        with self._open(start_step, stop_step) as self._prefetcher:
             yield from self._prefetcher.batches(len(self.plan.turns))
 
     def take_wait_s(self) -> float:
@@ -60,31 +65,87 @@ class DataSource:
 
     def figures(self, step: int) -> dict[str, float]:
         """What the log says of the data after a step, such as the epoch."""
-        return self._source.figures(step)
+        if self._stream is not None:
+            return {"epoch": self._stream.epoch_at(step)}
+        assert self._order is not None
+        position = step * self.plan.batch_size
+        figures = {"epoch": position / len(self.dataset)}
+        figures |= {f"epoch/{name}": epochs for name, epochs in self._order.progress(position).items()}
+        if self.options.max_unreadable:
+            figures["unreadable_samples"] = len(self._gather_unreadable())
+        return figures
 
     def state_dict(self, step: int) -> JsonObject:
         """What a checkpoint of this step must hold."""
-        return self._source.state_dict(step)
+        if self._stream is not None:
+            return self._stream.state_dict(step)
+        unreadable = self._gather_unreadable()
+        return {"unreadable": sorted(unreadable)} if unreadable else {}
 
     def load_state_dict(self, state: JsonObject, step: int) -> None:
         """Stand after `step` finished steps. A new run has no state."""
         config = self._config
-        loading = sources.Loading(self.plan, self._distributed, self.options, config.workers, config.channels_last)
         if not is_stream(self.dataset):
-            self._source = sources.IndexedSource(self.dataset, loading, state)
-            self.notes = self._source.notes
+            check_collates(self.dataset, self.options.collate, is_training=True)
+            self._unreadable = set(state.get("unreadable", ()))
+            self.notes = [f"warning: {text}" for text in _ignored_orders(self.dataset)]
             return
         if config.max_unreadable_samples:
             raise InputError(
                 "max_unreadable_samples needs samples by index. Leave unreadable ones out in the stream itself."
             )
-        remembered_steps = min(config.log_every, MAX_UNREAD_STEPS) + config.max_nonfinite_steps
-        self._source = source = StreamSource(
-            self.dataset, loading, state if "traits" in state else {}, step, config.stream_splits, remembered_steps
+        self._stream = StreamBatcher(
+            self.dataset,
+            self.plan,
+            config,
+            self._distributed,
+            self.options.collate,
+            saved=state if "traits" in state else {},
+            step=step,
+            remembered_steps=min(config.log_every, MAX_UNREAD_STEPS) + config.max_nonfinite_steps,
         )
-        self.notes = source.notes
-        if source.has_lost_its_place:
-            change = "the stream splits itself among processes, and their number has changed"
-            if not may_change(config, "train_data"):
-                raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
-            self.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
+        self.notes = self._stream.notes
+
+    def _open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
+        config, device = self._config, self._distributed.device
+        if self._stream is not None:
+            batches = self._stream.micro_batches(start_step, stop_step)
+            return DevicePrefetcher(batches, self._stream.close, device, config.channels_last)
+        assert self._order is not None
+        specs = self.plan.specs(self._order, start_step, stop_step, with_epochs=has_hooks(self.dataset, "set_epoch"))
+        return Loader(
+            self.dataset, specs, device, config.workers, config.channels_last, self.options, self._count_unreadable
+        )
+
+    def _count_unreadable(self, spec: MicroBatchSpec) -> None:
+        limit = self.options.max_unreadable
+        for sample, message in spec.unreadable:
+            if sample in self._unreadable:
+                continue
+            if len(self._unreadable) >= limit:
+                raise self._too_many(message)
+            self._unreadable.add(sample)
+            warn(f"{message}. Another sample stands in for it ({len(self._unreadable)} of at most {limit}).")
+
+    def _gather_unreadable(self) -> set[int]:
+        """Each process has counted only its own since this was last asked."""
+        if self.options.max_unreadable:
+            self._unreadable = set().union(*self._distributed.gather(self._unreadable))
+            if len(self._unreadable) > self.options.max_unreadable:
+                raise self._too_many(f"samples {abridged(sorted(self._unreadable))} are unreadable")
+        return self._unreadable
+
+    def _too_many(self, cause: str) -> InputError:
+        limit = self.options.max_unreadable
+        return InputError(
+            f"{cause}. That makes more than max_unreadable_samples ({limit}). Mend the files, or raise it."
+        )
+
+
+def _ignored_orders(dataset: object) -> Iterator[str]:
+    """A warning for each of our datasets whose order is lost inside one of torch's."""
+    for outer in walk(dataset):
+        for inner in members(outer) if not isinstance(outer, OrderedDataset) else ():
+            if isinstance(inner, OrderedDataset) and members(inner):
+                around, kind = type(outer).__name__, type(inner).__name__
+                yield f"a {around} shuffles plainly, so the {kind} inside it has no effect. Put {kind} outside."

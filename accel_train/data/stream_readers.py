@@ -19,7 +19,6 @@ from accel_train.config.describing import digest
 from accel_train.data.hooks import call_seeded
 from accel_train.data.loader import Workers
 from accel_train.data.seeds import derive_seed, seed_all
-from accel_train.data.streams.traits import comes_from
 from accel_train.runtime.console import warn
 from accel_train.runtime.nested import leaves, map_tensors
 
@@ -44,6 +43,10 @@ class EpochSpec(NamedTuple):
     epoch: int
     name: tuple[int, ...]
     uses_state: bool
+
+
+def comes_from(library: str, stream: object) -> bool:
+    return any(cls.__module__.partition(".")[0] == library for cls in type(stream).__mro__)
 
 
 def digest_sample(sample: object) -> str:

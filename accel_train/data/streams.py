@@ -1,97 +1,109 @@
-"""A stream as a run's source: full batches, and each sample once an epoch over all processes and workers."""
+"""Training on a stream: full batches, and each sample once an epoch over all processes and workers."""
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
+from accel_train.config.changes import may_change
 from accel_train.config.describing import JsonObject
+from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import Collator, MicroBatch
+from accel_train.data.datasets import Collate
 from accel_train.data.hooks import call_seeded
-from accel_train.data.loader import DevicePrefetcher
-from accel_train.data.order import Assignment
+from accel_train.data.order import Assignment, Plan
 from accel_train.data.seeds import seed_all
-from accel_train.data.sources import DataSource, Loading
-from accel_train.data.streams.readers import (
+from accel_train.data.stream_readers import (
     EpochReader,
     EpochSpec,
     LocalReader,
     ReaderState,
     ResumePoint,
     WorkerReader,
+    comes_from,
     compacted,
 )
-from accel_train.data.streams.traits import find_traits, has_state, is_one_shot, refresh_rank
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import warn
+from accel_train.runtime.distributed import Distributed
 
 
-class _State(NamedTuple):
+class _Place(NamedTuple):
     """Where this process stands in the stream."""
 
     epoch: int
     positions: list[ReaderState]
 
 
-class StreamSource(DataSource):
-    """A stream that gives each process its own share is read by all, and one that runs dry is fed by the others until
+class StreamBatcher:
+    """Cuts a stream into this process's micro-batches. Every process must build one, and call its methods.
+
+    A stream that gives each process its own share is read by all, and one that runs dry is fed by the others until
     the epoch ends. Any other stream is read by the main process alone, which scatters its samples.
 
-    `remembered_steps` says how far back a checkpoint may be asked for.
+    It begins after `step` steps, from the `saved` state of then. `state_dict` can go `remembered_steps` back.
     """
 
     def __init__(
         self,
         stream: Iterable[Any],
-        loading: Loading,
+        plan: Plan,
+        config: TrainConfig,
+        distributed: Distributed,
+        collate: Collate | None,
+        *,
         saved: JsonObject,
         step: int,
-        declared: str | None,
         remembered_steps: int,
     ) -> None:
-        self._stream, self._loading, self._distributed, self._plan = stream, loading, loading.distributed, loading.plan
-        self._collator = Collator(stream, loading.options.collate)
+        self._stream, self._plan, self._config, self._distributed = stream, plan, config, distributed
+        self._collator = Collator(stream, collate)
         self._remembered_steps = remembered_steps
-        self.notes = []
-        workers = 0 if is_one_shot(stream) else loading.workers
-        if self._distributed.world_size > 1:
-            refresh_rank(stream)
-        self._traits = find_traits(stream, declared, saved, self._distributed.world_size, workers)
-        self._is_shared = bool(self._traits.splits_by_process) and self._distributed.world_size > 1
+        self.notes: list[str] = []
+        workers = 0 if _is_one_shot(stream) else config.workers
+        if distributed.world_size > 1:
+            _refresh_rank(stream)
+        self._traits = _find_traits(stream, config.stream_splits, saved, distributed.world_size, workers)
+        self._is_shared = bool(self._traits.splits_by_process) and distributed.world_size > 1
+        if self._is_shared and plan.micro_batches < distributed.world_size:
+            raise InputError(
+                "a stream that splits itself needs a micro-batch for each process. Lower micro_batch_size."
+            )
         self._readers = max(1, workers) if self._traits.splits_by_worker else 1
-        self.has_lost_its_place = False
         self._places = {step: self._saved_place(saved)}
         self._has_workers = workers > 0 or self._readers > 1
         self._epoch_number = self._places[step].epoch
         self._epoch = EpochReader()
         self._live_step: int | None = None  # the step whose samples come next from a reader in this process
-        if self._is_shared and self._plan.micro_batches < self._distributed.world_size:
-            raise InputError(
-                "a stream that splits itself needs a micro-batch for each process. Lower micro_batch_size."
-            )
         self.notes += self._describe()
 
-    def _saved_place(self, saved: JsonObject) -> _State:
+    def _saved_place(self, saved: JsonObject) -> _Place:
         """A run keeps its number of readers, as each has its own place."""
         if not saved:
-            return _State(0, [ReaderState()] * self._readers)
+            return _Place(0, [ReaderState()] * self._readers)
         by_rank = [
             [ReaderState(taken, ResumePoint(*point)) for taken, point in rank] for rank in saved["positions"] if rank
         ]
         if len(by_rank) != (self._distributed.world_size if self._is_shared else 1):
-            self.has_lost_its_place = True
-            return _State(saved["epoch"] + 1, [ReaderState()] * self._readers)
+            change = "the stream splits itself among processes, and their number has changed"
+            if not may_change(self._config, "train_data"):
+                raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
+            self.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
+            return _Place(saved["epoch"] + 1, [ReaderState()] * self._readers)
         positions = by_rank[self._distributed.rank if self._is_shared else 0]
         self._readers = len(positions)
         if behind := sum(position.taken for rank in by_rank for position in rank if position.point.state is None):
             self.notes.append(f"the stream is read forward over {behind:,} samples, to where the run was in this epoch")
-        return _State(saved["epoch"], positions)
+        return _Place(saved["epoch"], positions)
 
     def _describe(self) -> list[str]:
-        traits, workers = self._traits, self._loading.workers
+        traits, workers = self._traits, self._config.workers
         resumes = "from its state_dict()" if traits.uses_state else "by reading forward"
-        if has_state(self._stream) and not traits.uses_state:
+        if _has_state(self._stream) and not traits.uses_state:
             resumes += ", as its state_dict() does not bring back the same samples"
         if self._is_shared or self._readers > 1:
             limits = "It splits itself, so another count of processes or workers sees other samples."
@@ -112,14 +124,12 @@ class StreamSource(DataSource):
             )
         return notes
 
-    def open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
-        batches = self._micro_batches(start_step, stop_step)
-        return DevicePrefetcher(
-            batches, lambda: self._epoch.close(), self._distributed.device, self._loading.channels_last
-        )
+    def close(self) -> None:
+        """End any workers."""
+        self._epoch.close()
 
-    def figures(self, step: int) -> dict[str, float]:
-        return {"epoch": self._places[step].epoch}
+    def epoch_at(self, step: int) -> int:
+        return self._places[step].epoch
 
     def state_dict(self, step: int) -> JsonObject:
         place = self._places[step]
@@ -136,7 +146,7 @@ class StreamSource(DataSource):
     def _reads(self) -> bool:
         return self._is_shared or self._distributed.is_main
 
-    def _micro_batches(self, start_step: int, stop_step: int) -> Iterator[MicroBatch]:
+    def micro_batches(self, start_step: int, stop_step: int) -> Iterator[MicroBatch]:
         for step in range(start_step, stop_step):
             if not self._has_workers and hasattr(self._stream, "set_step"):
                 call_seeded(self._stream, "set_step", step, self._plan.seed)
@@ -146,7 +156,7 @@ class StreamSource(DataSource):
             by_turn = self._own_share() if self._is_shared else self._scattered()
             if step == 0:
                 self._warn_of_equal_readers()
-            self._places[step + 1] = _State(self._epoch_number, self._epoch.positions())
+            self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
             self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
             for turn, samples in zip(self._plan.turns, by_turn, strict=True):
@@ -173,7 +183,7 @@ class StreamSource(DataSource):
             raise InputError("collate dropped all of a micro-batch. Leave unreadable samples out in the stream itself.")
         return batch
 
-    def _begin_epoch(self, place: _State) -> None:
+    def _begin_epoch(self, place: _Place) -> None:
         self._epoch.close()
         self._epoch_number = place.epoch
         spec = EpochSpec(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state)
@@ -190,7 +200,7 @@ class StreamSource(DataSource):
                 "the stream has ended, and does not begin again. "
                 "Pass an object whose __iter__ starts afresh, or lower steps."
             )
-        self._begin_epoch(_State(self._epoch_number + 1, [ReaderState()] * self._readers))
+        self._begin_epoch(_Place(self._epoch_number + 1, [ReaderState()] * self._readers))
 
     def _has_given_samples(self) -> bool:
         return any(position.taken for position in self._epoch.positions())
@@ -243,3 +253,76 @@ class StreamSource(DataSource):
             had_samples = any(distributed.gather(self._has_given_samples()))
             distributed.together(lambda: self._next_epoch(had_samples))  # noqa: B023
         return mine
+
+
+class Traits(NamedTuple):
+    """Whether each process, and each worker, gets a share of its own. None stands for unknown."""
+
+    splits_by_process: bool | None
+    splits_by_worker: bool | None
+    uses_state: bool
+
+
+def _find_traits(stream: object, declared: str | None, saved: JsonObject, processes: int, workers: int) -> Traits:
+    """Refuses a stream whose split matters and is unknown. `saved` is the data state of the run that is continued."""
+    by_process, by_worker = _known_splits(stream, processes)
+    uses_state = _has_state(stream) and not _has_shuffle_buffer(stream)
+    if stored := saved.get("traits"):
+        uses_state = stored["uses_state"]
+        by_worker = bool(stored["splits_by_worker"])  # a run keeps its number of readers
+        if saved["processes"] == processes or by_process is None:
+            by_process = stored["splits_by_process"]
+    if declared is not None:
+        return Traits(declared in ("processes", "both"), declared in ("workers", "both"), uses_state)
+    for splits, count, readers in [(by_process, processes, "processes"), (by_worker, workers, "workers")]:
+        if splits is None and count > 1:
+            raise InputError(
+                f"cannot tell whether this {type(stream).__name__} gives each of the {count} {readers} a share of its "
+                "own, so samples might be seen twice or never. Set stream_splits to say among whom it divides them by "
+                "itself: none, processes, workers or both."
+            )
+    return Traits(by_process, by_worker, uses_state)
+
+
+def _known_splits(stream: Any, processes: int) -> tuple[bool | None, bool | None]:
+    """By process and by worker. A split is never ruled out, as a script may give each process other files."""
+    if comes_from("datasets", stream):
+        node = getattr(stream, "_distributed", None)  # no public name shows split_dataset_by_node
+        return (node is not None and node.world_size == processes) or None, True
+    if comes_from("webdataset", stream):
+        stages = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(stream, "pipeline", ())}
+        if stages & {"ResampledShards", "ResampledShardList"}:  # each reader draws its own files
+            return True, True
+        return "split_by_node" in stages or None, "split_by_worker" in stages or None
+    if comes_from("litdata", stream):
+        return hasattr(stream, "distributed_env") or None, True
+    return None, None
+
+
+def _has_shuffle_buffer(stream: object) -> bool:
+    """Hugging Face leaves its shuffle buffer out of the state."""
+
+    def shuffles(stage: object) -> bool:
+        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+        return "BufferShuffled" in type(stage).__name__ or any(shuffles(each) for each in inner if each is not None)
+
+    return shuffles(getattr(stream, "_ex_iterable", None))  # neither a public name nor state_dict() shows the buffer
+
+
+def _is_one_shot(stream: object) -> bool:
+    """A fork would copy such an iterator, and not move it on. Some datasets are their own iterator, but begin anew."""
+    return isinstance(stream, Iterator) and not isinstance(stream, IterableDataset)
+
+
+def _refresh_rank(stream: Any) -> None:
+    """A litdata stream that was built before the processes met takes each for the first, so all get one share."""
+    if hasattr(getattr(stream, "distributed_env", None), "detect"):
+        stream.distributed_env = stream.distributed_env.detect()
+
+
+def _has_state(stream: object) -> bool:
+    """litdata's `state_dict` wants to be told of its own loader, and so cannot be used."""
+    if not all(callable(getattr(stream, name, None)) for name in ("state_dict", "load_state_dict")):
+        return False
+    parameters = inspect.signature(stream.state_dict).parameters.values()  # type: ignore[attr-defined]
+    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)

@@ -1,1 +1,0 @@
-"""Datasets that can only be iterated over."""
