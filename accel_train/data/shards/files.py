@@ -89,7 +89,10 @@ class File:
                 file.seek(start)
                 return file.read(stop - start)
 
-        data = _with_retries(attempt, self.url)
+        try:
+            data = attempt()  # this runs for each sample, and setting up retries takes longer than the read
+        except OSError:
+            data = _with_retries(attempt, self.url)
         if len(data) != stop - start:
             raise self.changed()
         return data
