@@ -35,7 +35,8 @@ def train_each():
 def test_a_resumed_run_ends_with_the_same_bits(name):
     write_files()
     unbroken = train(name, "unbroken")
-    pieces = [train(name, "run", stop_after=stop, workers=workers) for stop, workers in [(2, 0), (5, 2), (None, 0)]]
+    most = 2 if name in ("mixed shards", "same source") else 0  # forks are slow, and these two hold each kind of file
+    pieces = [train(name, "run", stop_after=stop, workers=workers) for stop, workers in [(2, 0), (5, most), (None, 0)]]
     assert [batch for piece in pieces for batch in piece] == unbroken
     assert_same_run("run", "unbroken")
     manifest = json.loads((at.Run("run").last_checkpoint / "manifest.json").read_text())

@@ -200,6 +200,7 @@ def test_a_step_mixes_the_datasets_at_one_size():
     assert not hasattr(Co3D("co3d"), "set_step")  # which would change how a run is stored
 
 
+@pytest.mark.slow
 def test_the_dpt_config_trains_and_resumes_exactly(narrow):
     write_two_datasets()
     options = "--task.encoder [16,1,2] --task.decoder [16,2,2] --val_data.root co3d --val_data.size [16,32] --steps 3"

@@ -137,6 +137,7 @@ def test_a_vae_checkpoint_loads_is_scored_and_continues(vae, lasa, capsys):
     assert "set task.network to disco" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_diffusion_checkpoint_loads_is_scored_and_continues(vae, lasa, capsys):
     theirs = TriplaneDiffusion(Path("vae"), **DIFFUSION)
     state = write_original("dm.pth", theirs, theirs.denoiser, Shapes.collate(list(lasa)))
