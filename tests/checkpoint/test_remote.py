@@ -79,7 +79,7 @@ def train_until_killed(uploads):
 
     stores.Store.upload = upload_or_die
     wait_for_each_upload(pytest.MonkeyPatch())
-    start(URL).fit()
+    start(URL, steps=24).fit()
 
 
 @pytest.mark.slow
@@ -94,8 +94,8 @@ def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3):
         assert not whole or main(["inspect", URL]) == 0
     assert reached == sorted(reached) and len(set(reached)) > 3
     move_to_a_new_machine()
-    assert start(URL).fit().run_dir == URL
-    assert_same_as_unbroken(URL)
+    assert start(URL, steps=24).fit().run_dir == URL
+    assert_same_as_unbroken(URL, steps=24)
     assert sorted(os.listdir("copy/checkpoints")) == sorted(os.listdir("unbroken/checkpoints"))
     assert not Path("s3:").exists()
 

@@ -49,9 +49,16 @@ def launch(config, *flags):
 
 
 def finish(*launchers):
-    for launcher in launchers:
-        launcher.results(timeout_s=300)
-    return "".join(launcher.output for launcher in launchers)
+    """When one launcher fails, the others would wait five minutes for it."""
+    processes = [launcher.processes[0] for launcher in launchers]
+    deadline = time.monotonic() + 300
+    while None in (codes := [p.exitcode for p in processes]) and not any(codes) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    output = "".join(launcher.output for launcher in launchers)
+    for process in processes:
+        process.terminate()
+    assert codes == [0] * len(launchers), output
+    return output
 
 
 def assert_equals_one_process():
