@@ -27,7 +27,7 @@ from torch.nn import functional as F
 
 import accel_train as at
 
-COLUMNS = ["processes", "case", "bare ms", "our ms", "ratio", "bare exchanges", "ours", "and between hosts"]
+COLUMNS = ["processes", "case", "bare ms", "our ms", "ratio", "bare exchanges", "ours"]
 
 
 class Case(NamedTuple):
@@ -116,21 +116,12 @@ def measure(case, accelerator, rounds):
         trainer = at.Trainer(task, data, at.TrainConfig(run_dir=folder, **settings))
         loops = bare_steps(case, data, accelerator), trainer.steps()
         pairs = [[take_round(steps, case.steps) for steps in loops] for _ in range(1 + rounds)][1:]
-        between_hosts = host_exchanges(trainer, loops[1])
         loops[1].close()
     bare_ms, our_ms = (statistics.mean(each.ms for each in rounds) for rounds in zip(*pairs, strict=True))
     bare, ours = pairs[-1]
     return [f"{number:.2f}" for number in (bare_ms, our_ms, our_ms / bare_ms)] + [
-        f"{number:g}" for number in (bare.exchanges, ours.exchanges, between_hosts)
+        f"{number:g}" for number in (bare.exchanges, ours.exchanges)
     ]
-
-
-def host_exchanges(trainer, steps):
-    """In a step with no report. The watchdog counts each, and also the start of a step and DDP's reduction."""
-    watchdog = trainer._distributed.watchdog
-    before = watchdog._arrivals
-    next(steps)
-    return watchdog._arrivals - before - 2 if dist.is_initialized() else 0
 
 
 def print_row(cells):
