@@ -8,7 +8,6 @@ import tempfile
 import time
 
 import torch
-from accel_train.training.saving import Saver
 from accelerate import Accelerator
 from cases import Block
 
@@ -32,19 +31,15 @@ def timed(function, *arguments, **options):
 
 def in_the_trainer(blocks, folder):
     """Returns the stalls, and the memory that the buffers took. Saves are further apart than a write takes."""
-    stalls, save = [], Saver.save_in_background
-    Saver.save_in_background = lambda saver: stalls.append(timed(save, saver))
     task, data = at.Supervised(build(blocks), torch.nn.functional.mse_loss), [(torch.ones(1, 768), torch.ones(1, 768))]
     config = at.TrainConfig(run_dir=folder, steps=2 * SAVES + 1, batch_size=1, save_every=2, keep=1, lr=1e-5)
     trainer = at.Trainer(task, data, config)
-    for step in trainer.steps():
-        writer = trainer._session.saver.writer
-        writer.wait()
-        if step == 2 * SAVES:
-            slabs = {
-                buffer.untyped_storage().data_ptr(): buffer.untyped_storage() for buffer in writer._buffers.values()
-            }
-    return stalls, sum(slab.nbytes() for slab in slabs.values())
+    stalls, save, store = [], trainer._save, trainer._store
+    trainer._save = lambda: stalls.append(timed(save))
+    for _ in trainer.steps():
+        store.wait()
+    storages = (buffer.untyped_storage() for buffer in store.buffers._buffers.values())
+    return stalls[:SAVES], sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def in_a_plain_loop(blocks, folder):

@@ -26,7 +26,7 @@ def has_hooks(dataset: object, method: str) -> bool:
     return next(listeners(dataset, method), None) is not None
 
 
-def shares_a_listener(trained_on: object, other: object) -> bool:
+def shares_hooks(trained_on: object, other: object) -> bool:
     """Whether what training tells its data also reaches a part of the other dataset."""
     told = {id(listener) for method in ("set_epoch", "set_step") for listener in listeners(trained_on, method)}
     return any(id(part) in told or id(getattr(part, "transform", None)) in told for part in walk(other))

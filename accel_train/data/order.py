@@ -224,9 +224,9 @@ class Plan:
         self._ranks = ranks
         self._at_least = math.ceil(self.micro_batches / ranks) if lockstep else 1
         self._sample_seeds = sample_seeds(self.seed)
-        self.turns = self.turns_of(rank)
+        self.assignments = self.assignments_of(rank)
 
-    def turns_of(self, rank: int) -> list[Assignment]:
+    def assignments_of(self, rank: int) -> list[Assignment]:
         """A rank's micro-batches of each step. One that has too few repeats the batch's first as padding."""
         own = [Assignment(number, is_padding=False) for number in range(rank, self.micro_batches, self._ranks)]
         return own + [Assignment(0, is_padding=True)] * (self._at_least - len(own))
@@ -235,7 +235,7 @@ class Plan:
         self, order: Order, start_step: int, stop_step: int, with_epochs: bool = False
     ) -> Iterator[MicroBatchSpec]:
         for step in range(start_step, stop_step):
-            for turn in self.turns:
+            for turn in self.assignments:
                 positions = self.positions(step, turn.number)
                 start, stop = positions.start, positions.stop
                 spec = self.spec(step, turn, order.indices(start, stop))

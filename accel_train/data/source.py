@@ -57,7 +57,7 @@ class DataSource:
         A step's first micro-batch is loaded at once, and the rest when asked for. Closing this ends the workers.
         """
         with self._open(start_step, stop_step) as self._prefetcher:
-            yield from self._prefetcher.batches(len(self.plan.turns))
+            yield from self._prefetcher.batches(len(self.plan.assignments))
 
     def take_wait_s(self) -> float:
         """The seconds spent waiting for samples since this was last asked."""

@@ -159,7 +159,7 @@ class StreamBatcher:
             self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
             self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
-            for turn, samples in zip(self._plan.turns, by_turn, strict=True):
+            for turn, samples in zip(self._plan.assignments, by_turn, strict=True):
                 yield self._collated(step, turn, samples)
 
     def _warn_of_equal_readers(self) -> None:
@@ -216,7 +216,7 @@ class StreamBatcher:
                 samples += self._epoch.take(plan.batch_size - len(samples))
             for rank in range(self._distributed.world_size):
                 scattered.append(
-                    [[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.turns_of(rank)]
+                    [[samples[i] for i in plan.layout.offsets(turn.number)] for turn in plan.assignments_of(rank)]
                 )
             return self._epoch_number
 
@@ -224,10 +224,10 @@ class StreamBatcher:
         return self._distributed.scatter([compacted(share) for share in scattered] if len(scattered) > 1 else scattered)
 
     def _own_share(self) -> list[list[Any]]:
-        sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.turns if not turn.is_padding]
+        sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.assignments if not turn.is_padding]
         samples = iter(self._filled(sum(sizes)))
         by_turn = [list(itertools.islice(samples, size)) for size in sizes]
-        return by_turn + by_turn[:1] * (len(self._plan.turns) - len(sizes))
+        return by_turn + by_turn[:1] * (len(self._plan.assignments) - len(sizes))
 
     def _filled(self, quota: int) -> list[Any]:
         """This many samples: its own while they last, then those of other processes, and then the next epoch's."""

@@ -23,14 +23,14 @@ class Evenness(enum.Enum):
     EVEN = enum.auto()
     UNEVEN_SIZES = enum.auto()
     """All take part, so they can reduce, but they cannot gather."""
-    UNEVEN_TURNS = enum.auto()
+    UNEVEN_COUNTS = enum.auto()
     """Some take no part."""
 
     @classmethod
     def of(cls, sizes: Sequence[int], count: int) -> Evenness:
         """For batches of these sizes, dealt in turn to `count` processes."""
         if len(sizes) % count:
-            return cls.UNEVEN_TURNS
+            return cls.UNEVEN_COUNTS
         return cls.EVEN if len(set(sizes[-count:])) == 1 else cls.UNEVEN_SIZES
 
 
@@ -46,7 +46,7 @@ def refusing_collectives(
         return contextlib.nullcontext()
 
     def check(name: str) -> None:
-        if evenness is Evenness.UNEVEN_TURNS or any(word in name for word in _GATHERS):
+        if evenness is Evenness.UNEVEN_COUNTS or any(word in name for word in _GATHERS):
             raise InputError(message)
 
     return _CollectiveCalls(check) if in_training else _CollectiveOperators(check)

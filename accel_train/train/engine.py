@@ -140,7 +140,11 @@ class Engine:
             self._before = TaskSnapshot(self.task, attributes=False)
         else:
             self._before.restore()
-        with self._in_phase(phase, step), self._compiling(phase), self.distributed.accumulating(len(self._plan.turns)):
+        with (
+            self._in_phase(phase, step),
+            self._compiling(phase),
+            self.distributed.accumulating(len(self._plan.assignments)),
+        ):
             return phase.accumulation.run(batch, self._before)
 
     def _update(self, phase: Phase, loss: Tensor, step: int) -> SkipDecision[Tensor]:

@@ -18,7 +18,7 @@ from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
-from accel_train.data.hooks import shares_a_listener
+from accel_train.data.hooks import shares_hooks
 from accel_train.data.source import MAX_UNREAD_STEPS, DataSource
 from accel_train.optim.scheduling import Schedules, groups_table
 from accel_train.runtime.console import warn_once
@@ -268,7 +268,7 @@ def _warnings(
         f"warning: the {name} set shares an object with train_data whose set_epoch or set_step is called, so its "
         "figures depend on how far training is, and on workers. Give it a dataset and a transform of its own."
         for name, dataset in val_sets.items()
-        if shares_a_listener(train_data, dataset)
+        if shares_hooks(train_data, dataset)
     ]
     if any(other != identities[0] for other in identities):
         found.append(

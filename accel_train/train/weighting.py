@@ -73,7 +73,7 @@ class LossWeighter:
 
     def __init__(self, parameters: list[Tensor], plan: Plan, distributed: Distributed) -> None:
         self.parameters, self.batch_size, self.distributed = parameters, plan.batch_size, distributed
-        self._window = len(plan.turns)
+        self._window = len(plan.assignments)
         self._averaged_over = self._window * distributed.world_size
         # These two carry over between micro-batches, and CUDA graphs need them to stay in place.
         self._running = torch.zeros(2, device=distributed.device)

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 import trimesh
+from host_reads import HostReads
 from ranks import on_ranks
 
 import accel_train as at
-from accel_train.runtime.host_reads import HostReads
 
 
 def test_scores_worked_by_hand():

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import trimesh
+from host_reads import HostReads
 
 from accel_train import InputError, Mesh
 from accel_train.recipes.triplane import TriplaneDiffusion, TriplaneVAE, edm
@@ -12,7 +13,6 @@ from accel_train.recipes.triplane.planes import RolloutConv, plane_coordinates, 
 from accel_train.recipes.triplane.render import render
 from accel_train.recipes.triplane.samples import category_id
 from accel_train.recipes.triplane.surfaces import surface_rows
-from accel_train.runtime.host_reads import HostReads
 
 
 def size(module):
