@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from accel_train.cli.checkpoints import convert, inspect
 from accel_train.cli.debug import branch, check, replay
-from accel_train.cli.evaluate import evaluate, predict
+from accel_train.cli.evaluate import evaluate, infer, predict
 from accel_train.cli.export import export
-from accel_train.cli.infer import infer
 from accel_train.cli.label import label
 from accel_train.cli.train import train
 

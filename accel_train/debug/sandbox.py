@@ -14,9 +14,9 @@ from torch import Tensor
 
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import Contents
-from accel_train.checkpoint.helpers import find_helpers
 from accel_train.checkpoint.modules import has_extra_state
 from accel_train.checkpoint.opening import folder_to_read
+from accel_train.checkpoint.state import find_helpers
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream

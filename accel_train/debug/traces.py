@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.helpers import find_helpers
+from accel_train.checkpoint.state import find_helpers
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.describing import digest
 from accel_train.debug.findings import Finding, Outcome, described

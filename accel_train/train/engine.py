@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from accel_train.checkpoint.format import EMA, EXTRA, OPTIMIZER, Contents
-from accel_train.checkpoint.helpers import find_helpers
 from accel_train.checkpoint.manifest import SavedAverage
 from accel_train.checkpoint.optimizers import Fields, restore_optimizer
-from accel_train.checkpoint.state import collect, restore_checked
+from accel_train.checkpoint.state import collect, find_helpers, restore_checked
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch

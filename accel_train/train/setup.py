@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.checkpoint.format import MODEL, Contents
-from accel_train.checkpoint.left_out import check_left_out, differing
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.modules import materialize
+from accel_train.checkpoint.state import check_left_out, differing
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import describe, digest, is_opaque
 from accel_train.config.settings import TrainConfig, weight_sources

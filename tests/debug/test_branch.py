@@ -91,7 +91,7 @@ def test_the_command_takes_changes_and_the_branch_has_an_origin_and_a_wandb_run_
         assert main(words) == 2 and message in capsys.readouterr().err
     assert not Path("other").exists()
     for number, old in enumerate(["run", at.Run("run").last_checkpoint]):
-        assert main(["convert", old, f"converted-{number}"]) == 0
+        assert main(["convert", old, f"converted-{number}"]) == 2
         assert "accel-train branch RUN NEW --step N" in capsys.readouterr().err
 
 

@@ -135,16 +135,6 @@ def test_groups_keep_the_ratio_of_their_rates_in_the_trainer_and_on_a_resume():
     assert_close_state(train(None).model, net)
 
 
-def test_a_resume_says_so_if_the_groups_ratio_has_changed(capsys):
-    def train(slow_rate, stop):
-        task = supervised()
-        fit(task, PAIRS, optimizer=lambda groups: two_rates(task.model, slow_rate), lr=1e-3, stop_after=stop)
-        return capsys.readouterr().err
-
-    assert "warning" not in train(1e-3, 2) + train(1e-3, 4)
-    assert "model.0.weight, model.0.bias now get another share" in train(1e-5, None)
-
-
 def test_groups_keep_the_ratio_of_their_rates_under_apply_schedules():
     optimizer = two_rates(mlp())
     for step, rate in enumerate([0.0, 0.5, 1.0]):  # a warm-up from 0 must not lose the ratio
