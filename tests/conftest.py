@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -30,6 +31,10 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if torch.backends.mps.is_available():
             os.environ["ACCELERATE_USE_CPU"] = "true"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would walk all that the libraries have imported
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Real processes for tests, forked from a server that has already paid for the imports."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ def free_port():
 
 
 def _child(file, name, args, environment, stem):
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)

@@ -15,9 +15,9 @@ from accel_train.config.describing import JsonObject
 from accel_train.config.specs import check_arguments
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError, abridged
+from accel_train.evaluation.loaded_task import LoadedTask
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.standalone import apply, score, with_step
-from accel_train.evaluation.subject import Subject
 from accel_train.evaluation.tables import GroupTable, SampleTable, csv_name, write_csv
 from accel_train.reporting import history
 from accel_train.runtime.console import say, text_table, warn
@@ -28,25 +28,25 @@ def evaluate(
 ) -> None:
     checkpoint = open_weights(run, best, ema)
     with contextlib.redirect_stdout(sys.stderr):
-        subject = Subject.stored(checkpoint, options, config)
-        evaluation = score(subject)
-    if subject.distributed.is_main:
+        loaded = LoadedTask.stored(checkpoint, options, config)
+        evaluation = score(loaded)
+    if loaded.distributed.is_main:
         if json:
-            print(history.as_json(with_step(subject, evaluation.metrics)))
+            print(history.as_json(with_step(loaded, evaluation.metrics)))
         else:
             _print_scores(checkpoint.manifest.step, evaluation)
         if folder := _folder_for_tables(checkpoint.path, out):
             _write_tables(evaluation, folder, checkpoint.path.name + "-ema" * ema)
-    subject.distributed.leave()
+    loaded.distributed.leave()
 
 
 def predict(run: str, out: str, best: bool, ema: bool, config: str | None, options: JsonObject) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        subject = Subject.stored(open_weights(run, best, ema), options, config)
-        written = apply(subject, None, None, out)
-    if subject.distributed.is_main:
+        loaded = LoadedTask.stored(open_weights(run, best, ema), options, config)
+        written = apply(loaded, None, None, out)
+    if loaded.distributed.is_main:
         print(*(itertools.chain(*written.values()) if isinstance(written, dict) else written), sep="\n")
-    subject.distributed.leave()
+    loaded.distributed.leave()
 
 
 def infer(run: str, inputs: list[str], out: str, best: bool, ema: bool, seed: int, options: JsonObject) -> None:

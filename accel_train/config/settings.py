@@ -99,7 +99,7 @@ class TrainConfig:
     max_unreadable_samples: int = 0
     """How many distinct training samples may fail to load, and be replaced by others."""
     stream_splits: Literal["none", "processes", "workers", "both"] | None = None
-    """Among whom an iterable dataset divides its samples by itself. Default: found out from its first samples."""
+    """Among whom an iterable dataset divides its samples by itself. Needed where its library does not say."""
 
     optimizer: Any = "torch.optim.AdamW"
     """Any torch optimizer: a name, {class_path, init_args}, or in Python a class or a function of the groups."""

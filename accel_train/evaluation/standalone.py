@@ -11,9 +11,9 @@ import torch
 from accelerate import Accelerator
 
 from accel_train.data.seeds import undisturbed
+from accel_train.evaluation.loaded_task import LoadedTask, open_task
 from accel_train.evaluation.prediction import check_is_free, predict_all, predict_into
 from accel_train.evaluation.scores import Evaluation, Evaluator, Scoring
-from accel_train.evaluation.subject import Subject, open_subject
 from accel_train.task import Task
 
 _Collate = Callable[[list[Any]], Any]
@@ -53,8 +53,8 @@ def evaluate(
     """
     options = {"eval_batch_size": batch_size, "group_by": group_by, "precision": precision, "workers": workers}
     with undisturbed(torch.device("cpu")):
-        subject = open_subject(task_or_run, best, ema, options, accelerator)
-        return with_step(subject, score(subject, data, collate_fn).metrics)
+        loaded = open_task(task_or_run, best, ema, options, accelerator)
+        return with_step(loaded, score(loaded, data, collate_fn).metrics)
 
 
 def predict(
@@ -88,27 +88,27 @@ def predict(
     """
     options = {"eval_batch_size": batch_size, "precision": precision, "workers": workers}
     with undisturbed(torch.device("cpu")):
-        return apply(open_subject(task_or_run, best, ema, options, accelerator), data, collate_fn, out)
+        return apply(open_task(task_or_run, best, ema, options, accelerator), data, collate_fn, out)
 
 
-def score(subject: Subject, data: Any = None, collate: _Collate | None = None) -> Evaluation:
-    sets = subject.sets(data)
-    with subject.on_device():
-        return Evaluator(subject.task, subject.one_pass("scoring", collate), Scoring.of(subject.config)).run(sets)
+def score(loaded: LoadedTask, data: Any = None, collate: _Collate | None = None) -> Evaluation:
+    sets = loaded.sets(data)
+    with loaded.on_device():
+        return Evaluator(loaded.task, loaded.one_pass("scoring", collate), Scoring.of(loaded.config)).run(sets)
 
 
-def with_step(subject: Subject, metrics: dict[str, float]) -> dict[str, float]:
-    return metrics if subject.checkpoint is None else {"step": subject.checkpoint.manifest.step, **metrics}
+def with_step(loaded: LoadedTask, metrics: dict[str, float]) -> dict[str, float]:
+    return metrics if loaded.checkpoint is None else {"step": loaded.checkpoint.manifest.step, **metrics}
 
 
-def apply(subject: Subject, data: Any, collate: _Collate | None, out: str | os.PathLike[str] | None) -> Any:
+def apply(loaded: LoadedTask, data: Any, collate: _Collate | None, out: str | os.PathLike[str] | None) -> Any:
     """Each of several sets gets a folder inside `out`."""
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
-        subject.distributed.on_main(lambda: check_is_free(folder))
-    sets = {prefix.partition("/")[2]: dataset for prefix, dataset in subject.sets(data).items()}
-    task, one_pass = subject.task, subject.one_pass("predicting", collate)
-    with subject.on_device():
+        loaded.distributed.on_main(lambda: check_is_free(folder))
+    sets = {prefix.partition("/")[2]: dataset for prefix, dataset in loaded.sets(data).items()}
+    task, one_pass = loaded.task, loaded.one_pass("predicting", collate)
+    with loaded.on_device():
         results = {
             name: predict_into(folder / name, task, one_pass, dataset)
             if folder

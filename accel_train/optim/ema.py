@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from accel_train.errors import InputError, abridged
 from accel_train.optim.freezing import has_running_statistics
 from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.console import warn
+from accel_train.runtime.foreach import lerp_each
 from accel_train.runtime.names import named_parameters, named_tensors, plain_namer
 from accel_train.runtime.sharding import local, sharded_like
 
@@ -56,16 +56,11 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
             old.copy_(new)
     if learned:
         _warn_if_too_coarse(target, averages, weight)
-        _lerp_each(averages, learned, weight)
+        lerp_each(averages, learned, weight)
 
 
 def _shard_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return local(tensor) if tensor.dtype == dtype else local(tensor).to(dtype)
-
-
-def _lerp_each(targets: list[Tensor], sources: list[Tensor], weight: Tensor | float) -> None:
-    weights: Any = [weight] * len(targets) if isinstance(weight, Tensor) else weight
-    torch._foreach_lerp_(targets, sources, weights)  # a private name: torch's public EMA takes no device scalar
 
 
 def _warn_if_too_coarse(target: nn.Module, averages: list[Tensor], weight: Tensor | float) -> None:
@@ -126,7 +121,7 @@ class Average:
         else:  # a CPU is much faster with a number
             weight = max(least_weight, 1 / int(self._updates.add_(1)))
         sources = [_shard_as(live, average.dtype) for live, average in zip(self._live(), self._averages, strict=True)]
-        _lerp_each(self._local_averages, sources, weight)
+        lerp_each(self._local_averages, sources, weight)
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor], updates: int) -> None:

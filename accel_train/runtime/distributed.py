@@ -10,6 +10,7 @@ import functools
 import math
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -22,12 +23,13 @@ from torch import Tensor
 from accel_train.errors import InputError, RunError
 from accel_train.runtime import launcher, nested
 from accel_train.runtime.console import in_notebook, say
+from accel_train.runtime.foreach import copy_each
 from accel_train.runtime.signals import Signals
-from accel_train.runtime.snapshot import copy_each
 from accel_train.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
 _SMALL_BYTES = 2**16
+_EXIT_GRACE_S = 0.1
 _ALIGNMENT = 16  # the size of the widest dtype
 _UNSUPPORTED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
@@ -193,22 +195,20 @@ class Distributed:
         if self.world_size == 1:
             return numbers
         self.watchdog.arrive()
-        shared = torch.tensor(numbers)
-        try:
-            work = dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
+        mine = torch.tensor(numbers, device="cpu")
+        every = mine.new_empty(self.world_size, len(mine))
+        try:  # gathering takes half as many rounds as reducing
+            work = dist.all_gather(list(every), mine, group=self.host_group, async_op=True)
             work.wait(*([] if timeout_s is None else [datetime.timedelta(seconds=timeout_s)]))
         except RuntimeError as error:
             raise RunError(
                 "another process has ended, or is not coming. Look for its error, and run the same command again."
             ) from error
-        return shared.tolist()
+        return every.amax(0).tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum of a device tensor over all processes, left on the device."""
-        if self.world_size > 1:
-            tensor = tensor.clone()
-            dist.all_reduce(tensor)
-        return tensor
+        """The sum of a few numbers on the device over all processes, left on the device."""
+        return self.accelerator.gather(tensor[None]).sum(0) if self.world_size > 1 else tensor
 
     def gather_tensors(self, value: T) -> list[T]:
         """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""
@@ -282,6 +282,9 @@ def _host_group(world: object) -> dist.ProcessGroup:
 
     A process that dies closes its connections, which ends the wait at once.
     """
+    # After an exchange, a thread of gloo's takes the GIL to free its tensors. If Python is shutting down by then, the
+    # process aborts, and the launcher reports a finished run as failed.
+    atexit.register(time.sleep, _EXIT_GRACE_S)
     try:
         return dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=24))
     except RuntimeError as error:

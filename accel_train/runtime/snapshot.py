@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from accel_train.runtime.foreach import copy_each
 from accel_train.runtime.names import MODULE_BOOKKEEPING, all_members, members
 
 _SET_BY_THE_TRAINER = {"sample_indices", "init_args", "scheduled"}
@@ -151,10 +152,6 @@ def writable(tensor: Tensor) -> Tensor:
         if stride == 0:
             view = view.narrow(dim, 0, 1)
     return view
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)  # a private name: no public call copies a list in one kernel launch
 
 
 def _holds(table: dict[str, Any], entries: dict[str, Any]) -> bool:

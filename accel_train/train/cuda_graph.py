@@ -24,6 +24,7 @@ from accel_train.data.order import Plan
 from accel_train.errors import RunError
 from accel_train.runtime.console import say
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.foreach import zero_each
 from accel_train.runtime.nested import leaves, map_leaves, map_tensors, tensors
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, has_batch_loss
@@ -147,7 +148,7 @@ class CapturedAccumulation(Accumulation):
             return
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
-        torch._foreach_zero_(list(self._gradients.values()))  # a private name: no public call takes a list
+        zero_each(list(self._gradients.values()))
 
     def _forward_and_backward(self, data: Any, size: int, counts: Counts | None) -> Result:
         arguments, passes = (data, size, counts), super()._forward_and_backward

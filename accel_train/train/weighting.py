@@ -14,6 +14,7 @@ from accel_train.data.order import Plan
 from accel_train.errors import InputError
 from accel_train.mean import Mean, Part, on_device, reciprocal
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.foreach import multiply_each
 from accel_train.runtime.sharding import local
 from accel_train.task import Task
 from accel_train.train.objective import Losses
@@ -116,7 +117,7 @@ class LossWeighter:
 
     def _rescale(self, factor: Tensor) -> None:
         if gradients := [local(p.grad) for p in self.parameters if p.grad is not None]:
-            torch._foreach_mul_(gradients, factor)  # a private name: no public call scales a list in one launch
+            multiply_each(gradients, factor)
 
     def _share(self, size: int) -> float:
         return size * self._averaged_over / self.batch_size

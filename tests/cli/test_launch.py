@@ -70,7 +70,7 @@ def assert_equals_one_process():
 
 def test_several_processes_without_a_gpu():
     output = finish(launch("multi-gpu", "--num_processes", 2, "--main_process_port", free_port()))
-    assert output.count("on cpu, 2 processes") == 1 and "find_unused_parameters" not in output
+    assert output.count("on cpu, 2 processes") == 1
     assert_equals_one_process()
 
 

@@ -151,4 +151,4 @@ def test_deterministic_holds_for_the_run_alone():
     task.after_update = lambda: seen.append(torch.are_deterministic_algorithms_enabled())
     fit(task, steps=1, deterministic=True)
     assert seen == [True] and not torch.are_deterministic_algorithms_enabled()
-    assert "deterministic" not in fit(Regression(), run_dir="usual").config and at.Run("run").config["deterministic"]
+    assert not fit(Regression(), run_dir="usual").config["deterministic"] and at.Run("run").config["deterministic"]

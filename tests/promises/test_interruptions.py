@@ -109,6 +109,7 @@ def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_sav
     assert Job(interrupt_at_some_lines, variant, lines * sweep).results(timeout_s=180 * sweep) == [[]]
 
 
+@pytest.mark.slow
 def test_an_exception_at_each_line_of_the_loop():
     assert Job(interrupt_at_some_lines, "nothing saved yet").results() == [[]]
 

@@ -166,7 +166,8 @@ def test_intervals_and_workers_may_change():
 
 def test_a_finished_run_says_so_and_changes_nothing(tmp_path, capsys):
     def files():
-        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in tmp_path.rglob("*")}
+        paths = (path for path in tmp_path.rglob("*") if path.name != ".accel_train.lock")  # which locking touches
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
     fit(Regression())
     before, task = files(), Regression()

@@ -362,7 +362,7 @@ def test_a_tied_parameter_is_claimed_under_any_of_its_names():
 def test_a_change_to_the_optimizers_needs_allow_changes():
     first, second = ({name: {"parameters": f"net.{n}", "phase": name}} for name, n in (("a", 0), ("b", 4)))
     fit(Regression(), stop_after=1)
-    with pytest.raises(at.InputError, match=r"\(optimizers: null"):
+    with pytest.raises(at.InputError, match=r"\(optimizers\.a: null"):
         fit(Regression(), optimizers=first | second)
     fit(Regression(), optimizers=first | second, stop_after=2, allow_changes=["optimizers"])
     for changed in ({}, second | first, first | {"b": second["b"] | {"lr": 0.1}}):

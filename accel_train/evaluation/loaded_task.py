@@ -35,7 +35,7 @@ _STORED_KEYS = (
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoadedTask:
     """`checkpoint` is None for a Task in memory. `trusts_data` says that the user named the config's `val_data`."""
 
     task: Task
@@ -45,7 +45,7 @@ class Subject:
     trusts_data: bool = False
 
     @classmethod
-    def in_memory(cls, task: Task, options: JsonObject, accelerator: Accelerator | None) -> Subject:
+    def in_memory(cls, task: Task, options: JsonObject, accelerator: Accelerator | None) -> LoadedTask:
         if any(map(is_sharded, task.parameters())):
             raise InputError("this Task is sharded. Give its run's folder, or load() the run into a new Task.")
         config = config_from({"steps": 1} | options)
@@ -54,7 +54,7 @@ class Subject:
     @classmethod
     def stored(
         cls, checkpoint: Contents, options: JsonObject, file: str | None = None, accelerator: Accelerator | None = None
-    ) -> Subject:
+    ) -> LoadedTask:
         """With the run's own settings, or those of a config `file`, and then the `options`."""
         values = _stored_settings(checkpoint.manifest) if file is None else read_config(file)
         if accelerator is not None:
@@ -109,23 +109,23 @@ class Subject:
             self.task.scheduled.fill({name: value.item() for name, value in self.task.scheduled.items()}, target)
 
 
-def open_subject(
+def open_task(
     task_or_run: Task | str | os.PathLike[str],
     best: bool,
     ema: bool,
     options: JsonObject,
     accelerator: Accelerator | None,
-) -> Subject:
+) -> LoadedTask:
     """For the Python functions, where an option that is None was not given."""
     options = {key: value for key, value in options.items() if value is not None}
     if isinstance(task_or_run, str | os.PathLike):
-        return Subject.stored(open_weights(task_or_run, best, ema), options, accelerator=accelerator)
+        return LoadedTask.stored(open_weights(task_or_run, best, ema), options, accelerator=accelerator)
     if not isinstance(task_or_run, Task):
         kind = type(task_or_run).__name__
         raise InputError(f"{kind} is neither a Task nor a run. Subclass Task, or use Supervised(model, loss_fn).")
     if best or ema:
         raise InputError("best and ema choose among a run's weights. Give the run, or load(run, task, ...) first.")
-    return Subject.in_memory(task_or_run, options, accelerator)
+    return LoadedTask.in_memory(task_or_run, options, accelerator)
 
 
 def _stored_settings(manifest: Manifest) -> JsonObject:
