@@ -306,7 +306,7 @@ def test_a_phase_with_a_gradient_penalty_says_that_it_is_not_compiled():
     job = Job(train_compiled, count=2)
     job.results()
     assert_same_run("run", "unbroken")
-    assert re.findall(r"compile: the phase (\w+) runs uncompiled", job.output) == ["critic"] * 3
+    assert re.findall(r"compile: the phase (\w+) runs uncompiled", job.output) == ["critic"] * 2  # a resume knows
 
 
 def train_with_a_scaler():
