@@ -41,6 +41,6 @@ def test_it_goes_on_past_a_failure_and_keeps_the_parts_of_earlier_calls():
 
 
 def test_it_runs_every_file_that_has_gpu_tests():
-    chosen = re.findall(r'tests\(small, "([\w/ ]+)"', (ROOT / "scripts/gpu-check").read_text())
+    chosen = re.findall(r'tests\(\s*small, "([\w/ ]+)"', (ROOT / "scripts/gpu-check").read_text())
     marked = [path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.gpu\b", path.read_text())]
     assert {f"{path.parent.name}/{path.stem}" for path in marked} == set(" ".join(chosen).split())
