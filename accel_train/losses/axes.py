@@ -1,0 +1,249 @@
+"""Which of torch's operations keep samples apart, and where the samples then lie. What is not listed is not proved."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    """Marks a tensor in which each index along `axis` belongs to one sample, and was computed from that one alone."""
+
+    axis: int = 0
+    is_selection: bool = False  # whether its length depends on the samples' values
+    is_interleaved: bool = False  # whether a sample's rows may lie apart, as where two views are concatenated
+    may_be_time: bool = False  # whether another axis has the samples' number, so that this one may be a sequence's
+    is_index: bool = False  # whether its values are positions of rows, each of the sample that the value belongs to
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CASTS = _words("to type type_as float double half bfloat16 cpu cuda clone contiguous detach data requires_grad")
+_ELEMENTWISE = CASTS | _words(
+    """long int short byte bool uint8 copy fill zero real imag and or xor invert truediv floordiv mod rsub rdiv rpow
+    where masked_fill clip nan_to_num isfinite isclose isin dropout alpha_dropout logsigmoid log_sigmoid softplus
+    softsign tanhshrink hardtanh hardswish hardsigmoid relu6 elu selu celu leaky_relu gelu silu mish threshold arccos
+    arcsin arctan arctan2 subtract multiply divide true_divide floor_divide absolute negative square expit bucketize
+    zeros_like ones_like full_like empty_like rand_like randn_like randint_like bernoulli normal uniform polar complex
+    expand expand_as broadcast_to broadcast_tensors"""
+)
+_BATCH_FIRST = _words(
+    """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d interpolate grid_sample affine_grid
+    group_norm instance_norm batch_norm pixel_shuffle pixel_unshuffle im2col fold prelu dropout1d dropout2d dropout3d
+    scaled_dot_product_attention"""
+)
+# How many of the last axes an operation mixes.
+_LAST_AXES = {"one_hot": 0, "embedding": 0, "view_as_real": 0, "linear": 1, "pairwise_distance": 1, "diag_embed": 1}
+_LAST_AXES |= dict.fromkeys(_words("cdist det inv inverse svd svdvals solve fft2 rfft2 ifft2 irfft2 triu tril"), 2)
+_LAST_AXES |= dict.fromkeys(_words("matrix_norm eigh cholesky logdet"), 2)
+# The position of an operation's `dim` among its arguments, and its default. None means all axes.
+_ALONG: dict[str, tuple[int, Any]] = {
+    **dict.fromkeys(_words("sum mean nansum prod max min amax amin argmax argmin any all std var median"), (1, None)),
+    **dict.fromkeys(_words("logsumexp softmax log_softmax cumsum cumprod gather scatter scatter_add flip"), (1, None)),
+    **dict.fromkeys(_words("count_nonzero index_select select narrow unfold std_mean var_mean"), (1, None)),
+    **dict.fromkeys(_words("norm vector_norm roll take_along_dim quantile"), (2, None)),
+    **dict.fromkeys(_words("split chunk tensor_split"), (2, 0)),
+    **dict.fromkeys(_words("topk kthvalue diff cross vecdot fft rfft"), (2, -1)),
+    **dict.fromkeys(_words("normalize cosine_similarity"), (2, 1)),
+    **{"sort": (1, -1), "argsort": (1, -1), "unbind": (1, 0), "repeat_interleave": (2, None)},
+}
+PERMUTATIONS = _words("permute transpose t T mT movedim moveaxis swapaxes swapdims unsqueeze")
+RESHAPES = _words("view reshape flatten unflatten squeeze view_as reshape_as ravel")
+
+
+def dims_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
+    """The axes of the first argument that an operation works along, or None if it is not of that kind."""
+    if name not in _ALONG or (name in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor)):
+        return None
+    (position, default), ndim = _ALONG[name], args[0].ndim
+    given = args[position:] if name == "flip" and isinstance(args[-1], int) else (*args, *[default] * 3)[position]
+    given = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), given)
+    if given is None or isinstance(given, bool) or given in ((), []):
+        return list(range(ndim))
+    return [dim % max(ndim, 1) for dim in ([given] if isinstance(given, int) else given)]
+
+
+def rows_after(
+    name: str,
+    func: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    marked: list[tuple[Tensor, Rows]],
+    result: Tensor,
+    size: int,
+) -> Rows | None:
+    """Where the samples lie in an operation's result. `marked` holds its inputs that have rows, of `size` samples."""
+    first, rows = marked[0]
+    is_first = bool(args) and args[0] is first
+    if name in RESHAPES:
+        return _reshaped(first, rows, result, size) if is_first else None
+    if name in PERMUTATIONS:
+        probe = torch.empty([2 if dim == rows.axis else 1 for dim in range(first.ndim)], device="cpu")
+        return rows._replace(axis=list(func(probe, *args[1:], **kwargs).shape).index(2))
+    if name in ("cat", "concat", "concatenate", "stack"):
+        return _joined(name, args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0)), marked, result)
+    if name == "getitem":
+        return _indexed(args[0], args[1], marked, result, size)
+    if name == "nonzero" or (name == "where" and len(args) == 1):
+        return Rows(0, is_selection=True, is_interleaved=True, is_index=True)
+    if name == "masked_select":
+        return Rows(0, is_selection=True, is_interleaved=True)
+    if name in ("repeat", "tile"):
+        axis = rows.axis + result.ndim - first.ndim
+        return rows._replace(
+            axis=axis, is_interleaved=rows.is_interleaved or result.shape[axis] > first.shape[rows.axis]
+        )
+    if name == "einsum":
+        return _einsum(args[0], args[1] if isinstance(args[1], list | tuple) else args[1:], marked)
+    if (dims := dims_of(name, args, kwargs)) is not None and is_first:
+        return _along(name, dims, marked, result, size)
+    if name in ("matmul", "mm", "bmm", "rmatmul"):
+        is_left_only = len(marked) == 1 and is_first and name != "rmatmul"
+        if is_left_only:
+            return (
+                rows._replace(axis=rows.axis + max(0, result.ndim - first.ndim)) if rows.axis < first.ndim - 1 else None
+            )
+        return _aligned(marked, result) if all(r.axis < t.ndim - 2 for t, r in marked) else None
+    if _is_elementwise(name):  # but not with a row's position, which is another in the whole batch
+        return None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
+    if name.startswith(("linear", "conv", "embedding")) and (len(marked) > 1 or not is_first):
+        return None
+    if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
+        mixed = first.ndim - 1
+    elif name in ("pad", "layer_norm", "rms_norm"):
+        mixed = len(args[1]) // (2 if name == "pad" else 1)
+    else:
+        mixed = _LAST_AXES.get(name, first.ndim)
+    is_kept = all(r.axis == rows.axis < t.ndim - mixed for t, r in marked) and rows.axis < result.ndim
+    return rows._replace(is_index=False) if is_kept else None
+
+
+@functools.cache
+def _is_elementwise(name: str) -> bool:
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(operator, each) for each in operator.overloads()] if hasattr(operator, "overloads") else []  # type: ignore[union-attr]
+    return name in _ELEMENTWISE or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _merged(every: list[Rows], axis: int) -> Rows:
+    is_index = len(every) == 1 and every[0].is_index
+    _, *flags, _ = zip(*every, strict=True)
+    return Rows(axis, *map(any, flags))._replace(is_index=is_index)
+
+
+def _aligned(marked: list[tuple[Tensor, Rows]], result: Tensor) -> Rows | None:
+    """After broadcasting. Two axes of samples would pair each sample with every other."""
+    axes = {rows.axis + result.ndim - tensor.ndim for tensor, rows in marked}
+    return _merged([rows for _, rows in marked], axes.pop()) if len(axes) == 1 else None
+
+
+def _reshaped(tensor: Tensor, rows: Rows, result: Tensor, size: int) -> Rows | None:
+    outer, length = math.prod(tensor.shape[: rows.axis]), tensor.shape[rows.axis]
+    if result.ndim == 1:
+        return rows._replace(axis=0, is_interleaved=rows.is_interleaved or outer > 1)
+    unit = length if rows.is_interleaved or rows.is_selection else size
+    for axis, new in enumerate(result.shape):
+        if math.prod(result.shape[:axis]) == outer and (new == length or (unit and new % unit == 0)):
+            return rows._replace(axis=axis)
+    if (
+        result.ndim and length and len(result) % (outer * length) == 0
+    ):  # the axes before the samples' are merged into it
+        return rows._replace(axis=0, is_interleaved=True)
+    return None
+
+
+def _joined(name: str, dim: int, marked: list[tuple[Tensor, Rows]], result: Tensor) -> Rows | None:
+    dim, every = dim % result.ndim, [rows for _, rows in marked]
+    if len({rows.axis for rows in every}) > 1:
+        return None
+    rows = _merged(every, every[0].axis)
+    if name == "stack":
+        return rows._replace(axis=rows.axis + (dim <= rows.axis))
+    return rows._replace(is_interleaved=True) if dim == rows.axis and len(marked) > 1 else rows
+
+
+def _along(name: str, dims: list[int], marked: list[tuple[Tensor, Rows]], result: Tensor, size: int) -> Rows | None:
+    first, rows = marked[0]
+    if any(other.axis - tensor.ndim != rows.axis - first.ndim for tensor, other in marked):
+        return None
+    if rows.axis not in dims:
+        return rows._replace(axis=rows.axis - (result.ndim < first.ndim) * sum(dim < rows.axis for dim in dims))
+    if name == "repeat_interleave" and len(dims) == 1:
+        return rows
+    if name in ("split", "chunk", "narrow") and _is_whole_views(rows, result.shape[rows.axis], size):
+        return rows._replace(is_interleaved=result.shape[rows.axis] > size)
+    return None
+
+
+def _is_whole_views(rows: Rows, length: int, size: int) -> bool:
+    """Whether so many rows of a concatenation, such as that of real and fake images, hold every sample."""
+    return rows.is_interleaved and not rows.is_selection and length % size == 0
+
+
+def _einsum(equation: str, operands: Sequence[Tensor], marked: list[tuple[Tensor, Rows]]) -> Rows | None:
+    inputs, _, output = equation.replace(" ", "").replace("...", ".").partition("->")
+    by_identity = {id(tensor): rows for tensor, rows in marked}
+    subscripts = [(text, by_identity.get(id(each))) for text, each in zip(inputs.split(","), operands, strict=True)]
+    letters = {text[rows.axis] if "." not in text[: rows.axis] else "" for text, rows in subscripts if rows}
+    letter = letters.pop()
+    if letters or not letter or letter not in output or "." in output[: output.index(letter)]:
+        return None
+    return _merged(list(by_identity.values()), output.index(letter))
+
+
+def spelt_out(index: Any, ndim: int) -> list[tuple[int, Any]]:
+    """Each item of an index with the first axis that it takes, and with slices in place of `...`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+
+    def width(item: Any) -> int:
+        is_mask = isinstance(item, Tensor) and item.dtype == torch.bool
+        return item.ndim if is_mask else int(item is not None and item is not Ellipsis)
+
+    at = next((position for position, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * (ndim - sum(map(width, items)))
+    return [(sum(map(width, items[:position])), item) for position, item in enumerate(items)]
+
+
+def _indexed(tensor: Tensor, index: Any, marked: list[tuple[Tensor, Rows]], result: Tensor, size: int) -> Rows | None:
+    marks = {id(each): rows for each, rows in marked}
+    items = [(axis, item) for axis, item in spelt_out(index, tensor.ndim) if not _is_integer(item)]
+    arrays = [position for position, (_, item) in enumerate(items) if isinstance(item, Tensor | list)]
+    # torch puts the axes of index arrays where they stood if they are neighbours, and in front if not.
+    start = arrays[0] if arrays and arrays[-1] - arrays[0] < len(arrays) else 0
+    width = result.ndim - (len(items) - len(arrays))
+    by_rows = [(axis, item) for axis, item in items if id(item) in marks]
+    rows = marks.get(id(tensor))
+    if rows is None:  # a table, looked up for each sample
+        return _of_index_arrays(by_rows, marks, start, width)
+    for position, (axis, item) in enumerate(items):
+        if isinstance(item, slice) and axis == rows.axis:
+            place = position + (width - sum(each < position for each in arrays)) * (bool(arrays) and start <= position)
+            is_kept = item == slice(None) or _is_whole_views(rows, result.shape[place], size)
+            is_cut = item != slice(None) and result.shape[place] == size
+            kept = rows._replace(axis=place, is_interleaved=rows.is_interleaved and not is_cut)
+            return kept if is_kept and not by_rows else None
+        if isinstance(item, Tensor) and item.dtype == torch.bool and axis <= rows.axis < axis + item.ndim:
+            is_aligned = id(item) not in marks or marks[id(item)].axis == rows.axis - axis
+            return Rows(start, is_selection=True, is_interleaved=True) if is_aligned else None
+        if axis == rows.axis and id(item) in marks and marks[id(item)].is_index:
+            return _of_index_arrays(by_rows, marks, start, width)
+    return None
+
+
+def _of_index_arrays(by_rows: list[tuple[int, Tensor]], marks: dict[int, Rows], start: int, width: int) -> Rows | None:
+    if any(item.dtype == torch.bool for _, item in by_rows):
+        return Rows(start, is_selection=True, is_interleaved=True)
+    axes = {start + width - item.ndim + marks[id(item)].axis for _, item in by_rows}
+    merged = _merged([marks[id(item)] for _, item in by_rows], min(axes, default=0))
+    return merged._replace(is_index=False) if len(axes) == 1 else None
+
+
+def _is_integer(item: object) -> bool:
+    return isinstance(item, int) or (isinstance(item, Tensor) and item.ndim == 0 and item.dtype != torch.bool)
