@@ -26,8 +26,8 @@ class Part(NamedTuple):
 class Mean:
     """`total / count`, left undivided so that the division can use the count of the whole batch.
 
-    Means can be scaled, and added to each other and to plain scalars. To optimize a sum whose terms do not share one
-    count object, the Task must define `counts`.
+    Means can be scaled, and added to each other and to plain scalars. A Mean is the user's word on how a term is
+    pooled, so the code that computed it is not traced.
 
     Args:
         total: a scalar, such as the error summed over the valid pixels.

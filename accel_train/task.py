@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,8 @@ from accel_train.runtime.console import warn_once
 from accel_train.runtime.nested import map_tensors
 
 _NO_PARAMETER = torch.empty(0)
+EVALUATED_TERMS: ContextVar[Callable[[Task, Any], dict[str, Mean]]] = ContextVar("EVALUATED_TERMS")
+"""What `Task.evaluate` calls in place of `loss_terms`, while an evaluation traces the loss."""
 
 
 class Scheduled(dict[str, Tensor]):
@@ -57,8 +60,8 @@ class Task(Rebuildable):
 
     - `batch_loss(outputs)`, in place of `loss`, where samples meet in the loss: it gets what `predict` returned for the
       whole batch, joined along the first axis.
-    - `counts(batch)`: the count of each Mean that the loss adds up, from the labels alone. A dict is matched with
-      the loss terms of the same names, and otherwise counts go in the order of addition.
+    - `counts(batch)`: the count of each Mean that the loss adds up, from the labels alone, which saves a pass. A dict
+      is matched with the loss terms of the same names, and otherwise counts go in the order of addition.
     - `summarize(rows)`: a dict of numbers from all the rows of `evaluate`, which arrive in dataset order, on the CPU.
     - `after_update()`: work on the device after each optimizer update, such as an EMA.
     - `preview(batch)`: a dict of pictures and `Mesh`es, for the first evaluation batch.
@@ -109,7 +112,7 @@ class Task(Rebuildable):
     def loss(self, outputs: Any, batch: Any) -> Tensor | Mean | Mapping[str, Tensor | Mean]:
         """A scalar, a Mean, or a dict of them: "loss" is optimized and every key is logged.
 
-        Called with autocast off and `outputs` in float32. A plain scalar is a mean over the micro-batch's samples.
+        Called with autocast off and `outputs` in float32. Each term means what it would on the whole batch.
         """
         if hasattr(self, "batch_loss"):  # training does not come this way, but joins the outputs first
             return self.batch_loss(outputs)  # type: ignore[operator]
@@ -126,7 +129,7 @@ class Task(Rebuildable):
                 "samples meet. Set that to batch_size for a loss that compares with training's."
             )
         try:
-            return loss_terms(self, batch)
+            return EVALUATED_TERMS.get(loss_terms)(self, batch)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
@@ -162,6 +165,10 @@ def has_batch_loss(task: Task) -> bool:
     return getattr(task.loss, "__func__", None) is Task.loss and hasattr(task, "batch_loss")
 
 
+def call_method(task: Task, method: str | Callable[[Task, Any], Any], batch: Any) -> Any:
+    return getattr(task, method)(batch) if isinstance(method, str) else method(task, batch)
+
+
 def outputs_of(task: Task, batch: Any) -> Any:
     """`predict` under the caller's autocast, with its results in float32."""
     return map_tensors(widened, task.predict(batch))
@@ -174,12 +181,26 @@ def loss_terms(task: Task, batch: Any) -> dict[str, Mean]:
 
 def terms_of(task: Task, outputs: Any, batch: Any) -> dict[str, Mean]:
     """The second half of `loss_terms`."""
+    return as_terms(call_loss(task, outputs, batch))
+
+
+def call_loss(
+    task: Task, outputs: Any, batch: Any, around: contextlib.AbstractContextManager[None] | None = None
+) -> Mapping[str, Any]:
+    """What `loss` returns with autocast off, as a dict."""
     device = next(task.parameters(), _NO_PARAMETER).device.type
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+    no_autocast = (
+        torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext()
+    )
+    with no_autocast, around or contextlib.nullcontext():
         result = task.loss(outputs, batch)
     terms = result if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in terms:
         raise InputError(f'loss() returned the keys {list(terms)}. Name the one to optimize "loss".')
+    return terms
+
+
+def as_terms(terms: Mapping[str, Any]) -> dict[str, Mean]:
     return {name: as_scalar_mean(term, f"the loss term {name!r}") for name, term in terms.items()}
 
 
@@ -188,7 +209,7 @@ class Supervised(Task):
 
     Args:
         model: any module.
-        loss_fn: returns what `Task.loss` may: a mean over the samples, a Mean, or a dict of them.
+        loss_fn: returns what `Task.loss` may: a scalar, a Mean, or a dict of them.
 
     Example:
         >>> import torch, accel_train as at

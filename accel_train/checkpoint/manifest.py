@@ -138,6 +138,7 @@ class Manifest:
     frozen_by_load: list[str] = field(default_factory=list)
     held_norms: list[str] | None = None  # None where the run has yet to choose them
     compiled_phases: dict[str, bool] = field(default_factory=dict)  # whether each phase that has run can be compiled
+    loss_routes: dict[str, list[Any]] = field(default_factory=dict)  # how each phase's loss is split, and why
     data_state: JsonObject = field(default_factory=dict)  # encoded: a stream's place, or the unreadable samples
     scheduled: dict[str, float] = field(default_factory=dict)
     sums: Tally = field(default_factory=Tally)  # of the main phase

@@ -66,8 +66,8 @@ def check_split(sandbox: Sandbox, size: int) -> Finding:
     return Finding(
         _SPLIT,
         Outcome.FAILED,
-        f"{found}. A mean over a mask should be a Mean(total, count), a sum over samples a mean, and a loss in which "
-        "samples meet a batch_loss.",
+        f"{found}. Samples may meet in predict(), or a term may reach the loss through an attribute. Return "
+        "what the loss needs from predict(), with one row for each sample.",
     )
 
 

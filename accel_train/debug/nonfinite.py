@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import MicroBatchSpec
+from accel_train.losses.tracing import untraced
 from accel_train.mean import Mean
 from accel_train.runtime.names import plain_namer
 from accel_train.runtime.nested import leaves
@@ -129,6 +130,7 @@ class NonFiniteTracer:
         self._claim(place, _tensors(result))
         return result
 
+    @untraced()
     def _note_if_new(self, place: str, tensors: list[Tensor], severity_before: Severity, since: int) -> None:
         """Unless it came in like that, or a occurrence from position `since` on explains it."""
         occurrence = _occurrence(place, FORWARD, tensors, severity_before, self._spec())
@@ -137,6 +139,7 @@ class NonFiniteTracer:
         ):
             self.occurrences.append(occurrence)
 
+    @untraced()
     def _claim(self, place: str, tensors: list[Tensor]) -> None:
         """The nodes that lead to these tensors, and that no module inside has made, are this place's."""
         spec = self._spec()
@@ -161,12 +164,14 @@ class NonFiniteTracer:
         ).accumulation.spec
 
 
+@untraced()
 def _tensors(value: object) -> list[Tensor]:
     found = [[part.total for part in leaf.parts] if isinstance(leaf, Mean) else [leaf] for leaf in leaves(value)]
     every = (leaf for group in found for leaf in group if isinstance(leaf, Tensor))
     return [tensor for tensor in every if tensor.is_floating_point() and tensor.layout == torch.strided]
 
 
+@untraced()
 def _severity(tensors: list[Tensor]) -> Severity:
     values = [local(tensor.detach()) for tensor in tensors]
     if any(tensor.isnan().any() for tensor in values):

@@ -152,7 +152,7 @@ class _Observer:
     def account(self, retracer: Retracer) -> Replay:
         by_phase = {ranks[0].phase: in_batch_order([rank.micro_batches for rank in ranks]) for ranks in self._phases}
         micro_batches = [
-            MicroBatchLosses(phase, self._names(result.samples), _means([result]))
+            MicroBatchLosses(phase, self._names(result.samples), _means([result], own_values=True))
             for phase, results in by_phase.items()
             for result in results
             if result.samples
@@ -178,16 +178,18 @@ class _Observer:
 
     def _first_occurrence(self, by_phase: dict[str, list[MicroBatchResult[float]]]) -> Occurrence | None:
         results = [result for each in by_phase.values() for result in each if result.samples]
-        failed = {i for each in results if not math.isfinite(_means([each])["loss"]) for i in each.samples}
+        failed = {
+            i for each in results if not math.isfinite(_means([each], own_values=True)["loss"]) for i in each.samples
+        }
         return cause_among(self._occurrences, failed)
 
     def _names(self, indices: list[int]) -> list[Name]:
         return [sample_name(self._state.data.dataset, index) or index for index in indices]
 
 
-def _means(results: list[MicroBatchResult[float]]) -> dict[str, float]:
+def _means(results: list[MicroBatchResult[float]], own_values: bool = False) -> dict[str, float]:
     sums = Sums()
-    add_terms(sums, results)
+    add_terms(sums, results, own_values)
     return term_means(sums)
 
 

@@ -17,7 +17,7 @@ from accel_train.errors import InputError
 from accel_train.evaluation.passes import Result, dataset_order
 from accel_train.evaluation.tables import joined
 from accel_train.runtime.console import warn_once
-from accel_train.runtime.joining import Piece, join
+from accel_train.runtime.joining import join
 from accel_train.runtime.nested import map_leaves, tensors
 
 _BARE_NAME = "output"
@@ -99,9 +99,7 @@ class _Joiner:
         if not isinstance(values[0], _PLAIN):
             return _leave_out(path, f"is a {type(values[0]).__name__}, which cannot be joined")
         try:
-            return join([Piece(size, [value]) for value, size in zip(values[: self.count], self.sizes, strict=False)])[
-                0
-            ]
+            return join(values[: self.count], self.sizes[: self.count])
         except InputError:
             return _leave_out(path, "differs from batch to batch, but not from sample to sample")
 

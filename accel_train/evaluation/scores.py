@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from accel_train.config.settings import TrainConfig
@@ -14,6 +14,7 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError, abridged, suggest
+from accel_train.evaluation.losses import LossTracer, joined_scores
 from accel_train.evaluation.metrics import MeanPart, MetricObjects, means_of, parts_of, summary_numbers
 from accel_train.evaluation.passes import Pass, Result, dataset_order, evaluating
 from accel_train.evaluation.tables import (
@@ -26,11 +27,8 @@ from accel_train.evaluation.tables import (
     is_per_sample,
     joined,
 )
-from accel_train.mean import Sums
 from accel_train.runtime.console import warn, warn_once
-from accel_train.runtime.joining import Piece, join
-from accel_train.runtime.nested import map_tensors
-from accel_train.task import Task, has_batch_loss, outputs_of, terms_of
+from accel_train.task import Task, call_method, has_batch_loss
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,11 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Scoring:
-    """`loss_batch_size` is the number of samples that meet in a `batch_loss`."""
+    """`loss_batch_size` is the number of samples that meet in a loss that is computed on joined outputs."""
 
     loss_batch_size: int
     group_by: str | None = None
+    traces_predict: bool = False  # whether the loss is known to come from `predict`, which saves a pass
 
     @classmethod
     def of(cls, config: TrainConfig) -> Scoring:
@@ -62,17 +61,18 @@ class _BatchScores(NamedTuple):
     parts: list[MeanPart]
     rows: dict[str, Column]
     labels: Column  # of the samples' groups, if there are any
+    traced: Any  # what the LossTracer took of it
 
 
 class Evaluator:
     """`call(method, batch)` calls a method of the Task. It is needed where that has to go through a wrapper."""
 
     def __init__(
-        self, task: Task, one_pass: Pass, scoring: Scoring, call: Callable[[str, Any], Any] | None = None
+        self, task: Task, one_pass: Pass, scoring: Scoring, call: Callable[[Any, Any], Any] | None = None
     ) -> None:
         self.task, self.distributed = task, one_pass.distributed
         self._pass, self._scoring = one_pass, scoring
-        self._call = call or (lambda method, batch: getattr(task, method)(batch))
+        self._call = call or partial(call_method, task)
 
     def run(self, sets: dict[str, IndexedDataset], previews: bool = False) -> Evaluation:
         """Every process must call this, and gets the same scores. Only the main one gets the previews."""
@@ -85,12 +85,13 @@ class Evaluator:
     def _run_on(self, prefix: str, dataset: IndexedDataset, previews: bool) -> Evaluation:
         has_default_scores = getattr(self.task.evaluate, "__func__", None) is Task.evaluate
         if has_default_scores and has_batch_loss(self.task) and not self._scoring.group_by:
-            scores = _batch_loss_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size)
+            scores = joined_scores(self.task, self._pass, dataset, self._scoring.loss_batch_size, self._call)
             scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
         metric_objects = MetricObjects(self.task, self.distributed)
+        tracer = LossTracer(self.task, self._pass, self._scoring.traces_predict)
         with metric_objects.reset():
-            batches = self._pass.over(dataset, self._score)
+            batches = self._pass.over(dataset, partial(self._score, tracer))
             rows = _rows_of(batches)
             if self.distributed.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
                 warn_once(
@@ -99,8 +100,13 @@ class Evaluator:
                 )
             with metric_objects.synced():
                 means = means_of(part for batch in batches for part in batch.value.parts)
-                scores = means | self._summarize(rows)
+                summary = self._summarize(rows)
                 pictures = self._preview(dataset) if previews else {}
+        with metric_objects.reset():  # as this may take further passes
+            means |= tracer.scores(
+                dataset, [batch.value.traced for batch in batches], self._scoring.loss_batch_size, self._call
+            )
+        scores = means | summary
         evaluation = Evaluation(_under(prefix, scores), _under(prefix, pictures))
         return evaluation | self._tabulate(prefix, dataset, batches, rows)
 
@@ -134,21 +140,22 @@ class Evaluator:
             raise InputError(f"{method}() must return a dict, not a {type(result).__name__}")
         return result
 
-    def _score(self, batch: MicroBatch) -> _BatchScores:
+    def _score(self, tracer: LossTracer, batch: MicroBatch) -> _BatchScores:
         size, by = len(batch.spec.indices), self._scoring.group_by
         given = dict(batch.data) if by and isinstance(batch.data, Mapping) else {}  # the Task may take entries out
         parts, rows = [], {}
-        for name, value in self._apply("evaluate", batch).items():
+        values, traced = tracer.evaluate(partial(self._apply, "evaluate", batch), size)
+        for name, value in values.items():
             if is_per_sample(value):
                 rows[name] = self._kept(as_column(name, value, size))
             else:
                 parts += parts_of(name, value, size, self.distributed.device)
         if not by:
-            return _BatchScores(parts, rows, [])
+            return _BatchScores(parts, rows, [], traced)
         if not is_per_sample(labels := (given | rows).get(by)):
             hint = suggest(by, map(str, [*rows, *given]))
             raise InputError(f"group_by: neither evaluate() nor the batch has {by!r} for each sample. {hint}")
-        return _BatchScores(parts, rows, as_column(by, labels, size))
+        return _BatchScores(parts, rows, as_column(by, labels, size), traced)
 
     def _kept(self, column: Column) -> Column:
         """`summarize` gets the rows as they are. Without it, one number for each sample is enough."""
@@ -197,28 +204,3 @@ def _rows_of(batches: list[Result[_BatchScores]]) -> dict[str, Column]:
             raise InputError(f"evaluate() must return rows of {key!r} for every batch")
     order = dataset_order(batches)
     return {key: joined([rows[key] for rows in every], order) for key in (every[0] if every else ())}
-
-
-def _batch_loss_scores(task: Task, one_pass: Pass, dataset: IndexedDataset, batch_size: int) -> dict[str, float]:
-    """The default scores of a Task with a `batch_loss`: each term's mean over consecutive batches of this size."""
-    one_pass = replace(one_pass, stretch_size=batch_size)
-    stretch_of = {index: number for number, stretch in enumerate(one_pass.stretches(dataset)) for index in stretch}
-    batches: dict[int, list[Result[Any]]] = {}
-    for result in one_pass.over(dataset, lambda batch: map_tensors(torch.clone, outputs_of(task, batch.data))):
-        batches.setdefault(stretch_of[result.samples[0]], []).append(result)
-
-    @torch.no_grad()
-    def score() -> dict[str, float]:
-        sums, device = Sums(), one_pass.distributed.device
-        for number, results in batches.items():
-            pieces = [Piece.of(outputs, len(samples)) for samples, outputs in results]
-            outputs = pieces[0].refill(results[0].value, join(pieces))
-            size = sum(piece.size for piece in pieces)
-            seed_all(derive_seed(one_pass.seed, "batch_loss", number), device)
-            for name, term in terms_of(task, map_tensors(lambda tensor: tensor.to(device), outputs), None).items():
-                for position, (total, count) in enumerate(term.parts):
-                    weight = size if count is None else 1
-                    sums.add(name, position, float(total) * weight, float(size if count is None else count))
-        return sums.means()
-
-    return one_pass.alone(score, "batch_loss")

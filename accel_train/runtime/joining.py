@@ -1,77 +1,131 @@
-"""Joining what `predict` returned for several micro-batches into what it would have returned for all at once."""
+"""Joining what several micro-batches hold into what the whole batch would have held."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
-from accel_train.runtime.nested import map_leaves, tensors
+from accel_train.runtime.nested import leaves, map_leaves
 
-_SHAPE_RULE = "Each tensor must be a scalar, or have one row for each sample"
+_PLAIN = Tensor | np.ndarray | np.generic | int | float | str | bytes | None
 
 
-class Piece(NamedTuple):
-    """The leaves of one micro-batch's outputs. A list with one plain value for each sample is one leaf."""
+class Unjoinable(InputError):
+    """Something differs between micro-batches in a way that no whole batch could."""
 
-    size: int
-    leaves: list[Any]
+
+class _LeftOut:
+    """Stands for what could not be joined, so that only a use of it is an error."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unjoinable(self.reason)
+
+    __getitem__ = __len__ = __bool__ = __float__ = __index__ = __neg__ = __invert__ = __lt__ = __gt__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
+    __eq__ = __ne__ = __le__ = __ge__ = __and__ = __or__ = __matmul__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # as pickle and torch ask for
+            raise AttributeError(name)
+        self._refuse()
 
     @classmethod
-    def of(cls, outputs: Any, size: int) -> Piece:
-        piece = cls(size, [])
-        map_leaves(piece.leaves.append, outputs, piece.is_column)
-        for leaf in piece.leaves:
-            if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim and len(leaf) != size:
-                raise InputError(
-                    f"predict() returned a tensor of shape {list(leaf.shape)} for {size} samples, which cannot be "
-                    f"joined with other micro-batches'. {_SHAPE_RULE}: return several views as a tuple."
-                )
-        return piece
-
-    def is_column(self, value: object) -> bool:
-        return isinstance(value, list | tuple) and len(value) == self.size and not tensors(value)
-
-    def refill(self, outputs: Any, leaves: Sequence[Any]) -> Any:
-        """The outputs that this piece was made of, with other leaves."""
-        remaining = iter(leaves)
-        return map_leaves(lambda _: next(remaining), outputs, self.is_column)
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise Unjoinable(next(leaf.reason for leaf in leaves([args, kwargs]) if isinstance(leaf, cls)))
 
 
-def join(pieces: Sequence[Piece]) -> list[Any]:
-    """Rows and lists are put end to end, and a scalar tensor becomes its mean over the samples."""
-    if len({len(piece.leaves) for piece in pieces}) > 1:
-        raise InputError("predict() must return the same structure for every micro-batch, so that they can be joined")
-    sizes = [piece.size for piece in pieces]
-    return [_joined(values, sizes) for values in zip(*(piece.leaves for piece in pieces), strict=True)]
+def portable(value: Any) -> Any:
+    """Without the objects that could be neither joined nor sent to another process."""
+
+    def kept(leaf: object) -> object:
+        return leaf if isinstance(leaf, _PLAIN) else _LeftOut(f"it uses a {type(leaf).__name__}, which has no rows")
+
+    return map_leaves(kept, value)
 
 
-def _joined(values: Sequence[Any], sizes: list[int]) -> Any:
+def is_sample_list(value: object, size: int) -> bool:
+    """Whether this is a list with one entry for each sample, as against a list of batched tensors."""
+    if not isinstance(value, list | tuple) or len(value) != size or hasattr(value, "_fields"):
+        return False
+    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return not tensors or any(
+        tensor.ndim and len(tensor) != size for tensor in tensors if size > 1 or 1 not in tensor.shape
+    )
+
+
+def join(values: Sequence[Any], sizes: Sequence[int], strict: bool = True) -> Any:
+    """Rows and lists of samples are put end to end, and a scalar tensor becomes its mean over the samples.
+
+    If `strict`, every tensor must have its samples on its first axis. If not, another axis may hold them, and what
+    cannot be joined raises only once it is used.
+    """
+    try:
+        return _joined(values, sizes, strict)
+    except Unjoinable as error:
+        if strict:
+            raise
+        return _LeftOut(str(error))
+
+
+def _joined(values: Sequence[Any], sizes: Sequence[int], strict: bool) -> Any:
     first = values[0]
-    if isinstance(first, list | tuple):
+    if isinstance(first, _LeftOut):
+        return first
+    if isinstance(first, Tensor | np.ndarray):
+        return _joined_arrays(values, sizes, strict)
+    pairs = list(zip(values, sizes, strict=True))
+    has_one_each = all(isinstance(value, list | tuple) and len(value) == size for value, size in pairs)
+    if has_one_each and (len(set(sizes)) > 1 or any(is_sample_list(value, size) for value, size in pairs)):
         return [item for value in values for item in value]
-    if not isinstance(first, Tensor | np.ndarray):
-        if any(type(value) is not type(first) or value != first for value in values[1:]):
-            raise InputError(
-                f"predict() returned a {type(first).__name__} that differs between micro-batches, so they cannot be "
-                "joined. Return a tensor, or a list with one value for each sample."
+    children = [_children(value) for value in values]
+    if any(type(value) is not type(first) for value in values) or len(set(map(len, children))) > 1:
+        raise Unjoinable("micro-batches must have the same structure, so that they can be joined")
+    if children[0] and children[0][0] is first:
+        if any(value != first for value in values[1:]):
+            raise Unjoinable(
+                f"a value of type {type(first).__name__} that differs between micro-batches cannot be joined. Use a "
+                "tensor, or a list with one value for each sample"
             )
         return first
-    shapes = {getattr(value, "shape", None) and tuple(value.shape[1:]) for value in values}
-    if len(shapes) > 1:
-        raise InputError(
-            f"predict() returned rows of the shapes {sorted(shapes, key=str)} in one place, which cannot be joined. "
-            "Pad or pool them to one size, and leave out what compares samples, such as logits."
+    joined = (join(group, sizes, strict) for group in zip(*children, strict=True))
+    return map_leaves(lambda _: next(joined), first, lambda value: value is not first)
+
+
+def _children(value: Any) -> list[Any]:
+    """What a container holds directly. Anything else is its own only child."""
+    found: list[Any] = []
+    map_leaves(found.append, value, lambda each: each is not value)
+    return found
+
+
+def _joined_arrays(values: Sequence[Any], sizes: Sequence[int], strict: bool) -> Any:
+    first, shapes = values[0], [tuple(getattr(value, "shape", ())) for value in values]
+    if not any(shapes):
+        if isinstance(first, np.ndarray):
+            return first
+        if not first.is_floating_point():
+            raise Unjoinable("an integer scalar cannot be joined. Give one for each sample")
+        # Written so that a value that all share, such as a temperature, comes back exactly.
+        return first + sum((value - first) * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
+    pairs = list(zip(shapes, sizes, strict=True))
+    axes = [axis for axis in range(1 if strict else first.ndim) if all(s[axis : axis + 1] == (n,) for s, n in pairs)]
+    if not axes:
+        shape, size = next((pair for pair in pairs if pair[0][:1] != pair[1:]), pairs[0])
+        raise Unjoinable(
+            f"a tensor of shape {list(shape)} for {size} samples cannot be joined with other micro-batches'. "
+            "Each tensor must be a scalar, or have one row for each sample: return several views as a tuple"
         )
-    if isinstance(first, np.ndarray):
-        return np.concatenate(values) if first.ndim else first
-    if first.ndim:
-        return torch.cat(list(values))
-    if not first.is_floating_point():
-        raise InputError("predict() returned an integer scalar, which cannot be joined. Give one for each sample.")
-    # Written so that a value that all share, such as a temperature, comes back exactly.
-    return first + sum((value - first) * (size / sum(sizes)) for value, size in zip(values, sizes, strict=True))
+    if len(rows := {shape[: axes[0]] + shape[axes[0] + 1 :] for shape in shapes}) > 1:
+        raise Unjoinable(
+            f"rows of the shapes {sorted(rows)} in one place cannot be joined. Pad or pool them to one size, and leave "
+            "out what compares samples, such as logits"
+        )
+    return np.concatenate(values, axes[0]) if isinstance(first, np.ndarray) else torch.cat(list(values), axes[0])

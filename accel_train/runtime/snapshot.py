@@ -39,14 +39,15 @@ class TaskSnapshot:
         module: the root of the modules to cover.
         attributes: also cover modes, submodules, and the numbers, tensors, arrays and random generators that the
             modules hold as plain attributes, up to three containers or objects deep.
-        parameters: also cover the parameters' values, with a copy in host memory.
+        parameters: also cover the values of these parameters. True is for all, which are copied to host memory.
     """
 
-    def __init__(self, module: nn.Module, *, attributes: bool = True, parameters: bool = False) -> None:
+    def __init__(self, module: nn.Module, *, attributes: bool = True, parameters: bool | list[Tensor] = False) -> None:
         self._tables = [(own.buffers, dict(own.buffers)) for own in all_members(module)]
         self._packs = _packed([buffer for _, entries in self._tables for buffer in entries.values()])
         self._attributes = list(_attributes_of(module)) if attributes else []
-        self._parameters = {p: _on_host(p) for p in module.parameters()} if parameters else {}
+        covered = module.parameters() if parameters is True else parameters or ()
+        self._parameters = {p: _copy_of(p, "cpu" if parameters is True else p.device) for p in covered}
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +99,10 @@ class TaskSnapshot:
     def changed_attributes(self) -> list[str]:
         """The names of the plain attributes that differ by now. A tensor on a GPU is compared only by identity."""
         return list(dict.fromkeys(name for attribute in self._attributes for name in attribute.changes()))
+
+    def changed_parameters(self) -> list[Tensor]:
+        """Those of the covered ones whose values differ by now. This waits for the device."""
+        return [p for p, (_, then) in self._parameters.items() if not _has_same_bytes(then, p.detach().to(then.device))]
 
     def changed_generators(self) -> list[str]:
         """The attributes that hold a random generator which has moved, outside modules that have extra state."""
@@ -164,9 +169,9 @@ def _has_become_nonfinite(before: Tensor | None, now: Tensor) -> Tensor:
     return before.isfinite().all() & ~now.isfinite().all()
 
 
-def _on_host(parameter: Tensor) -> tuple[Tensor, Tensor]:
+def _copy_of(parameter: Tensor, device: torch.device | str) -> tuple[Tensor, Tensor]:
     """An alias, which keeps the parameter's memory and shape, and a copy of its values."""
-    return parameter.data, parameter.data if parameter.is_meta else parameter.detach().to("cpu", copy=True)
+    return parameter.data, parameter.data if parameter.is_meta else parameter.detach().to(device, copy=True)
 
 
 # Buffers
@@ -237,6 +242,8 @@ def _attributes_of(root: nn.Module) -> Iterator[_Attribute]:
             entries = dict(table)
             yield _Attribute(partial(refill, table, entries), partial(_changed_entries, lead, table, entries))
         for name in vars(module).keys() - MODULE_BOOKKEEPING - _SET_BY_THE_TRAINER:
+            if name.startswith("__"):  # a library's own, such as FSDP's state
+                continue
             is_generator = isinstance(value := vars(module)[name], _GENERATORS)
             is_unsaved = is_generator and type(module).get_extra_state is nn.Module.get_extra_state
             for part in _mutable_parts(lead + name, value, _DEPTH):

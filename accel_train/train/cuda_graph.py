@@ -22,21 +22,21 @@ from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan
 from accel_train.errors import RunError
+from accel_train.losses.routes import Choice, Route
 from accel_train.runtime.console import say
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.foreach import zero_each
 from accel_train.runtime.nested import leaves, map_leaves, map_tensors, tensors
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, has_batch_loss
-from accel_train.train.accumulation import Accumulation
-from accel_train.train.metrics import MicroBatchResult, Term
+from accel_train.train.accumulation import Accumulation, PassResult
+from accel_train.train.metrics import MicroBatchResult
 from accel_train.train.objective import Objective, sparse_tables
 from accel_train.train.weighting import Counts
 
 T = TypeVar("T")
-Arguments = tuple[Any, int, Counts | None]
-Result = tuple[list[Term], Tensor]
-Passes = Callable[[Any, int, Counts | None], Result]
+Arguments = tuple[Any, tuple[int, int], Counts | None]
+Passes = Callable[[Any, tuple[int, int], Counts | None], PassResult]
 
 WARMUP_CALLS = 3
 MAX_GRAPHS = 12
@@ -108,7 +108,7 @@ def is_possible(task: Task, config: TrainConfig, distributed: Distributed) -> bo
 class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], None]
-    result: Result
+    result: PassResult
 
 
 class CapturedAccumulation(Accumulation):
@@ -131,30 +131,34 @@ class CapturedAccumulation(Accumulation):
         self._recorded_with: TaskSnapshot | None = None
         self._restarts = 0
 
-    def run(self, batch: Iterable[MicroBatch], before: TaskSnapshot) -> tuple[list[MicroBatchResult], Tensor]:
+    def run(self, batch: Iterable[MicroBatch]) -> tuple[list[MicroBatchResult], Tensor]:
         self._forget_stale_graphs()
         if not self.is_on:
             self._gradients = {}
-            return super().run(batch, before)
+            return super().run(batch)
         self._used = set()
-        results = super().run(batch, before)
+        results = super().run(batch)
         for parameter in self._gradients.keys() - self._used:  # with a gradient of zeros it would decay
             parameter.grad = None
         return results
 
-    def _clear_gradients(self) -> None:
+    def clear_gradients(self) -> None:
+        if self.is_on and self.choice and self.choice.route >= Route.SUMS:
+            self._give_up("the loss takes two passes")
         if not self.is_on:
-            super()._clear_gradients()
+            super().clear_gradients()
             return
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
         zero_each(list(self._gradients.values()))
 
-    def _forward_and_backward(self, data: Any, size: int, counts: Counts | None) -> Result:
-        arguments, passes = (data, size, counts), super()._forward_and_backward
+    def _forward_and_backward(self, data: Any, sizes: tuple[int, int], counts: Counts | None) -> PassResult:
+        arguments, passes = (data, sizes, counts), super()._forward_and_backward
         if not self._gradients:
             return passes(*arguments)
-        shape = _signature(arguments)
+        route, traces_predict, _ = self.choice or Choice()
+        is_last = route is Route.ONE_COUNT and self.distributed.accelerator.sync_gradients  # which divides by the count
+        shape = _signature([arguments, route, traces_predict, is_last])
         if shape in self._graphs:
             used = self._used_by_shape[shape]
             result = self._call(shape, passes, arguments)
@@ -165,7 +169,7 @@ class CapturedAccumulation(Accumulation):
         self._used |= used
         return result
 
-    def _call(self, shape: str, passes: Passes, arguments: Arguments) -> Result:
+    def _call(self, shape: str, passes: Passes, arguments: Arguments) -> PassResult:
         """What `passes(*arguments)` returns, with the same effects."""
         if self.is_on and shape not in self._ordinary_calls and len(self._ordinary_calls) == MAX_SHAPES:
             self._give_up(f"batches came in more than {MAX_SHAPES} shapes")
@@ -185,16 +189,16 @@ class CapturedAccumulation(Accumulation):
         graph.replay()
         return map_tensors(torch.clone, graph.result)
 
-    def _watch(self, passes: Passes, arguments: Arguments) -> Result:
+    def _watch(self, passes: Passes, arguments: Arguments) -> PassResult:
         """An ordinary call, watched for anything that a graph would freeze or could not hold."""
-        device, (data, size, counts) = self.distributed.device, arguments
+        device, (data, sizes, counts) = self.distributed.device, arguments
         waits: list[str] = []
         looks: list[str] = []
         text = _watched_text(looks)
         odd = [type(leaf).__name__ for leaf in leaves(data) if not isinstance(leaf, Tensor | str | int | float | None)]
         before, generators = TaskSnapshot(self.objective.task), _host_generators(device)
         with self._backend.noting_waits(waits):
-            result = passes(map_leaves(lambda leaf: text(leaf) if isinstance(leaf, str) else leaf, data), size, counts)
+            result = passes(map_leaves(lambda leaf: text(leaf) if isinstance(leaf, str) else leaf, data), sizes, counts)
         drawn = [name for name, state in _host_generators(device).items() if state != generators[name]]
         obstacles = [
             *(f"the batch holds a {kind}, which a graph cannot be fed" for kind in odd),

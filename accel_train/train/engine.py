@@ -22,6 +22,7 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError, abridged
+from accel_train.losses.routes import Choice, Route
 from accel_train.optim.building import Claim, build_optimizer, check_groups, claims_by_phase
 from accel_train.optim.ema import Average
 from accel_train.optim.freezing import set_requires_grad
@@ -33,12 +34,12 @@ from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, enter_phase, has_batch_loss
 from accel_train.train import cuda_graph
 from accel_train.train.accumulation import Accumulation
-from accel_train.train.batch_loss import GradientCaching
 from accel_train.train.compiling import InnerGradients, is_compiled, uncompiled
 from accel_train.train.metrics import MicroBatchResult, PhaseResult, SkipDecision
 from accel_train.train.nonfinite import NonFiniteGuard
 from accel_train.train.objective import Objective
 from accel_train.train.parameter_layout import ParameterLayout, ParametersChanged
+from accel_train.train.two_passes import Router
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,8 +48,12 @@ class Phase:
 
     name: str
     optimizers: list[ScheduledOptimizer]
-    accumulation: Accumulation
+    router: Router
     others: list[Tensor]
+
+    @property
+    def accumulation(self) -> Accumulation:
+        return self.router.accumulation
 
     def due(self, step: int | None) -> list[ScheduledOptimizer]:
         """The optimizers that update after `step` finished steps. None means all."""
@@ -144,7 +149,7 @@ class Engine:
             self._compiling(phase),
             self.distributed.accumulating(len(self._plan.assignments)),
         ):
-            return phase.accumulation.run(batch, self._before)
+            return phase.router.run(batch, self._before)
 
     def _update(self, phase: Phase, loss: Tensor, step: int) -> SkipDecision[Tensor]:
         """Clip, and then step the optimizers, or put the buffers back if anything is non-finite."""
@@ -311,7 +316,9 @@ class Engine:
         others: list[Tensor] = [p for key, p in named_parameters(task).items() if p.requires_grad and key not in own]
         try:  # so that a phase reduces only its own gradients
             set_requires_grad(others, False)
-            objective = Objective(task, config.compile, distributed)
+            objective = Objective(
+                task, config.compile, distributed, max(self._plan.micro_batches, distributed.world_size) > 1
+            )
         finally:
             set_requires_grad(others, True)
         optimizers = []
@@ -319,11 +326,12 @@ class Engine:
             inner = build_optimizer(task, config, claim)
             self.warnings += check_groups(inner, task, claim)
             optimizers.append(ScheduledOptimizer(inner, claim.settings, config, self._samples, distributed.accelerator))
-        kind = GradientCaching if has_batch_loss(task) else Accumulation
+        kind = Accumulation
         if config.cuda_graph and cuda_graph.is_possible(task, config, distributed):
             kind = cuda_graph.CapturedAccumulation
         parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
-        return Phase(name, optimizers, kind(name, objective, parameters, self._plan, self._may_drop_samples), others)
+        accumulation = kind(name, objective, parameters, self._plan, self._may_drop_samples)
+        return Phase(name, optimizers, Router(name, accumulation), others)
 
     def _check_supported(self, claims: dict[str, list[Claim]]) -> None:
         task, world_size, micro_batches = self.task, self.distributed.world_size, self._plan.micro_batches
@@ -367,6 +375,7 @@ class Engine:
             scaler=None if scaler is None else scaler.state_dict(),
             scheduled=dict(self.scheduled),
             compiled_phases=dict(self._compiled_phases),
+            loss_routes={each.name: list(choice) for each in self.phases if (choice := each.accumulation.choice)},
         )
         tensors = contents.tensors | {EMA: average.tensors if average else {}}
         return dataclasses.replace(contents, manifest=manifest, tensors=tensors)
@@ -394,6 +403,9 @@ class Engine:
             scaler.load_state_dict(manifest.scaler)
         for phase in self.phases:
             self._guard.resume(phase.name, manifest.sums_of(phase.name).failures)
+            if has_same_settings and phase.accumulation.objective.splits_loss and phase.name in manifest.loss_routes:
+                route, traces_predict, reason = manifest.loss_routes[phase.name]
+                phase.accumulation.choice = Choice(Route(route), traces_predict, reason)
         self._compiled_phases = dict(manifest.compiled_phases)
 
 

@@ -17,7 +17,6 @@ from accel_train.data.order import MicroBatchSpec
 from accel_train.errors import InputError, RunError
 from accel_train.mean import Mean, Sums
 from accel_train.runtime.distributed import Distributed
-from accel_train.train.weighting import unknown_counts
 
 Number = TypeVar("Number")  # Tensor | float as it was taken, and float once it has been read back
 
@@ -33,6 +32,7 @@ class Term(NamedTuple, Generic[Number]):
     total: Number
     count: Number | None  # type: ignore[assignment]
     assumed_count: Number | None  # what the gradient was divided by, where that was not read from this part
+    in_batch: Number | None = None  # the whole batch's value, where it is no mean of the micro-batches'
 
 
 class MicroBatchResult(NamedTuple, Generic[Number]):
@@ -100,10 +100,11 @@ def read_back(results: list[PhaseResult]) -> list[PhaseResult[float]]:
     return plain
 
 
-def add_terms(sums: Sums, micro_batches: Iterable[MicroBatchResult[float]]) -> None:
-    """Add the terms of those micro-batches that were not padding."""
+def add_terms(sums: Sums, micro_batches: Iterable[MicroBatchResult[float]], own_values: bool = False) -> None:
+    """Add the terms of those micro-batches that were not padding: as the whole batch has them, or their own."""
     for samples, terms in micro_batches:
-        for name, position, total, count, _ in terms if samples else ():
+        for name, position, total, count, _, in_batch in terms if samples else ():
+            total = total if in_batch is None or own_values else in_batch
             weighted = (total * len(samples), len(samples)) if count is None else (total, count)
             sums.add(_USERS_GRAD_NORM if name == _GRAD_NORM else str(name), position, *weighted)
 
@@ -125,8 +126,8 @@ class TooManyFailures(RunError):
 class MetricBuffer:
     """Sums each phase's loss terms since the last report, and tells the user of skipped steps.
 
-    Sums are made step by step, so it never matters when they are read. `dataset` names samples, `has_counts` says
-    whether the Task defines `counts`, and `advice(step)` is added to the warning about a skipped step.
+    Sums are made step by step, so it never matters when they are read. `dataset` names samples, and
+    `advice(step)` is added to the warning about a skipped step.
     """
 
     def __init__(
@@ -134,11 +135,10 @@ class MetricBuffer:
         phases: list[str],
         distributed: Distributed,
         dataset: Any,
-        has_counts: bool,
         max_failures: int,
         advice: Callable[[int], str],
     ) -> None:
-        self._distributed, self._dataset, self._has_counts = distributed, dataset, has_counts
+        self._distributed, self._dataset = distributed, dataset
         self._max_failures, self._advice = max_failures, advice
         self.tallies = {phase: Tally() for phase in phases}  # as of the last `flush`
         self._pending: dict[int, list[PhaseResult]] = {}
@@ -209,11 +209,9 @@ class MetricBuffer:
         raise TooManyFailures(message, good_step)
 
     def _check_counts(self, step: int, micro_batches: list[MicroBatchResult[float]]) -> None:
-        for _, _, _, count, assumed in (term for each in micro_batches for term in each.terms):
+        for _, _, _, count, assumed, _ in (term for each in micro_batches for term in each.terms):
             if assumed is None or count is None or math.isclose(assumed, count, rel_tol=1e-5):
                 continue
-            if not self._has_counts:
-                raise unknown_counts(f"Means with different counts ({assumed:g} and {count:g})")
             raise InputError(
                 f"at step {step}, counts(batch) gave {assumed:g} for a Mean whose count in the loss is "
                 f"{count:g}. Return the same counts, in the order in which the loss adds the Means."
@@ -244,7 +242,7 @@ class MetricBuffer:
                 term.name: number
                 for term in terms
                 for number in (term.total, term.count, term.assumed_count)
-                if number is not None and not math.isfinite(number)
+                if number is not None and not math.isfinite(number) and not math.isfinite(term.in_batch or math.nan)
             }
             if "loss" in nonfinite:
                 named = ", ".join(f"{name} = {value}" for name, value in nonfinite.items())

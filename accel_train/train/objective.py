@@ -18,7 +18,7 @@ from accel_train.mean import Mean
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_tensors
 from accel_train.runtime.snapshot import is_dense, writable
-from accel_train.task import Task, has_batch_loss, loss_terms, outputs_of
+from accel_train.task import Task, call_method, has_batch_loss, loss_terms, outputs_of
 from accel_train.train.compiling import Compiled, compile_backend, is_compiled
 
 T = TypeVar("T")
@@ -31,8 +31,9 @@ class Losses(NamedTuple):
     terms: dict[str, Mean]
 
 
+Compute = Callable[[Task, Any], Any]
 Finish = Callable[[Any], Losses]
-"""Runs inside the wrappers, on the loss terms, or for a Task with a `batch_loss` on the outputs of `predict`."""
+"""Runs inside the wrappers, on the loss terms, or where the Objective `splits_loss` on the outputs of `predict`."""
 
 
 def require_gradient(terms: dict[str, Mean]) -> Losses:
@@ -51,21 +52,22 @@ class Objective:
     It reduces the gradients of those parameters that require one while it is built. Every process must build it.
     """
 
-    def __init__(self, task: Task, compile: bool | str | None, distributed: Distributed) -> None:
+    def __init__(self, task: Task, compile: bool | str | None, distributed: Distributed, is_split: bool) -> None:
         self.task, self.distributed = task, distributed
+        self.splits_loss = is_split or has_batch_loss(task)  # whether `predict` and the loss are called apart
         self._is_launcher_compiling = is_compiled(None, distributed)
-        inner = _TaskModule(task, compile_backend(compile, distributed))
+        inner = _TaskModule(task, outputs_of if self.splits_loss else loss_terms, compile_backend(compile, distributed))
         self.module = (_shard if distributed.is_sharded else _replicate)(inner, distributed)
         self._sparse_tables = sparse_tables(task) if distributed.world_size > 1 else []
         for table in self._sparse_tables:
             # DDP divides a sparse gradient in place, but its values may be the memory of a dense one that is in use.
             get_gradient_edge(table).node.register_prehook(lambda gradients: map_tensors(Tensor.clone, gradients))
 
-    def forward(self, data: Any, finish: Finish | None = None) -> Losses:
-        """The forward pass of training."""
-        if finish is not None and self._is_launcher_compiling:
-            finish = torch.compiler.disable(finish)
-        totals, terms = self.module(data, finish or require_gradient)
+    def forward(self, data: Any, finish: Finish | None = None, predict: Compute | None = None) -> Losses:
+        """The forward pass of training. `predict` replaces the Task's own, uncompiled."""
+        if self._is_launcher_compiling:
+            finish, predict = (each and torch.compiler.disable(each) for each in (finish, predict))
+        totals, terms = self.module(data, finish or require_gradient, predict)
         return Losses(totals, terms.value)
 
     def backward(self, loss: Tensor, *, is_scaled: bool = False) -> None:
@@ -90,10 +92,10 @@ class Objective:
         if handler is None or handler.broadcast_buffers:
             self.distributed.copy_from_main([writable(buffer) for buffer in self.task.buffers() if is_dense(buffer)])
 
-    def call(self, method: str, batch: Any) -> Any:
-        """Any other method of the Task. A sharded one gathers its weights only inside its wrapper."""
+    def call(self, method: str | Compute, batch: Any) -> Any:
+        """Any other method or function of the Task. A sharded one gathers its weights only inside its wrapper."""
         if not self.distributed.is_sharded:
-            return getattr(self.task, method)(batch)
+            return call_method(self.task, method, batch)
         result = self.module(batch, method=method).value
         self.reshard()
         return result
@@ -109,16 +111,21 @@ class Objective:
 class _TaskModule(nn.Module):
     """Only a prepared module's `forward` gets autocast and reduces gradients, so all networks run inside this one."""
 
-    def __init__(self, task: Task, backend: str | None) -> None:
+    def __init__(self, task: Task, function: Compute, backend: str | None) -> None:
         super().__init__()
         self.task = task
-        function: Callable[[Task, Any], Any] = outputs_of if has_batch_loss(task) else loss_terms
         self._compute = Compiled(function, backend) if backend else function
 
-    def forward(self, batch: Any, finish: Finish = require_gradient, method: str | None = None) -> object:
+    def forward(
+        self,
+        batch: Any,
+        finish: Finish = require_gradient,
+        compute: Compute | None = None,
+        method: str | Compute | None = None,
+    ) -> object:
         if method is not None:
-            return _Opaque(getattr(self.task, method)(batch))
-        totals, terms = finish(self._compute(self.task, batch))
+            return _Opaque(call_method(self.task, method, batch))
+        totals, terms = finish((compute or self._compute)(self.task, batch))
         if totals and torch.is_grad_enabled() and not any(total.requires_grad for total in totals):
             # DDP needs every process to go through a backward pass, also one whose loss has no gradient.
             anchor = next(parameter for parameter in self.parameters() if parameter.requires_grad)

@@ -31,7 +31,6 @@ from accel_train.train.metrics import MetricBuffer, PhaseResult
 from accel_train.train.model_selection import BestScores, EarlyStopping
 from accel_train.train.setup import prepare_task
 from accel_train.train.validation import Validation
-from accel_train.train.weighting import declares_counts
 
 
 class TrainState:
@@ -91,7 +90,6 @@ class TrainState:
             [phase.name for phase in engine.phases],
             distributed,
             train_data,
-            declares_counts(task),
             config.max_nonfinite_steps,
             self._how_to_replay if suggests_replay else lambda step: "",
         )

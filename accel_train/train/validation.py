@@ -100,7 +100,9 @@ class Validation:
 
     def _run(self, one_pass: Pass) -> Evaluation:
         engine = self._engine
-        evaluator = Evaluator(engine.task, one_pass, Scoring.of(self._config), engine.objective.call)
+        choice = engine.phases[0].accumulation.choice
+        scoring = dataclasses.replace(Scoring.of(self._config), traces_predict=bool(choice and choice.traces_predict))
+        evaluator = Evaluator(engine.task, one_pass, scoring, engine.objective.call)
         try:
             engine.use_evaluation_weights()
             evaluation = evaluator.run(self.sets, previews=True)

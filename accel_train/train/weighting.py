@@ -12,12 +12,13 @@ from torch import Tensor
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan
 from accel_train.errors import InputError
+from accel_train.losses.formula import evaluate, sums
+from accel_train.losses.routes import TracedLoss
 from accel_train.mean import Mean, Part, on_device, reciprocal
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.foreach import multiply_each
 from accel_train.runtime.sharding import local
 from accel_train.task import Task
-from accel_train.train.objective import Losses
 
 
 class Counts(NamedTuple):
@@ -27,13 +28,6 @@ class Counts(NamedTuple):
     here: Tensor
     in_batch: Tensor
     samples_in_batch: Tensor  # fewer than the batch size, if `collate` drops some
-
-
-class WeightedLoss(NamedTuple):
-    """The scalar to back-propagate. The assumed counts go by position in the loss, and are checked later."""
-
-    value: Tensor
-    assumed_counts: dict[int, Tensor | float]
 
 
 def declares_counts(task: Task) -> bool:
@@ -65,50 +59,68 @@ def _declared_counts(task: Task, data: Any) -> Mapping[str | int, Tensor | float
 
 
 class LossWeighter:
-    """Scales the losses of one step's micro-batches. The Accelerator then averages over them and over the processes.
-
-    A plain mean is weighted by its share of the samples. A Mean is divided by the count seen so far, and the gradients
-    that have piled up are rescaled as that count grows: this needs no look ahead, and keeps fp16 gradients in range.
-    Several Means cannot be treated so, as their gradients mix, and take their counts from the Task's `counts`.
-    """
+    """Scales the losses of one step's micro-batches. The Accelerator then averages over them and over the processes."""
 
     def __init__(self, parameters: list[Tensor], plan: Plan, distributed: Distributed) -> None:
         self.parameters, self.batch_size, self.distributed = parameters, plan.batch_size, distributed
-        self._window = len(plan.assignments)
-        self._averaged_over = self._window * distributed.world_size
+        self._averaged_over = len(plan.assignments) * distributed.world_size
         # These two carry over between micro-batches, and CUDA graphs need them to stay in place.
-        self._running = torch.zeros(2, device=distributed.device)
-        self._count_so_far, self._divisor = self._running
-        self._is_plain = False  # whether the latest loss was weighted by its share of the samples alone
-        self._has_counts: bool | None = None  # as the step's earlier micro-batches had it
+        self._count_so_far, self._divisor = (torch.zeros((), device=distributed.device) for _ in range(2))
+        self._one = torch.ones((), device=distributed.device)
 
     def reset(self) -> None:
         """Begin a step."""
-        self._running.zero_()
-        self._has_counts = None
+        self._count_so_far.zero_()
+        self._divisor.fill_(1)
 
-    def weigh(self, losses: Losses, size: int, counts: Counts | None, reduces: bool) -> WeightedLoss:
-        """The loss of a micro-batch of `size` samples. With `reduces`, every process must call this."""
-        parts = losses.terms["loss"].parts
-        counted = {position: part.count for position, part in enumerate(parts) if part.count is not None}
-        self._is_plain = not counted
-        if counted and counts is not None:
-            return self._by_declared_counts(losses, size, counts)
-        if 0 < len(counted) < len(parts):
-            raise unknown_counts("a Mean to a plain scalar, which is a mean over samples")
-        if self._has_counts not in (None, bool(counted)):
-            raise InputError("the loss is a Mean for some micro-batches and a plain scalar for others. Use one form.")
-        self._has_counts = bool(counted)
-        if not counted:
+    def by_shares(
+        self, terms: dict[str, Mean], size: int, counts: Counts | None
+    ) -> tuple[Tensor, dict[int, Tensor | float]]:
+        """The loss of a micro-batch of `size` samples, with each Mean divided by its count in `counts`.
+
+        Also returns what `counts` said of this micro-batch, by position in the loss, to be checked later.
+        """
+        if counts is None:
             share = self._share(size)
-            return WeightedLoss(losses.totals[0] if share == 1 else losses.totals[0] * share, {})
-        scale = self._running_scale(counted[0] if size else 0.0, reduces)
-        assumed = dict.fromkeys(counted, counted[0]) if len(counted) > 1 else {}
-        return WeightedLoss(_sum(losses.totals) * (scale * self._window if size else 0.0), assumed)
+            return terms["loss"].value if share == 1 else terms["loss"].value * share, {}
+        own_count, weighted = _match(terms, counts.names), []
+        for position, (total, _) in enumerate(terms["loss"].parts):
+            if position in own_count:
+                weighted.append(
+                    total * (reciprocal(counts.in_batch[own_count[position]]) * self._averaged_over * bool(size))
+                )
+            else:
+                weighted.append(total * (self._share(size) * self._shortfall(counts.samples_in_batch)))
+        assumed: dict[int, Tensor | float] = {position: counts.here[index] for position, index in own_count.items()}
+        return sum(weighted[1:], weighted[0]), assumed
+
+    def by_running_count(self, traced: TracedLoss, loss: Mean, size: int) -> Tensor:
+        """The loss divided by the count seen so far. The gradients that have piled up are brought to the same scale.
+
+        This needs no look ahead. Only fp16 and sharding need it in every pass: otherwise totals pile up undivided until
+        the last. Every process must call this, whatever its loss.
+        """
+        distributed, denominator = self.distributed, traced.denominator if traced.has_one_count else None
+        leaves = sums(denominator)
+        count = self._count_so_far.add_(on_device(leaves[0].value if leaves and size else 0.0, distributed.device))
+        reduces = distributed.world_size > 1 and (distributed.accelerator.sync_gradients or distributed.is_sharded)
+        if reduces:
+            distributed.watchdog.arrive()
+        count = distributed.sum(count) if reduces else count
+        if denominator is None:  # a bare sum, or a loss that will take another route
+            return loss.value * (self._averaged_over * bool(size))
+        undivided = evaluate(traced.formulas["loss"], {denominator: self._one}).reshape(())
+        if not (reduces or distributed.accelerator.sync_gradients or distributed.accelerator.scaler):
+            return undivided * (self._averaged_over * bool(size))
+        so_far = count if reduces else count * distributed.world_size
+        divisor = on_device(evaluate(denominator, {leaves[0]: so_far}), distributed.device)
+        self._rescale(self._divisor * (scale := reciprocal(divisor)))
+        self._divisor.copy_(divisor)
+        return undivided * (scale * (self._averaged_over * bool(size)))
 
     def make_up_for_dropped(self, samples: int) -> None:
         """After a step's last micro-batch, given how many samples this process had. Every process must call this."""
-        if self._is_plain and (self.distributed.world_size > 1 or samples < self.batch_size):
+        if self.distributed.world_size > 1 or samples < self.batch_size:
             self._rescale(self._shortfall(self.distributed.sum(on_device(samples, self.distributed.device))))
 
     def _shortfall(self, samples: Tensor) -> Tensor:
@@ -121,38 +133,6 @@ class LossWeighter:
 
     def _share(self, size: int) -> float:
         return size * self._averaged_over / self.batch_size
-
-    def _by_declared_counts(self, losses: Losses, size: int, counts: Counts) -> WeightedLoss:
-        own_count = _match(losses.terms, counts.names)
-        weighted = []
-        for position, total in enumerate(losses.totals):
-            if position in own_count:
-                scale = reciprocal(counts.in_batch[own_count[position]]) * self._averaged_over * bool(size)
-                weighted.append(total * scale)
-            else:
-                weighted.append(total * (self._share(size) * self._shortfall(counts.samples_in_batch)))
-        return WeightedLoss(_sum(weighted), {position: counts.here[index] for position, index in own_count.items()})
-
-    def _running_scale(self, count: Tensor | float, reduces: bool) -> Tensor | float:
-        """One over the count so far. The gradients that have piled up are brought to the same scale."""
-        divisor = self._count_so_far.add_(on_device(count, self.distributed.device))
-        if reduces:
-            divisor = self.distributed.sum(divisor) / self.distributed.world_size
-        scale = reciprocal(divisor)
-        self._rescale(self._divisor * scale)
-        self._divisor.copy_(divisor)
-        return scale
-
-
-def unknown_counts(what: str) -> InputError:
-    return InputError(
-        f"the loss adds {what}. That needs the whole batch's counts before the backward pass: "
-        "define counts(batch) on the Task, returning each Mean's count from the labels alone."
-    )
-
-
-def _sum(terms: list[Tensor]) -> Tensor:
-    return sum(terms[1:], terms[0])
 
 
 def _match(terms: dict[str, Mean], names: tuple[str | int, ...]) -> dict[int, int]:

@@ -41,9 +41,9 @@ def test_sound_tasks_pass_and_are_left_untouched(count):
     on_ranks(count, check_sound_tasks)
 
 
-class MaskedByHand(Regression):
-    def loss(self, outputs, batch):
-        return ((outputs - batch["y"]).square() * batch["mask"]).sum() / batch["mask"].sum().clamp(min=1)
+class Centred(Regression):
+    def predict(self, batch):
+        return self.net(batch["x"] - batch["x"].mean(0))
 
 
 class Counting(Regression):
@@ -87,7 +87,7 @@ WHOLE = Points(40, noisy=True)
 @pytest.mark.parametrize(
     ("arguments", "settings", "name", "cause"),
     [
-        ([MaskedByHand(dropout=0.5, norm=True)], {}, "micro-batch size", "should be a Mean(total, count)"),
+        ([Centred(dropout=0.5, norm=True)], {}, "micro-batch size", "Samples may meet in predict()"),
         ([Counting()], {}, "resume", "No checkpoint holds the Task's calls"),
         ([Unseeded()], {}, "same bits", "non-deterministic kernel: set deterministic"),
         ([Regression(), Clocked()], {}, "same batches", "reads the clock"),
@@ -125,7 +125,7 @@ def test_the_command_has_status_1_if_a_promise_is_broken(capsys, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     Path("config.yaml").write_text("task: toys.Masked\ntrain_data: toys.Points\nsteps: 1\nbatch_size: 8\nrun_dir: run")
     assert main(["check", "config.yaml"]) == 0
-    assert main(["check", "config.yaml", "--task", "test_check.MaskedByHand"]) == 1
+    assert main(["check", "config.yaml", "--task", "test_check.Centred"]) == 1
     said = capsys.readouterr()
     assert "micro-batch size  FAILED" in said.out and "these checks failed: micro-batch size" in said.err
     assert [path.name for path in Path().iterdir()] == ["config.yaml"]

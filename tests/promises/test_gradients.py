@@ -158,10 +158,10 @@ class Sum(Regression):
 
 
 @pytest.mark.parametrize("form", ["other count", "scalar"])
-def test_a_sum_of_different_means_needs_counts(form, tmp_path):
-    with pytest.raises(ValueError, match=r"define counts\(batch\)"):
-        fit(Sum(form))
-    assert not (tmp_path / "run").exists()
+def test_a_sum_of_different_means_needs_no_counts(form):
+    fit(Sum(form), micro_batch_size=3, optimizer=SGD)
+    fit(Sum(form), run_dir="whole", optimizer=SGD)
+    torch.testing.assert_close(saved("run"), saved("whole"))
 
 
 def test_means_with_equal_counts_add_up_without_them():
@@ -173,8 +173,8 @@ def test_means_with_equal_counts_add_up_without_them():
 def test_wrong_counts_are_refused():
     task = TwoMasks()
     task.counts = lambda batch: [batch["mask"].sum(), batch["mask"].numel()]
-    with pytest.raises(ValueError, match=r"counts\(batch\) gave 24"):
-        fit(task)
+    with pytest.raises(ValueError, match=r"counts\(batch\) gave 12"):
+        fit(task, micro_batch_size=4)
 
 
 def test_a_parameter_that_is_a_slice_trains_like_any_other():

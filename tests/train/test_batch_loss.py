@@ -101,7 +101,7 @@ def first_passes(run_dir):
     settings = SETTINGS | {"batch_size": 14, "micro_batch_size": 2, "run_dir": run_dir}
     fit(Stateful(), SAMPLES, stop_after=1, **settings)
     fit(task := Stateful(), SAMPLES, stop_after=2, **settings)
-    return task.calls[: (len(task.calls) + 1) // 2], task.order
+    return task.calls, task.order
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -205,7 +205,7 @@ class Returning(at.Task):
         (lambda z: [torch.cat([z, -z])], r"shape \[10, 2\] for 5 samples.* several views as a tuple"),
         (lambda z: [z @ z.T], r"rows of the shapes \[\(1,\), \(5,\)\]"),
         (lambda z: [z, len(z)], "int that differs between micro-batches"),
-        (lambda z: [z] * len(z), "the same structure"),
+        (lambda z: [z] * (len(z) + 1), "the same structure"),
         (lambda z: [z.detach()], "depends on no trainable parameter"),
     ],
 )
@@ -214,25 +214,21 @@ def test_outputs_that_cannot_be_joined_are_refused(outputs, message):
         fit(Returning(outputs), SAMPLES, micro_batch_size=5, **SETTINGS)
 
 
-def test_a_second_pass_that_differs_is_warned_of(capsys):
+def test_a_second_pass_that_differs_is_refused():
     calls = iter(range(1, 100))
-    fit(Returning(lambda z: [z * next(calls)]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
-    assert "other outputs in its second pass" in capsys.readouterr().err
+    with pytest.raises(at.InputError, match="other values in its second pass"):
+        fit(Returning(lambda z: [z * next(calls)]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
 
 
 def test_what_would_lose_the_other_micro_batches_is_warned_of(capsys):
-    class Momentum(Clip):
-        def predict(self, batch):
-            self.idle.data.add_(1)
-            return super().predict(batch)
-
+    class Scored(Clip):
         def evaluate(self, batch):
             return super().evaluate(batch)
 
     fit(Returning(lambda z: [z.var(), z]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
-    fit(Momentum(), SAMPLES, SAMPLES, run_dir="moco", freeze=["idle"], micro_batch_size=8, batch_size=16, steps=1)
+    fit(Scored(), SAMPLES, SAMPLES, run_dir="scored", micro_batch_size=8, batch_size=16, steps=1)
     said = capsys.readouterr().err
-    assert "depends only on scalars" in said and "writes to a frozen parameter" in said
+    assert "depends only on scalars" in said
     assert "the batch_loss of one evaluation batch" in said
 
 

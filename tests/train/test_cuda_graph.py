@@ -78,7 +78,7 @@ def both_ways(make_task, data=None, **settings):
     assert_same_run("run", "uncaptured")
 
 
-@pytest.mark.parametrize(("micro", "before", "after"), [(8, [6], [4]), (3, [15, 6], [11, 4])])
+@pytest.mark.parametrize(("micro", "before", "after"), [(8, [6], [4]), (3, [14, 6], [11, 4])])
 def test_with_schedules_ema_dropout_evaluation_a_nan_and_a_resume(replays, micro, before, after):
     data = Points(100, noisy=True)
     data.x[5] = torch.nan
@@ -105,6 +105,23 @@ def test_several_optimizers_and_batch_loss_say_that_they_are_not_captured(replay
 def test_with_declared_counts(replays):
     both_ways(TwoMasks, micro_batch_size=4, weight_decay=0.1)
     assert replays == [15, 11]
+
+
+class ByHand(Regression):
+    def __init__(self, is_squared):
+        super().__init__()
+        self.is_squared = is_squared
+
+    def loss(self, outputs, batch):
+        error = ((outputs - batch["y"]).square() * batch["mask"]).sum() / batch["mask"].sum().clamp(min=1)
+        return {"loss": error if self.is_squared else (error + 1).sqrt(), "log": (error + 1).log()}
+
+
+def test_a_loss_that_takes_one_pass_is_captured_and_one_that_takes_two_says_why_not(replays, capsys):
+    both_ways(lambda: ByHand(is_squared=True), micro_batch_size=4)
+    assert len(replays) == 4 and min(replays) >= 4  # The last micro-batch and the rest, before and after a resume.
+    fit(ByHand(is_squared=False), run_dir="root", micro_batch_size=4, cuda_graph=True)
+    assert len(replays) == 4 and "because the loss takes two passes" in capsys.readouterr().err
 
 
 class Ragged(Points):

@@ -79,7 +79,7 @@ def test_training_leaves_the_callers_generators_alone():
 
 def test_the_log(capsys):
     result = fit(Averaged(), epochs=2, micro_batch_size=4, log_every=4, **EVERYTHING)
-    first, line, *_ = capsys.readouterr().err.splitlines()
+    first, _, line, *_ = capsys.readouterr().err.splitlines()
     assert "1 process, fp32: batch 8 = 1 x 2 x micro-batch 4" in first and line.startswith("step 4/6  loss ")
     assert [row["step"] for row in result.history] == [4, 6]
     row = result.history[0]

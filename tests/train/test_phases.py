@@ -167,7 +167,7 @@ def test_an_optimizer_that_is_not_due_has_no_part_in_its_phases_clipping():
 def test_steps_in_which_nothing_is_due_pass_over_their_batches():
     seen = []
     task = Regression()
-    task.loss = lambda outputs, batch: seen.append(batch["index"].tolist()) or outputs.mean()
+    task.predict = lambda batch: seen.append(batch["index"].tolist()) or task.net(batch["x"])
     fit(task, run_dir="all", micro_batch_size=4)
     every, seen[:] = list(seen), []
     fit(task, micro_batch_size=4, log_every=1, optimizers={"net": {"parameters": "net", "start_step": 2, "every": 2}})

@@ -108,6 +108,12 @@ class SometimesEmpty(Masked):
         return at.Mean(0.0, 0) if len(outputs) == 3 else super().loss(outputs, batch)["loss"]
 
 
+class Inside(Regression):
+    def loss(self, outputs, batch):
+        error = (outputs - batch["y"]).square()
+        return ((error * batch["mask"]).sum() / batch["mask"].sum().clamp(min=1) + error.mean()).sqrt()
+
+
 class Reading(Regression):
     def loss(self, outputs, batch):
         return super().loss(outputs, batch) * (batch["y"].sum().item() != 0)
@@ -121,6 +127,7 @@ class Stream(torch.utils.data.IterableDataset):
 KINDS = {
     "after_update": lambda: (Averaged(), Points(noisy=True), EVERYTHING | {"micro_batch_size": 4}),
     "counts": lambda: (TwoMasks(), Points(), {"activation_checkpointing": ["net.0"]}),
+    "two masks": lambda: (Inside(), Points(), {}),
     "empty mean": lambda: (SometimesEmpty(), Points(), {}),
     "phases": lambda: (Critic(), Points(), {"optimizers": {"c": {"parameters": "critic", "phase": "critic"}}}),
     "batch_loss": lambda: (Contrastive(dropout=0.1), Points(), {"clip_norm": 1.0}),

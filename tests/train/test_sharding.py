@@ -192,3 +192,22 @@ def test_check_replay_and_branch_work_when_sharded():
             assert replay.update_norms == pytest.approx(alone.update_norms, rel=1e-3)
     assert [replay.nonfinite_samples for replay in expected if replay.was_skipped] == [["point-3"]]
     assert_same_run("branch-True", "run-True")
+
+
+def sharded_losses():
+    from promises.test_usual_losses import Usual
+    from usual_losses import LOSSES, collate, samples
+
+    accelerator = sharding_accelerator("no", False, ["Conv2d"]) if "WORLD_SIZE" in os.environ else None
+    size, results = 3 if accelerator else 10, []
+    for name in ("ignore_index", "cross-entropy and batch Dice", "InfoNCE"):
+        settings = {"steps": 2, "batch_size": 10, "micro_batch_size": size, "optimizer": "SGD", "lr": 0.1}
+        config, data = at.TrainConfig(run_dir=f"{name}-{size}", **settings), samples()
+        task = Usual(LOSSES[name][1])
+        run = at.Trainer(task, data, config, val_data=data, accelerator=accelerator, collate_fn=collate).fit()
+        results.append((saved(run.run_dir), torch.tensor(run.metrics["val/loss"])))
+    return results
+
+
+def test_a_loss_written_as_usual_is_exact_when_sharded():
+    torch.testing.assert_close(on_ranks(2, sharded_losses)[0], sharded_losses())
