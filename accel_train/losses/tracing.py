@@ -77,6 +77,7 @@ class Trace(TorchFunctionMode):
         self._marks: dict[int, tuple[weakref.ref[Tensor], Any]] = {}  # by identity, keeping no tensor alive
         self._lines: Counter[str] = Counter()
         self._lengths: set[int] = set()  # of rows, that have gone into plain Python numbers
+        self._asked_lengths: set[int] = set()  # those of them that the loss itself is seen to ask for
         self._packed_lengths: set[int] = set()  # of the batch's tensors that have no row for each sample
         # With one sample, only these tell a loop over samples from code that expects one sample.
         self._iterates = self._accumulates = False
@@ -158,7 +159,7 @@ class Trace(TorchFunctionMode):
             return None
         if isinstance(mark, Unproved) or self._read:
             return mark if isinstance(mark, Unproved) else self._read
-        is_loop = self.size == 1 and self._iterates and self._accumulates
+        is_loop = self.size == 1 and self._accumulates and (self._iterates or 1 in self._asked_lengths)
         if isinstance(mark, Rows) or (isinstance(mark, OneSample) and len(mark.samples) == 1 and not is_loop):
             return self._mean_over_samples(term, "the result")
         if isinstance(mark, OneSample) or (self._iterates and 0 in self._lengths and not isinstance(mark, Formula)):
@@ -234,7 +235,7 @@ class Trace(TorchFunctionMode):
 
     def _from_rows(self, name: str, func: Any, args: Any, kwargs: Any, marked: Any, result: Any, number: int) -> Any:
         first, rows = marked[0]
-        if not isinstance(result, Tensor):
+        if not isinstance(result, Tensor) or self._is_scaled_by_length(name, args):
             return None
         if name == "setitem":
             taken = axes.rows_after("getitem", func, args, {}, [*marked, (args[0], rows)], args[0][args[1]], self.size)
@@ -340,7 +341,8 @@ class Trace(TorchFunctionMode):
             kind, divisor = "scale", operands[1]
             if type(divisor) in (int, float) and divisor in self._lengths and operands[0].shape.is_sum:
                 return quotient(operands[0], self._sum(divisor))
-        if name == "mul" and any(type(each) is int and each in self._lengths for each in operands):
+        is_by_list_length = name == "mul" and any(type(each) is int and each in self._lengths for each in operands)
+        if is_by_list_length or self._is_scaled_by_length(name, operands):
             return None
         function = (lambda first, *rest, **more: func(first.clone(), *rest, **more)) if _is_in_place(func) else func
         if not any(isinstance(each, Formula) for each in flatten([*operands, *map(self._mark_of, kwargs.values())])):
@@ -365,7 +367,8 @@ class Trace(TorchFunctionMode):
             if name == "len":
                 if mark.axis == 0 and mark.is_selection:
                     self.note_read("the length of a selection")
-                self._lengths |= {result} if mark.axis == 0 else set()
+                if mark.axis == 0:
+                    self.note_length(result)
                 return result
             if isinstance(result, torch.Size):
                 return torch.Size([self._size(n, mark) if dim == mark.axis else n for dim, n in enumerate(result)])
@@ -388,8 +391,14 @@ class Trace(TorchFunctionMode):
         if not self.is_in_predict:
             self._read = self._read or Unproved(f"{what} is read into Python at {_source_line()}")
 
-    def note_length(self, length: float) -> None:
-        self._lengths.add(length)  # type: ignore[arg-type]
+    def note_length(self, length: int) -> None:
+        self._lengths.add(length)
+        if not self.is_in_predict:
+            self._asked_lengths.add(length)
+
+    def _is_scaled_by_length(self, name: str, args: Any) -> bool:
+        is_scaling = name == "mul" or name in _DIVISIONS
+        return is_scaling and any(type(each) in (int, float) and each in self._asked_lengths for each in args)
 
     def _mark_of(self, value: Any) -> Any:
         if isinstance(value, _Number):
