@@ -120,17 +120,23 @@ class TracedLoss:
                 node.args, node.kwargs = map_tensors(Tensor.detach, (node.args, node.kwargs))
         return [each.value for each in self.sums()]
 
-    def summaries(self, values: Sequence[Value] | None = None, reads_counts: bool = False) -> dict[str, Summary]:
-        """By term. With `reads_counts`, the host waits for those of the loss's counts that are on the device."""
+    def summaries(
+        self, values: Sequence[Value] | None = None, reads_counts: bool = False, has_counts: bool = False
+    ) -> dict[str, Summary]:
+        """By term. With `reads_counts`, the host waits for those of the loss's counts that are on the device.
+
+        With `has_counts`, the Task has declared those of its Means, so they are never read.
+        """
         given: dict[Formula, Value] = dict(zip(self.sums(), values, strict=True)) if values else {}
-        return {name: self._summary(name, given, reads_counts) for name in self.formulas}
+        read = () if not reads_counts else (_PLAIN,) if has_counts else (_PLAIN, "loss")
+        return {name: self._summary(name, given, name in read) for name in self.formulas}
 
     def _summary(self, name: str, given: dict[Formula, Value], reads_counts: bool) -> Summary:
         formula = self.formulas[name]
         if isinstance(formula, Unproved):
             return Summary(formula, None, None, None)
         has_one_count = name == "loss" and self.has_one_count
-        may_read = name == _SCALARS or (reads_counts and name in ("loss", _PLAIN) and not has_one_count)
+        may_read = name == _SCALARS or (reads_counts and not has_one_count)
         per_sample: dict[object, float] | None = {}
         for count in formula.shape.denominators or [None]:
             is_known = count is not None and count.shape.is_sum and per_sample is not None

@@ -133,7 +133,7 @@ class Accumulation:
         """Raise `Reroute` unless the route is right for these passes. Returns the terms that have to be pooled."""
         before = self.choice or Choice()
         reads_counts = before.route is Route.SHARES
-        mine = [each.traced.summaries(each.sums, reads_counts) for each in passes if each.traced]
+        mine = [each.traced.summaries(each.sums, reads_counts, self._has_counts) for each in passes if each.traced]
         every = [summary for share in self.distributed.gather(mine) for summary in share]
         is_first, (self.choice, pooled) = self.choice is None, routes.choose(before, every, self._has_counts)
         can_go_on = is_first and self.choice.route <= Route.ONE_COUNT and not self.choice.traces_predict
