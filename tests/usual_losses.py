@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn import functional as F
 
 SIZE = 10
@@ -316,7 +317,9 @@ LOSSES = {
     "similarities by linear": (JOINED, lambda o, b: F.linear(pooled(o), pooled(o)).square().mean()),
     "weights by position": (JOINED, lambda o, b: (torch.arange(len(o)) * pooled(o)[:, 0]).mean()),
     "a float over the size": (JOINED, lambda o, b: o.square().sum() * (0.02 / o.shape[0])),
-    "a likelihood": (JOINED, lambda o, b: -torch.distributions.Normal(o[:, 0], 1).log_prob(b["depth"]).mean()),
+    # Validation reads values. Its default is global, and torch.compile turns it off.
+    "a likelihood": (SHARES, lambda o, b: -Normal(o[:, 0], 1, validate_args=False).log_prob(b["depth"]).mean()),
+    "a checked likelihood": (JOINED, lambda o, b: -Normal(o[:, 0], 1, validate_args=True).log_prob(b["depth"]).mean()),
     "a bare sum": (ONE_COUNT, lambda o, b: 0.01 * F.mse_loss(o[:, 0], b["depth"], reduction="sum")),
     "sum over len()": (SHARES, lambda o, b: 0.05 * o.square().sum() / len(o)),
     "sum over numel()": (SHARES, lambda o, b: o.square().sum() / o.numel()),
