@@ -68,6 +68,7 @@ def assert_equals_one_process():
     torch.testing.assert_close(saved("run"), saved("alone"))
 
 
+@pytest.mark.slow
 def test_several_processes_without_a_gpu():
     output = finish(launch("multi-gpu", "--num_processes", 2, "--main_process_port", free_port()))
     assert output.count("on cpu, 2 processes") == 1

@@ -180,6 +180,7 @@ def test_failed_reads_are_tried_again_and_a_spoilt_cache_is_passed_over(monkeypa
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_from_s3_with_workers_as_from_a_disk(kind, monkeypatch):
     write, transform = KINDS[kind]
     fit(Regression(), at.Shards(write([20, 15]), transform), run_dir="local")

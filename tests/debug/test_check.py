@@ -110,6 +110,7 @@ class Noisy(Masked):
         return super().predict(batch) + torch.randn(len(batch["x"]), 3)
 
 
+@pytest.mark.slow
 def test_what_the_promises_exclude_is_a_note():
     for task, settings, name, reason in [
         (Averaged(), EVERYTHING, "micro-batch size", "BatchNorm"),

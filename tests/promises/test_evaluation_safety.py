@@ -149,6 +149,7 @@ def die_at(point, edits):
 
 
 @pytest.mark.parametrize("edits", [False, True], ids=["amended", "replaced"])
+@pytest.mark.slow
 def test_a_kill_at_every_file_operation_after_the_checkpoint_from_before_an_evaluation(edits):
     train_and_edit(edits, "unbroken")
     for point in range(1, 50):

@@ -52,6 +52,7 @@ def use_torchmetrics():
         next(trainer(with_metric("no attribute"), PAIRS, ELEVEN).steps())
 
 
+@pytest.mark.slow
 def test_torchmetrics_gives_the_score_of_all_samples_or_fails_by_name_on_two_ranks():
     on_ranks(2, use_torchmetrics)
 

@@ -54,6 +54,7 @@ def assert_pointmap_matches(sizes, weights, case, head, *more_given):
     assert_near(grad_norm(task), case["expected.grad_norm"], 1e-3)
 
 
+@pytest.mark.slow
 def test_flow_matches_the_original(test_data):
     sizes, weights, case = reference_case(test_data, "flow")
     task = DCEIFlow(iterations=sizes["iterations"])

@@ -134,6 +134,7 @@ def skip_in_every_way():
         skip_some_steps(way, way)
 
 
+@pytest.mark.slow
 def test_a_skipped_step_leaves_no_trace_in_a_buffer_on_two_ranks():
     on_ranks(2, skip_in_every_way)
 

@@ -41,6 +41,7 @@ def size_of(run_dir):
     return sum(path.stat().st_size for path in at.Run(run_dir).last_checkpoint.iterdir())
 
 
+@pytest.mark.slow
 def test_a_lora_checkpoint_is_small_resumes_and_exports_for_peft(capsys):
     import peft
     import transformers

@@ -171,6 +171,7 @@ class Slow(Points):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 def test_a_starved_run_says_so(capsys):
     fit(Regression(), Slow(), steps=3, log_every=1)
     assert capsys.readouterr().err.count("waiting for data") == 1

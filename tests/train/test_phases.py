@@ -118,7 +118,7 @@ def match_plain_loops_and_resume():
         assert_same_run(name, f"{name}-unbroken")
 
 
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_gan_and_muon_match_plain_loops_and_resume_exactly(count):
     on_ranks(count, match_plain_loops_and_resume)
 

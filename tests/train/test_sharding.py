@@ -101,6 +101,7 @@ def train_with_other_optimizers():
     fit(supervised(), PAIRS, accelerator=accelerator, run_dir="flat", optimizer=prodigyopt.Prodigy, steps=1)
 
 
+@pytest.mark.slow
 def test_another_optimizer_resumes_when_sharded_or_is_warned_of_by_the_first_step():
     job = Job(train_with_other_optimizers, count=2)
     job.results()
@@ -135,6 +136,7 @@ def train_widened():
         fit(Meeting(), accelerator=accelerator, run_dir="refused")
 
 
+@pytest.mark.slow
 def test_several_optimizers_ema_and_save_frozen_work_when_sharded_and_the_rest_is_refused():
     on_ranks(2, train_widened)
     assert_same_run("run", "unbroken")
