@@ -64,6 +64,12 @@ def digest_sample(sample: object) -> str:
     return digest([of_leaf(leaf) for leaf in leaves(sample)])
 
 
+def _set_epoch(stream: Any, spec: EpochSpec) -> None:
+    """Never in a worker: Hugging Face's streams add to an epoch in shared memory, so two workers would race."""
+    if callable(getattr(stream, "set_epoch", None)):
+        call_seeded(stream, "set_epoch", spec.epoch, spec.seed)
+
+
 class Cursor:
     """Reads one epoch, from `point` on.
 
@@ -76,8 +82,6 @@ class Cursor:
         self.point = point
         self._taken = 0
         self._samples: Iterator[Any] = iter(())
-        if callable(getattr(stream, "set_epoch", None)):
-            call_seeded(stream, "set_epoch", spec.epoch, spec.seed)
         if not (self._seek(0, point) if point.state is None else self._seek_by_state(point)):
             warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
 
@@ -162,6 +166,7 @@ class EpochReader:
 
 class LocalReader(EpochReader):
     def __init__(self, stream: Iterable[Any], spec: EpochSpec, position: ReaderState) -> None:
+        _set_epoch(stream, spec)
         self._cursor = Cursor(stream, spec._replace(name=(*spec.name, 0)), position.point)
         self._cursor.take(position.taken - position.point.at)
         self._taken = position.taken
@@ -243,6 +248,7 @@ class WorkerReader(EpochReader):
 
     def __init__(self, stream: Iterable[Any], spec: EpochSpec, positions: list[ReaderState]) -> None:
         self._queues = [_Queue(position) for position in positions]
+        _set_epoch(stream, spec)
         chunks = _Chunks(stream, spec, [position.point for position in positions])
         self._workers = Workers(chunks, None, len(positions), seed=derive_seed(spec.seed, "workers", spec.epoch))
 

@@ -187,6 +187,23 @@ def test_a_resumed_run_ends_with_the_same_bits(count, workers, capsys):
     assert "other samples than before" not in said and "is read forward over 36 samples" in said
 
 
+class ToldOnce(ByWorker):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        with open("told", "a") as file:
+            file.write(f"{os.getpid()} {epoch}\n")
+
+    def numbers(self):
+        Path(f"read-{self.epoch}").touch()
+        return super().numbers()
+
+
+def test_the_epoch_is_set_before_the_workers_start_and_not_by_them():
+    fit(Seeing(), ToldOnce(), steps=10, workers=2, stream_splits=splits("by worker"), **SETTINGS)
+    assert set(Path("told").read_text().splitlines()) == {f"{os.getpid()} {epoch}" for epoch in (0, 1)}
+    assert Path("read-0").exists() and Path("read-1").exists()
+
+
 def test_a_state_dict_spares_reading_forward(capsys):
     fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
     assert "resumes from its state_dict(). Any process count sees the same samples." in capsys.readouterr().err
