@@ -8,8 +8,8 @@ from pathlib import Path
 
 from accel_train.checkpoint.folder import RunFolder, retrying
 from accel_train.checkpoint.format import Contents, Vanished, is_checkpoint, verify
+from accel_train.checkpoint.mirror import MirroredFolder
 from accel_train.checkpoint.remote import FetchingFolder
-from accel_train.checkpoint.upload import MirroredFolder
 from accel_train.errors import InputError
 from accel_train.runtime.stores import is_url
 

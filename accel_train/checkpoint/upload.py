@@ -1,24 +1,21 @@
-"""Writing a run at an fsspec URL: a local folder, and a thread that keeps the store up to date with it."""
+"""Keeping a store up to date with a local run folder, from a thread."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import json
-import os
-import shutil
 import threading
 import time
-import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.folder import LOCK, Retention, RunFolder, retrying
+from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Vanished, folder_name
 from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun, step_of_folder
-from accel_train.errors import InputError, RunError
+from accel_train.errors import RunError
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.stores import Store
 
@@ -32,137 +29,6 @@ GIVE_UP_AFTER_S = 600.0
 """How long the last save waits for a store that only fails."""
 
 _OTHER_FOLDERS = ("previews", "evaluations", "tensorboard", "profile")
-_UNUSABLE = -2  # as the step of a local folder: below that of any store, even an empty one
-
-
-class MirroredFolder(RunFolder):
-    """A folder in the cache that is uploaded. A job that is refused before its first `upload` changes nothing."""
-
-    def __init__(self, url: str) -> None:
-        self._remote = RemoteRun(url)
-        self._store = self._remote.store
-        super().__init__(self._remote.local_path("written"))
-        self.location, self.shown = self._store.url, self._store.shown
-        self._uploads: UploadThread | None = None
-        self._is_ahead = False  # whether the folder may hold what an earlier job had no time to upload
-
-    @contextlib.contextmanager
-    def claim(self, checkpoints_only: bool = False) -> Iterator[None]:
-        """Download the run, unless the folder is as far as the store. Leaving the block waits for the uploads."""
-        self._check_store(checkpoints_only)
-        with super().claim():
-            self._uploads = uploads = UploadThread(self._attach(), self._store, self.path)
-            try:
-                if self._is_ahead:
-                    uploads.request()
-                yield
-            except BaseException as error:
-                if not isinstance(error, KeyboardInterrupt):
-                    uploads.wait_after(error)
-                raise
-            else:
-                uploads.wait()
-            finally:
-                self._uploads = None
-                uploads.stop()
-
-    def is_run(self) -> bool:
-        """Whatever lies in this folder of the cache is ours."""
-        return True
-
-    def upload(self, retention: Retention | None = None) -> None:
-        if self._uploads is not None:
-            pruning = _Pruning(max(self.checkpoints()), retention) if retention and retention.keep else None
-            self._uploads.request(pruning)
-
-    def check(self) -> None:
-        if self._uploads is not None:
-            self._uploads.check()
-
-    def flush(self) -> None:
-        if self._uploads is not None:
-            self._uploads.request()
-            self._uploads.wait()
-
-    def adopt(self, finished: Path) -> None:
-        with self.claim():
-            for entry in finished.iterdir():
-                os.replace(entry, self.path / entry.name)
-            self.flush()
-
-    def _check_store(self, checkpoints_only: bool) -> None:
-        store, probe = self._store, f".accel_train.probe-{uuid.uuid4().hex}"
-        names = [name for name in store.retrying("read", store.names) if not name.startswith(".")]
-        is_ours = store.retrying("read", lambda: store.read(OWNER) is not None or bool(self._remote.checkpoints()))
-        if names and not is_ours and (not checkpoints_only or "checkpoints" in names):
-            raise InputError(f"{self} exists and is not a run of accel_train. Choose another run_dir.")
-        store.retrying("write to", lambda: store.upload(probe, io.BytesIO(b"")))
-        store.retrying("delete from", lambda: store.delete(probe))
-
-    def _attach(self) -> Uploader:
-        """The local folder counts only if its job was the last to have the run."""
-        store, token_file, former_file = self._store, self.path / OWNER, self.path / FORMER_OWNER
-        owner = store.retrying("read", lambda: store.read(OWNER))
-        remote_step = max(store.retrying("read", self._remote.checkpoints), default=-1)
-        last_owners = [file.read_bytes() for file in (token_file, former_file) if token_file.exists() and file.exists()]
-        local_step = self._newest_usable_step() if (owner or b"") in last_owners else _UNUSABLE
-        damaged: list[int] = []
-        if local_step < remote_step:
-            self._set_aside_contents()
-            damaged = store.retrying("read", lambda: retrying(self._download))
-            former_file.write_bytes(owner or b"")
-            token_file.write_text(uuid.uuid4().hex)
-        token = token_file.read_bytes()
-        self._is_ahead = token == owner or local_step > remote_step
-        return Uploader(self, self._remote, token, owner, damaged)
-
-    def _newest_usable_step(self) -> int:
-        """-1 if there is no checkpoint."""
-        if not (checkpoints := self.checkpoints()):
-            return -1
-        try:
-            return format.verify(checkpoints[max(checkpoints)]).manifest.step
-        except format.Damaged as error:
-            warn(f"{error}, so the run is fetched from {self}")
-            return _UNUSABLE
-
-    def _set_aside_contents(self) -> None:
-        """They may hold steps that were never uploaded, so the last such folder is kept."""
-        entries = [entry for entry in self.path.iterdir() if entry.name != LOCK]
-        if self.checkpoints():
-            shutil.rmtree(aside := self.path.parent.with_name("superseded"), ignore_errors=True)
-            aside.mkdir()
-            for entry in entries:
-                os.rename(entry, aside / entry.name)
-        for entry in entries:
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            entry.unlink(missing_ok=True)
-
-    def _download(self) -> list[int]:
-        """The newest whole checkpoint, the best ones that it names, and the records. Returns the damaged steps."""
-        folders, damaged = self._remote.checkpoints(), []
-        if not folders and self._store.read(self.saved_marker.name) is not None:
-            raise InputError(f"{self} has saved, but its checkpoints are missing. Restore them, or delete the run.")
-        for step in reversed(folders):
-            say(f"fetching step {step} from {self}")
-            self._remote.fetch(folders[step], self.checkpoint(step))
-            try:
-                manifest = format.verify(self.checkpoint(step)).manifest
-            except format.Damaged as error:
-                warn(str(error).replace(str(self.path), self.shown))
-                shutil.rmtree(self.checkpoint(step))
-                damaged.append(step)
-                continue
-            for best in {each.step for each in [manifest.best, *manifest.former_best] if each} & folders.keys():
-                self._remote.fetch(folders[best], self.checkpoint(best))
-            for name in RECORDS:
-                self._store.download(name, self.path / name)
-            return damaged
-        if folders:
-            raise format.Damaged(f"every checkpoint in {self} is damaged. Restore one, or choose another run_dir.")
-        self._store.download("wandb-id", self.path / "wandb-id")
-        return damaged
 
 
 class UploadThread:
@@ -175,14 +41,14 @@ class UploadThread:
         self._uploader, self._store, self._folder = uploader, store, folder
         self._changed = threading.Condition()
         self._asked = self._served = 0
-        self._pruning: _Pruning | None = None
+        self._pruning: Pruning | None = None
         self._failure: str | None = None  # of the latest round
         self._failing_since = self._warned = 0.0
         self._fatal: RunError | None = None
         self._is_stopped = False
         threading.Thread(target=self._work, name="uploader", daemon=True).start()
 
-    def request(self, pruning: _Pruning | None = None) -> None:
+    def request(self, pruning: Pruning | None = None) -> None:
         with self._changed:
             self._asked += 1
             self._pruning = pruning or self._pruning
@@ -239,7 +105,7 @@ class UploadThread:
     def _has_work(self) -> bool:
         return self._is_stopped or self._served < self._asked
 
-    def _serve(self, asked: int, pruning: _Pruning | None) -> bool:
+    def _serve(self, asked: int, pruning: Pruning | None) -> bool:
         try:
             self._uploader.catch_up(pruning, has_newer=lambda: self._asked > asked)
         except TakenOver as error:
@@ -269,7 +135,7 @@ class TakenOver(RunError):
     """Another job has taken the run over."""
 
 
-class _Pruning(NamedTuple):
+class Pruning(NamedTuple):
     """The rule by which the local folder was last pruned, after the checkpoint of `step`."""
 
     step: int
@@ -306,7 +172,7 @@ class Uploader:
                 "nothing more. If that job has ended, the same command goes on from where it did."
             )
 
-    def catch_up(self, pruning: _Pruning | None, has_newer: Callable[[], bool]) -> None:
+    def catch_up(self, pruning: Pruning | None, has_newer: Callable[[], bool]) -> None:
         """The newest checkpoint goes first. Once `has_newer()`, the older ones are left for another time."""
         if self._manifests is None:
             self._manifests = self._take_over()
@@ -397,7 +263,7 @@ class Uploader:
             self._upload(name, io.BytesIO(path.read_bytes()))  # as it is now, since a log grows
             self._sent[name] = status.st_size, status.st_mtime_ns
 
-    def _prune(self, pruning: _Pruning | None, needed: list[_OpenCheckpoint], manifests: dict[int, bytes]) -> None:
+    def _prune(self, pruning: Pruning | None, needed: list[_OpenCheckpoint], manifests: dict[int, bytes]) -> None:
         """By the local rule, among the checkpoints that the store has. What a kill left half uploaded goes too."""
         expired = set()
         if pruning is not None:
