@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ class Operation:
 
 
 Formula = Sum | Operation
+
+
+class Unproved(NamedTuple):
+    """Marks a value in which samples may have met. `reason` names the source line."""
+
+    reason: str
+    is_from_predict: bool = False  # whether tracing `predict` too could prove it
 
 
 def flatten(values: Any) -> list[Any]:

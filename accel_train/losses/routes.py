@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
-from accel_train.losses.formula import Formula, Operation, Sum, Value, evaluate, nodes, signature, sums
-from accel_train.losses.tracing import Trace, Unproved
+from accel_train.losses.formula import Formula, Operation, Sum, Unproved, Value, evaluate, nodes, signature, sums
+from accel_train.losses.tracing import Trace
 from accel_train.mean import Mean, on_device, reciprocal
 from accel_train.runtime.nested import map_tensors, tensors
 from accel_train.task import Task, as_terms, call_loss, outputs_of

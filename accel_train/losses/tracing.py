@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import operator
 import os
 import sys
 import weakref
@@ -26,7 +25,8 @@ from torch.overrides import TorchFunctionMode
 
 from accel_train.losses import axes
 from accel_train.losses.axes import Rows
-from accel_train.losses.formula import Formula, Operation, Sum, flatten, quotient, sums
+from accel_train.losses.formula import Formula, Operation, Sum, Unproved, flatten, quotient, sums
+from accel_train.losses.numbers import MarkedNumber, marked_number
 from accel_train.mean import Mean
 from accel_train.runtime.joining import is_sample_list
 from accel_train.runtime.nested import leaves, map_leaves, tensors
@@ -57,13 +57,6 @@ class OneSample(NamedTuple):
     """Marks a tensor that belongs to one sample, or that adds up values of several, as a loop over them does."""
 
     samples: frozenset[int]
-
-
-class Unproved(NamedTuple):
-    """Marks a value in which samples may have met. `reason` names the source line."""
-
-    reason: str
-    is_from_predict: bool = False  # whether tracing `predict` too could prove it
 
 
 class Trace(TorchFunctionMode):
@@ -353,7 +346,7 @@ class Trace(TorchFunctionMode):
         """Noise or labels that are made for as many samples as there are."""
         sizes = [each for each in flatten([*args, *kwargs.values()]) if isinstance(each, int)]
         if result.ndim and any(
-            each == len(result) and (isinstance(each, _Number) or each in self._lengths) for each in sizes
+            each == len(result) and (isinstance(each, MarkedNumber) or each in self._lengths) for each in sizes
         ):
             self._mark([result], Rows(is_index=name in ("arange", "linspace")))
 
@@ -377,7 +370,7 @@ class Trace(TorchFunctionMode):
         if name == "item" and isinstance(mark, Formula | Unproved) and not isinstance(result, bool):
             self._has_numbers = True
             detached = Operation("other", _detached, (mark,)) if isinstance(mark, Formula) else mark
-            return _number(result, self, detached, is_size=False)
+            return marked_number(result, self, detached, is_size=False)
         if name in _READS and not (isinstance(mark, OneSample) and len(mark.samples) == 1):
             if self.size > 1 or not isinstance(mark, Rows):
                 self.note_read("a value")
@@ -401,7 +394,7 @@ class Trace(TorchFunctionMode):
         return is_scaling and any(type(each) in (int, float) and each in self._asked_lengths for each in args)
 
     def _mark_of(self, value: Any) -> Any:
-        if isinstance(value, _Number):
+        if isinstance(value, MarkedNumber):
             return value.mark if value.trace is self else None
         if not isinstance(value, Tensor):
             return None
@@ -428,86 +421,14 @@ class Trace(TorchFunctionMode):
 
     def _size(self, size: int, rows: Rows) -> Any:
         self._sizes.add(count := self._sum(size, rows.is_selection))
-        return _number(size, self, count, is_size=not rows.is_selection)
+        return marked_number(size, self, count, is_size=not rows.is_selection)
 
     def _mean_over_samples(self, mean: Tensor, line: str) -> Formula:
         return quotient(self._sum(mean * self.size, line=line), self._sum(self.size, line=line))
 
 
-class _Number:
-    """A Python number that has a mark. A size that no sample's values decide may be compared, as in an assertion."""
-
-    trace: Trace
-    mark: Formula | Unproved
-    is_size: bool
-
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return type(plain := _plain(self)), (plain,)
-
-
-class _Int(_Number, int):
-    pass
-
-
-class _Float(_Number, float):
-    pass
-
-
 def _detached(value: Tensor) -> Tensor:
     return value.detach()
-
-
-def _plain(value: Any) -> Any:
-    return (
-        int.__int__(value)
-        if isinstance(value, _Int)
-        else float.__float__(value)
-        if isinstance(value, _Float)
-        else value
-    )
-
-
-def _number(value: Any, trace: Trace, mark: Formula | Unproved, is_size: bool) -> Any:
-    number = (_Int if isinstance(value, int) else _Float)(value)
-    number.trace, number.mark, number.is_size = trace, mark, is_size
-    return number
-
-
-def _arithmetic(function: Callable[[Any, Any], Any], kind: str, is_reflected: bool) -> Callable[..., Any]:
-    def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        pair = (other, self) if is_reflected else (self, other)
-        marks = tuple(each.mark if isinstance(each, _Number) else each for each in pair)
-        own_kind = "scale" if kind == "divide" and not isinstance(pair[1], _Number) else kind
-        mark = next((each for each in marks if isinstance(each, Unproved)), None) or Operation(
-            own_kind, function, marks
-        )
-        is_size = all(each.is_size for each in pair if isinstance(each, _Number))
-        return _number(function(*map(_plain, pair)), self.trace, mark, is_size)
-
-    return method
-
-
-def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Any, *others: Any) -> Any:
-        if not self.is_size:
-            self.trace.note_read("a value")
-        elif function in (int, float):
-            self.trace.note_length(_plain(self))
-        return function(_plain(self), *map(_plain, others))
-
-    return method
-
-
-for _class in (_Int, _Float):
-    for _name, _kind in {"add": "add", "sub": "add", "mul": "scale", "truediv": "divide", "pow": "other"}.items():
-        setattr(_class, f"__{_name}__", _arithmetic(getattr(operator, _name), _kind, is_reflected=False))
-        setattr(_class, f"__r{_name}__", _arithmetic(getattr(operator, _name), _kind, is_reflected=True))
-    for _name in ("eq", "ne", "lt", "le", "gt", "ge", "floordiv", "mod"):
-        setattr(_class, f"__{_name}__", _reading(getattr(operator, _name)))
-    for _function in (bool, int, float):
-        setattr(_class, f"__{_function.__name__}__", _reading(_function))
 
 
 @functools.cache
@@ -548,7 +469,7 @@ def _arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def _drops_the_axis(name: str, args: Any, tensor: Tensor, rows: Rows, result: Tensor) -> bool:
     """Whether code that expects one sample has taken the batch's axis away."""
     has_free_size = name in ("flatten", "ravel", "view_as", "reshape_as") or (
-        name != "squeeze" and any(isinstance(each, _Number) or each == -1 for each in flatten(args[1:]))
+        name != "squeeze" and any(isinstance(each, MarkedNumber) or each == -1 for each in flatten(args[1:]))
     )
     is_gone = result.shape[rows.axis : rows.axis + 1] != (1,) and tensor.shape[rows.axis] == 1
     return is_gone and (not has_free_size or not result.ndim)
