@@ -5,8 +5,17 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from accel_train.runtime.console import printable, printable_lines
 
-class InputError(ValueError):
+
+class _Printable(Exception):
+    """Messages quote names from the data, and Python prints them as they are."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
+
+class InputError(_Printable, ValueError):
     """A setting, file or Task that cannot be used. The message names the cause and the remedy.
 
     Example:
@@ -19,7 +28,7 @@ class InputError(ValueError):
     """
 
 
-class RunError(RuntimeError):
+class RunError(_Printable, RuntimeError):
     """A run that had to stop, for example on a full disk. Its checkpoints are intact.
 
     Example:
@@ -43,7 +52,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def abridged(names: Iterable[object], limit: int = 6) -> str:
     """The first few names, and how many more there are."""
-    words = [str(name) for name in names]
+    words = [printable(name) for name in names]
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 

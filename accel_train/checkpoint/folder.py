@@ -17,17 +17,16 @@ import tenacity
 from accel_train.checkpoint.format import (
     MANIFEST,
     REPLACED,
-    WRITING,
     Contents,
     Damaged,
     Vanished,
     folder_name,
-    fsync,
     step_of,
     verify,
 )
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError
 from accel_train.runtime.console import warn, warn_once
+from accel_train.runtime.files import WRITING, fsync, naming_failure, write_file
 
 T = TypeVar("T")
 
@@ -218,7 +217,8 @@ class RunFolder:
         if (replaced := self.checkpoint(step).with_name(REPLACED + folder_name(step))).exists():
             _delete(replaced)
         if not self.saved_marker.exists():
-            self.saved_marker.touch()
+            with naming_failure(self.saved_marker):
+                self.saved_marker.touch()
 
     def adopt(self, finished: Path) -> None:
         """Move a finished run here from a folder beside this one. This one must be empty or absent."""
@@ -226,13 +226,7 @@ class RunFolder:
 
     def write_text(self, path: Path, text: str) -> None:
         """Replace a small file in one step."""
-        temporary = path.with_name(WRITING + path.name)
-        try:
-            temporary.write_text(text, encoding="utf-8")
-            fsync(temporary)
-            os.replace(temporary, path)
-        except OSError as error:
-            raise RunError(f"could not write {path}: {error}. Free some space or mend the folder.") from error
+        write_file(path, text)
 
 
 def _delete(path: Path) -> None:

@@ -16,6 +16,7 @@ from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRu
 from accel_train.checkpoint.upload import Pruning, Uploader, UploadThread
 from accel_train.errors import InputError
 from accel_train.runtime.console import say, warn
+from accel_train.runtime.files import write_file
 
 _UNUSABLE = -2  # as the step of a local folder: below that of any store, even an empty one
 
@@ -95,8 +96,8 @@ class MirroredFolder(RunFolder):
         if local_step < remote_step:
             self._set_aside_contents()
             damaged = store.retrying("read", lambda: retrying(self._download))
-            former_file.write_bytes(owner or b"")
-            token_file.write_text(uuid.uuid4().hex)
+            write_file(former_file, owner or b"")
+            write_file(token_file, uuid.uuid4().hex)
         token = token_file.read_bytes()
         self._is_ahead = token == owner or local_step > remote_step
         return Uploader(self, self._remote, token, owner, damaged)

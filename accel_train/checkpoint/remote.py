@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import shutil
-import tempfile
 from pathlib import Path
 
 import filelock
@@ -13,6 +12,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Damaged, step_of
 from accel_train.runtime.cache import cache_folder
+from accel_train.runtime.files import WRITING, naming_failure, write_file
 from accel_train.runtime.stores import Store
 
 OWNER = ".accel_train.owner"
@@ -54,17 +54,18 @@ class RemoteRun:
             raise format.Vanished(f"{self.store.shown}/{folder} was deleted while it was being read")
         if _holds(target, manifest):
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=target.parent) as scratch:
-            staging = Path(scratch, target.name)
-            staging.mkdir()
-            (staging / MANIFEST).write_bytes(manifest)
+        staging = target.with_name(WRITING + target.name)  # the caller holds a lock on the folder
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            write_file(staging / MANIFEST, manifest)
             for name in _files_of(staging):
                 is_there = self.store.download(f"{folder}/{name}", staging / name)
                 if not is_there and self.store.read(f"{folder}/{MANIFEST}") != manifest:
                     raise format.Vanished(f"{self.store.shown}/{folder} was deleted while it was being read")
             shutil.rmtree(target, ignore_errors=True)
             staging.rename(target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def step_of_folder(folder: str) -> int | None:
@@ -118,7 +119,8 @@ class FetchingFolder(RunFolder):
         folders = self._store.retrying("read", self._remote.checkpoints)
         if (step := format.step_of(checkpoint)) not in folders:
             raise format.Vanished(f"{self} has no {checkpoint.name}. Give the run's URL instead.")
-        self.path.mkdir(parents=True, exist_ok=True)
+        with naming_failure(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.path / ".fetching.lock"):  # so that the processes of a machine download it once
             for earlier, path in super().checkpoints().items():
                 if earlier not in folders:

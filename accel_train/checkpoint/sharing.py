@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 import tempfile
 import uuid
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from accel_train.checkpoint import format
 from accel_train.checkpoint.format import MANIFEST, Contents
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.files import naming_failure
 
 _CHUNK_BYTES = 64 * 2**20
 
@@ -64,6 +66,10 @@ def _send(source: Path, target: Path | None, size: int, distributed: Distributed
                 file.seek(start)
                 file.readinto(chunk.numpy().data)
         dist.broadcast(chunk, 0, group=distributed.host_group)
-        if target is not None:
-            with target.open("ab") as file:
-                file.write(chunk.numpy().data)
+        distributed.together(functools.partial(_append, target, chunk))
+
+
+def _append(target: Path | None, chunk: torch.Tensor) -> None:
+    if target is not None:
+        with naming_failure(target), target.open("ab") as file:
+            file.write(chunk.numpy().data)

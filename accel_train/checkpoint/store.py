@@ -17,12 +17,13 @@ from torch import Tensor
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import Retention, RunFolder
-from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, REPLACED, WRITING, Contents
+from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, REPLACED, Contents
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.sharing import read_everywhere
 from accel_train.checkpoint.staging import StagingBuffers
 from accel_train.checkpoint.state import without_unchanged
 from accel_train.errors import InputError, RunError, abridged
+from accel_train.runtime.files import WRITING, fsync, naming_failure, write_failure
 
 if TYPE_CHECKING:
     from accel_train.runtime.distributed import Distributed
@@ -86,7 +87,8 @@ class RunStore:
         """In this order, a kill at any moment leaves a whole checkpoint, and a log that goes at least as far."""
         folder, step = self.folder, staged.manifest.step
         if folder.metrics_file.exists():
-            format.fsync(folder.metrics_file)
+            with naming_failure(folder.metrics_file):
+                fsync(folder.metrics_file)
         if staged.manifest.files:  # they are on the disk already, as when a step has been evaluated since its save
             format.replace_manifest(folder.checkpoint(step), staged.manifest)
         else:
@@ -232,10 +234,10 @@ def _write_atomically(target: Path, contents: Contents) -> Manifest:
         if target.exists():
             os.rename(target, target.with_name(REPLACED + target.name))  # after a kill, `claim` puts it back
         os.rename(temporary, target)
-        format.fsync(target.parent)
+        fsync(target.parent)
     except OSError as error:
         shutil.rmtree(temporary, ignore_errors=True)
-        raise format.write_failure(target, error) from error
+        raise write_failure(target, error, "Earlier checkpoints are intact.") from error
     return manifest
 
 

@@ -17,6 +17,7 @@ from accel_train.checkpoint.format import MANIFEST, REPLACED, Vanished, folder_n
 from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun, step_of_folder
 from accel_train.errors import RunError
 from accel_train.runtime.console import say, warn
+from accel_train.runtime.files import WRITING
 from accel_train.runtime.stores import Store
 
 POLL_EVERY_S = 20.0
@@ -195,7 +196,7 @@ class Uploader:
             with contextlib.ExitStack() as stack:
                 self._send_checkpoint(self._open(step, stack), self._manifests)
         for path in (path for folder in _OTHER_FOLDERS for path in sorted((self._local.path / folder).rglob("*"))):
-            if path.is_file() and not has_newer():
+            if path.is_file() and not path.name.startswith(WRITING) and not has_newer():
                 self._send_file(path.relative_to(self._local.path).as_posix())
 
     def _take_over(self) -> dict[int, bytes]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,6 +10,8 @@ from pathlib import Path
 
 from accel_train.cli.parser import Call, parse
 from accel_train.errors import InputError, RunError, suggest
+from accel_train.runtime.console import say, show
+from accel_train.runtime.files import write_file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("ACCEL_TRAIN_DEBUG"):
             traceback.print_exc()
         words = " ".join([str(error), *getattr(error, "__notes__", ())]).split("\n")
-        print(f"error: {' '.join(map(str.strip, words))}", file=sys.stderr)
+        say(f"error: {' '.join(map(str.strip, words))}")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
@@ -58,5 +59,5 @@ def _configs(name: str | None, out: str | None) -> None:
         target = target / source.name if target.is_dir() else target
         if target.exists():
             raise InputError(f"{target} exists already. Choose another name.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        print(shutil.copyfile(source, target))
+        write_file(target, source.read_bytes())
+        show(target)

@@ -18,7 +18,7 @@ from accel_train.errors import InputError
 from accel_train.from_config import build_from
 from accel_train.optim.building import Claim, build_optimizer
 from accel_train.reporting.runs import Run
-from accel_train.runtime.console import text_table
+from accel_train.runtime.console import show, text_table
 from accel_train.runtime.names import named_parameters
 from accel_train.train.setup import apply_freezing
 
@@ -56,11 +56,11 @@ def inspect(path: str) -> None:
     rows, problems, newest = retrying(lambda: _survey(path, folder))
     rows += [[aside.name, "set aside", ""] for aside in folder.set_aside()]
     if newest is not None:
-        print(text_table(["path", str(folder)], _facts(newest)), end="\n\n")
-    print(text_table(["checkpoint", "state", "size"], rows))
+        show(text_table(["path", str(folder)], _facts(newest)) + "\n")
+    show(text_table(["checkpoint", "state", "size"], rows))
     if folder.metrics_file.exists():
         scores = [[key, value] for key, value in Run(path).metrics.items() if key != "step"]
-        print("\n" + text_table(["latest", "value"], scores))
+        show("\n" + text_table(["latest", "value"], scores))
     if problems or newest is None:
         raise format.Damaged("; ".join(problems) or f"{folder} has no whole checkpoint")
 
@@ -114,4 +114,4 @@ def convert(old: str, out: str, config: str | None, step: int | None, options: J
         store.save(contents, Retention())
         store.wait()
     state = "weights and optimizer state" if contents.manifest.optimizer else "weights"
-    print(f"wrote {state} at step {contents.manifest.step} to {store.folder}")
+    show(f"wrote {state} at step {contents.manifest.step} to {store.folder}")

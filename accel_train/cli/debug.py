@@ -21,6 +21,7 @@ from accel_train.debug import replay as replaying
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError, RunError
 from accel_train.from_config import build_from
+from accel_train.runtime.console import show
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_leaves
 from accel_train.runtime.stores import shown
@@ -31,7 +32,7 @@ def check(config: str, options: JsonObject) -> None:
         sandbox = _sandbox(config_from(override(read_config(config), options)))
         findings = checking.check(sandbox)
     if sandbox.distributed.is_main:
-        print(findings, flush=True)
+        show(findings)
     sandbox.distributed.leave()
     if not findings:
         raise RunError(f"these checks failed: {', '.join(findings.failed)}")
@@ -42,7 +43,7 @@ def replay(run: str, step: int, json: bool, save_batch: str | None, config: str 
         sandbox = _sandbox(config_from(override(_values_of(run, config), options)))
         account = replaying.replay(sandbox, step, None if save_batch is None else Path(save_batch).expanduser())
     if sandbox.distributed.is_main:
-        print(json_module.dumps(map_leaves(_finite_or_none, dataclasses.asdict(account))) if json else account)
+        show(json_module.dumps(map_leaves(_finite_or_none, dataclasses.asdict(account))) if json else account)
     sandbox.distributed.leave()
 
 
@@ -54,7 +55,7 @@ def branch(run: str, new: str, step: int, config: str | None, options: JsonObjec
         changed = config_from(override(describe(sandbox.config), options | {"run_dir": new}))
         branching.branch(sandbox, step, changed)
     if sandbox.distributed.is_main:
-        print(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")
+        show(f"{shown(new)} stands at step {step}. To go on: accel-train train {shlex.quote(shown(new))}")
     sandbox.distributed.leave()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from accel_train.checkpoint.tasks import load, open_weights
 from accel_train.config.describing import JsonObject
 from accel_train.config.specs import check_arguments
 from accel_train.data.seeds import derive_seed, seed_all
-from accel_train.errors import InputError, abridged
+from accel_train.errors import InputError, RunError, abridged
 from accel_train.evaluation.loaded_task import LoadedTask
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.standalone import apply, score, with_step
 from accel_train.evaluation.tables import GroupTable, SampleTable, csv_name, write_csv
 from accel_train.reporting import history
-from accel_train.runtime.console import say, text_table, warn
+from accel_train.runtime.console import printable, say, show, text_table
+from accel_train.runtime.files import naming_failure
 
 
 def evaluate(
@@ -32,11 +34,11 @@ def evaluate(
         evaluation = score(loaded)
     if loaded.distributed.is_main:
         if json:
-            print(history.as_json(with_step(loaded, evaluation.metrics)))
+            show(history.as_json(with_step(loaded, evaluation.metrics)))
         else:
             _print_scores(checkpoint.manifest.step, evaluation)
-        if folder := _folder_for_tables(checkpoint.path, out):
-            _write_tables(evaluation, folder, checkpoint.path.name + "-ema" * ema)
+    if folder := _folder_for_tables(checkpoint.path, out):
+        loaded.distributed.on_main(lambda: _write_tables(evaluation, folder, checkpoint.path.name + "-ema" * ema))
     loaded.distributed.leave()
 
 
@@ -45,7 +47,7 @@ def predict(run: str, out: str, best: bool, ema: bool, config: str | None, optio
         loaded = LoadedTask.stored(open_weights(run, best, ema), options, config)
         written = apply(loaded, None, None, out)
     if loaded.distributed.is_main:
-        print(*(itertools.chain(*written.values()) if isinstance(written, dict) else written), sep="\n")
+        _show_paths(itertools.chain(*written.values()) if isinstance(written, dict) else written)
     loaded.distributed.leave()
 
 
@@ -62,7 +64,8 @@ def infer(run: str, inputs: list[str], out: str, best: bool, ema: bool, seed: in
     task.to(device)
     task.scheduled.fill({name: value.item() for name, value in task.scheduled.items()}, device)
     is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    with naming_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     seed_all(derive_seed(seed, "infer"), device)
     try:
         with torch.no_grad():
@@ -70,15 +73,19 @@ def infer(run: str, inputs: list[str], out: str, best: bool, ema: bool, seed: in
     finally:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
-    print(*written or (), sep="\n")
+    _show_paths(written or ())
+
+
+def _show_paths(paths: Iterable[object]) -> None:
+    show("\n".join(map(printable, paths)))
 
 
 def _print_scores(step: int, evaluation: Evaluation) -> None:
     in_groups = {f"{prefix}/{key}" for prefix, groups in evaluation.groups.items() for key in groups.metrics()}
     rows = [[key, f"{value:.6g}"] for key, value in evaluation.metrics.items() if key not in in_groups]
-    print(text_table(["step", str(step)], rows))
+    show(text_table(["step", str(step)], rows))
     for prefix, groups in evaluation.groups.items():
-        print(f"\n{prefix}\n{groups}")
+        show(f"\n{prefix}\n{groups}")
 
 
 def _folder_for_tables(checkpoint: Path, out: str | None) -> Path | None:
@@ -102,7 +109,6 @@ def _write_tables(evaluation: Evaluation, folder: Path, stem: str) -> None:
 def _write_table(path: Path, table: SampleTable | GroupTable, kind: str) -> None:
     try:
         write_csv(path, table)
-    except OSError as error:
-        warn(f"could not write the {kind} table {path} ({error.strerror}). Choose a folder with --out.")
-    else:
-        say(f"wrote the {kind} table {path}")
+    except RunError as error:
+        raise RunError(f"{error} Or choose another folder with --out.") from error
+    say(f"wrote the {kind} table {path}")

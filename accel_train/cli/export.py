@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from accel_train.checkpoint import format
@@ -16,6 +15,8 @@ from accel_train.config.files import read_config
 from accel_train.config.settings import config_from
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.from_config import build_from
+from accel_train.runtime.console import show
+from accel_train.runtime.files import write_failure, writing, writing_into
 from accel_train.runtime.names import lineage, plain_namer, plain_state, unwrap
 from accel_train.task import Task
 
@@ -45,11 +46,9 @@ def _write_file(contents: format.Contents, target: Path, module: str, config: st
     if not chosen:
         known = (".".join(name.split(".")[: lead.count(".")]) for name in [*weights, *contents.manifest.left_out])
         raise InputError(f"{contents.path} has no submodule {module!r}. {suggest(module, known)}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as staging:
-        format.write_tensors(Path(staging, target.name), chosen)
-        os.replace(Path(staging, target.name), target)
-    print(f"wrote {len(chosen)} tensors from {contents.path.name} to {target}")
+    with writing(target) as staging:
+        format.write_tensors(staging, chosen)
+    show(f"wrote {len(chosen)} tensors from {contents.path.name} to {target}")
 
 
 def _write_pretrained(contents: format.Contents, target: Path, module: str, config: str | None) -> None:
@@ -64,8 +63,12 @@ def _write_pretrained(contents: format.Contents, target: Path, module: str, conf
     if not module and len(outermost) > 1:
         raise InputError(f"{abridged(outermost)} each have save_pretrained. Choose one with --module.")
     name = module or outermost[0]
-    able[name].save_pretrained(str(target))  # type: ignore[operator]
-    print(f"wrote {name or 'the Task'} from {contents.path.name} to {target}")
+    try:
+        with writing_into(target) as staging:
+            able[name].save_pretrained(str(staging))  # type: ignore[operator]
+    except SafetensorError as error:
+        raise write_failure(target, error) from error
+    show(f"wrote {name or 'the Task'} from {contents.path.name} to {target}")
 
 
 def _with_save_pretrained(task: Task) -> dict[str, nn.Module]:

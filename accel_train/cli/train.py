@@ -9,6 +9,7 @@ from accel_train.config.describing import JsonObject
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import TrainConfig, config_from
 from accel_train.from_config import build_from
+from accel_train.runtime.console import show
 from accel_train.runtime.distributed import Distributed
 from accel_train.trainer import Trainer
 
@@ -19,7 +20,7 @@ def train(config: str, options: JsonObject) -> None:
     run = build_trainer(settings, distributed).fit()
     if distributed.is_main:
         with contextlib.suppress(OSError):  # the terminal has closed, and the run is saved all the same
-            print(run, flush=True)
+            show(run)
     distributed.leave()
 
 

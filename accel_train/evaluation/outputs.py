@@ -17,6 +17,7 @@ from accel_train.errors import InputError
 from accel_train.evaluation.passes import Result, dataset_order
 from accel_train.evaluation.tables import joined
 from accel_train.runtime.console import warn_once
+from accel_train.runtime.files import write_file, writing
 from accel_train.runtime.joining import join
 from accel_train.runtime.nested import map_leaves, tensors
 
@@ -64,8 +65,9 @@ def write_outputs(
         raise InputError("two of predict()'s outputs would get the same name in a file. Use keys without a dot.")
     in_tensors = {name: _own_memory(value) for name, value in named.items() if isinstance(value, Tensor)}
     others = {name: value for name, value in named.items() if name not in in_tensors}
-    stem.with_suffix(".json").write_text(json.dumps({"samples": samples, "outputs": others}, default=_as_json))
-    write_tensors(stem.with_suffix(".safetensors"), in_tensors)
+    with writing(stem.with_suffix(".safetensors")) as staging:
+        write_tensors(staging, in_tensors)
+        write_file(stem.with_suffix(".json"), json.dumps({"samples": samples, "outputs": others}, default=_as_json))
 
 
 def _join_all(results: Sequence[Result[Any]], probe: Result[Any] | None, order: Tensor | None) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor
 from accel_train.data.datasets import IndexedDataset, sample_name
 from accel_train.errors import InputError
 from accel_train.runtime.console import text_table
+from accel_train.runtime.files import writing
 from accel_train.runtime.nested import map_tensors
 from accel_train.task import widened
 
@@ -153,8 +154,7 @@ def write_csv(path: Path, table: SampleTable | GroupTable) -> None:
     def as_text(cell: Any) -> object:  # a spreadsheet would run a name that looks like a formula
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with writing(path) as staging, staging.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(map(as_text, table.header))
         writer.writerows(map(as_text, row) for row in table.rows())

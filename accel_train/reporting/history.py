@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import math
 import mmap
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError
 from accel_train.runtime.console import warn
+from accel_train.runtime.files import naming_failure
 
 Row = dict[str, Any]
 """A step, and numbers by key. A non-finite one is read back as None."""
@@ -35,11 +37,16 @@ def as_numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def append(path: Path, row: Mapping[str, float]) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(as_json(row) + "\n")
-    except OSError as error:
-        raise RunError(f"could not write {path}: {error}. Free some space, then run the same command again.") from error
+    """A row that does not fit on the disk is taken out again."""
+    with naming_failure(path):
+        size = path.stat().st_size if path.exists() else 0
+        file = path.open("a", encoding="utf-8")
+        try:
+            with file:
+                file.write(as_json(row) + "\n")
+        except OSError:
+            os.truncate(path, size)
+            raise
 
 
 def _row(line: bytes) -> Row | None:

@@ -1,6 +1,9 @@
 """Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ."""
 
+import itertools
 import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,11 @@ from PIL import Image
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, as_array
+from accel_train.runtime.files import writing
 
 MAX_GRID_PICTURES = 64
 _CHANNELS = (1, 3, 4)
+_MAX_NAME_BYTES = 200
 
 
 def as_pixels(preview: Any) -> np.ndarray:
@@ -21,6 +26,15 @@ def as_pixels(preview: Any) -> np.ndarray:
     pixels = as_array(preview)
     is_grey_batch = pixels.ndim == 3 and pixels.shape[0] not in _CHANNELS and pixels.shape[-1] not in _CHANNELS
     return _grid(pixels) if (pixels.ndim == 4 or is_grey_batch) and pixels.size else _one_picture(pixels)
+
+
+def as_rgb(preview: Any) -> np.ndarray:
+    """uint8 [H, W, 3], with white behind what is transparent."""
+    pixels = as_pixels(preview)
+    if pixels.shape[-1] != 4:
+        return pixels.repeat(3 // pixels.shape[-1], axis=-1)
+    picture = Image.fromarray(pixels)
+    return np.array(Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB"))
 
 
 def _grid(batch: Any) -> np.ndarray:
@@ -61,15 +75,30 @@ def check_preview(item: Any) -> None:
         raise InputError("a Mesh needs vertices [V, 3] and faces [F, 3]")
 
 
+def write_previews(folder: Path, lead: str, previews: Mapping[str, Any]) -> dict[str, Path]:
+    """Each in a file of its own, whose name starts with `lead`. Names that would give the same file are numbered."""
+    files, taken = {}, set()
+    for name, item in previews.items():
+        suffix, write = (".obj", write_obj) if isinstance(item, Mesh) else (".png", write_png)
+        plain = re.sub(r"[^\w.-]+", "-", name.removeprefix("val/")).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+        endings = itertools.chain([suffix], (f"-{number}{suffix}" for number in itertools.count(2)))
+        file = next(plain + ending for ending in endings if (plain + ending).casefold() not in taken)
+        taken.add(file.casefold())  # as some file systems do
+        files[name] = folder / f"{lead}-{file}"
+        write(files[name], item)
+    return files
+
+
 def write_png(path: Path, picture: Any) -> None:
     """Write anything that `as_pixels` accepts."""
     pixels = as_pixels(picture)
-    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(path, "PNG")
+    with writing(path) as staging:
+        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(staging, "PNG")
 
 
 def write_obj(path: Path, mesh: Mesh) -> None:
     """Write a mesh, with all the digits that its vertices have."""
     vertices = as_array(mesh.vertices).reshape(-1, 3)
-    with path.open("w") as file:
+    with writing(path) as staging, staging.open("w") as file:
         np.savetxt(file, vertices, "v" + (" %.17g" if vertices.dtype == np.float64 else " %.9g") * 3)
         np.savetxt(file, as_array(mesh.faces).reshape(-1, 3) + 1, "f %d %d %d")

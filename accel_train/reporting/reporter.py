@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from accelerate import Accelerator
 from tqdm import tqdm
@@ -20,12 +20,13 @@ from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig, WandbOptions
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
-from accel_train.evaluation.tables import GroupTable, csv_name, without_details, write_csv
+from accel_train.evaluation.tables import csv_name, without_details, write_csv
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
-from accel_train.reporting.previews import Mesh, write_obj, write_png
+from accel_train.reporting.previews import write_previews
 from accel_train.reporting.trackers import AcceleratorTrackers, Ending, TensorBoard, Tracker, Wandb, wandb_run_id
-from accel_train.runtime.console import in_notebook, is_terminal, say, warn
+from accel_train.runtime.console import in_notebook, is_terminal, printable, say, warn
+from accel_train.runtime.files import write_file
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
@@ -85,7 +86,7 @@ class Reporter(SilentReporter):
         self._displayed: dict[str, DisplayHandle] = {}
 
         first_new_step = 0 if resumed_step is None else resumed_step + 1
-        folder.write_text(folder.config_file, dump_config(stored_config))
+        write_file(folder.config_file, dump_config(stored_config))
         if resumed_step is None and folder.metrics_file.exists():
             os.replace(folder.metrics_file, folder.path / "metrics-before-restart.jsonl")
         history.cut_after(folder.metrics_file, first_new_step - 1, with_its_scores=owes_evaluation)
@@ -115,8 +116,8 @@ class Reporter(SilentReporter):
         say(f"step {step}/{self.total_steps}  {_as_text(without_details(evaluation.metrics))}")
         for prefix, groups in evaluation.groups.items():
             say(f"{prefix}\n{groups}")
-            self._write_groups(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
-        files = {name: self._write_preview(step, name, item) for name, item in evaluation.previews.items()}
+            write_csv(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
+        files = write_previews(self.folder.path / "previews", folder_name(step), evaluation.previews)
         self._call_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
         for name, path in files.items():
             if path.suffix == ".png" and in_notebook():
@@ -177,20 +178,6 @@ class Reporter(SilentReporter):
         else:
             self._displayed[name] = display(Image(str(path)), display_id=True)
 
-    def _write_groups(self, path: Path, groups: GroupTable) -> None:
-        try:
-            write_csv(path, groups)
-        except OSError as error:
-            warn(f"could not write {path} ({error.strerror}). Its figures are in the log.")
-
-    def _write_preview(self, step: int, name: str, item: Any) -> Path:
-        stem = re.sub(r"[^\w.-]+", "-", name.removeprefix("val/"))
-        path = self.folder.path / "previews" / f"step-{step:08d}-{stem}.{'obj' if isinstance(item, Mesh) else 'png'}"
-        path.parent.mkdir(exist_ok=True)
-        write = write_obj if isinstance(item, Mesh) else write_png
-        write(path, item)
-        return path
-
 
 def _wandb_options(config: TrainConfig) -> WandbOptions:
     if isinstance(config.wandb, WandbOptions):
@@ -212,4 +199,4 @@ def _progress_bar(step: int, total_steps: int) -> tqdm | None:
 def _as_text(values: dict[str, float]) -> str:
     shown = {key: value for key, value in values.items() if value != 0 or not re.fullmatch(_HIDDEN_IF_ZERO, key)}
     shown.pop("train/samples", None)
-    return "  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items())
+    return printable("  ".join(f"{re.sub('^(train|perf)/', '', key)} {value:.4g}" for key, value in shown.items()))

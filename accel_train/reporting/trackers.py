@@ -22,10 +22,12 @@ from accel_train.config.settings import WandbOptions
 from accel_train.errors import require
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.tables import GroupTable, SampleTable
+from accel_train.mesh import Mesh, as_array
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
-from accel_train.reporting.previews import Mesh, as_pixels
+from accel_train.reporting.previews import as_pixels, as_rgb
 from accel_train.runtime.console import say, warn
+from accel_train.runtime.files import write_file
 
 MAX_TABLE_ROWS = 10_000
 
@@ -44,7 +46,7 @@ def wandb_run_id(run_dir: Path, saved: str | None) -> str:
     noted = note.read_text().strip() if note.exists() else None
     run_id = saved or noted or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
     if not noted:
-        note.write_text(f"{run_id}\n")
+        write_file(note, f"{run_id}\n")
     return run_id
 
 
@@ -168,13 +170,20 @@ class Wandb(Tracker):
 
 
 class AcceleratorTrackers(Tracker):
-    """The trackers that the user started on their own Accelerator. They get the numbers, and stay open."""
+    """The trackers that the user started on their own Accelerator. They get numbers and pictures, and stay open."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
 
     def log(self, row: Row) -> None:
         self.accelerator.log(row, step=row["step"])
+
+    def log_media(self, axes: Row, evaluation: Evaluation, files: dict[str, Path]) -> None:
+        pictures = {n: as_rgb(item)[None] for n, item in evaluation.previews.items() if not isinstance(item, Mesh)}
+        for tracker in self.accelerator.trackers:
+            if pictures and hasattr(tracker, "log_images"):
+                layout = {"dataformats": "NHWC"} if isinstance(tracker, TensorBoardTracker) else {}
+                tracker.log_images(pictures, step=axes["step"], **layout)
 
 
 class TensorBoard(Tracker):
@@ -187,8 +196,14 @@ class TensorBoard(Tracker):
         self.tracker.log({key: value for key, value in row.items() if key != "step"}, step=row["step"])
 
     def log_media(self, axes: Row, evaluation: Evaluation, files: dict[str, Path]) -> None:
-        pictures = {n: as_pixels(item)[None] for n, item in evaluation.previews.items() if not isinstance(item, Mesh)}
-        self.tracker.log_images(pictures, step=axes["step"], dataformats="NHWC")
+        writer, step = self.tracker.tracker, axes["step"]
+        for name, item in evaluation.previews.items():
+            if not isinstance(item, Mesh):
+                writer.add_image(name, as_pixels(item), step, dataformats="HWC")
+            elif len(item.faces):
+                vertices, faces = (as_array(part).reshape(1, -1, 3) for part in item)
+                writer.add_mesh(name, vertices, faces=faces, global_step=step)
+        writer.flush()
 
     def finish(self, ending: Ending) -> None:
         self.tracker.finish()

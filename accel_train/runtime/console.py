@@ -1,9 +1,10 @@
-"""Talking to the user. Everything goes to stderr, so that stdout carries results only."""
+"""Talking to the user. Results go to stdout, and all else to stderr. No text that passes here controls a terminal."""
 
 import contextlib
 import functools
 import html
 import os
+import re
 import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -15,6 +16,22 @@ T = TypeVar("T")
 _LINE_EVERY_S = 15
 _said_in_blocks: list[set[str]] = []
 Rows = Sequence[Sequence[object]]
+# Control characters, those that break or reverse a line, and the surrogates of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """As one line, with Python's escapes for what a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], str(text))
+
+
+def printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
+def show(result: object) -> None:
+    """Print a command's result."""
+    print(printable_lines(result), flush=True)
 
 
 def say(message: str) -> None:
@@ -26,7 +43,7 @@ def say(message: str) -> None:
             return
     try:
         if sys.stderr is not None:
-            tqdm.write(message, file=sys.stderr)
+            tqdm.write(printable_lines(message), file=sys.stderr)
     except (OSError, ValueError):  # there is nobody left to tell, and metrics.jsonl has the record
         _discard_output()
 
@@ -53,7 +70,7 @@ def _discard_output() -> None:
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    say(f"warning: {printable(message)}")
 
 
 @functools.cache
@@ -86,7 +103,7 @@ def with_progress(batches: Generator[T, None, None], total: int, label: str) -> 
 
 
 def text_table(header: Sequence[str], rows: Rows) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

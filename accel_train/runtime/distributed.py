@@ -22,7 +22,7 @@ from torch import Tensor
 
 from accel_train.errors import InputError, RunError
 from accel_train.runtime import launcher, nested
-from accel_train.runtime.console import in_notebook, say
+from accel_train.runtime.console import in_notebook, say, warn
 from accel_train.runtime.foreach import copy_each
 from accel_train.runtime.signals import Signals
 from accel_train.runtime.watchdog import Watchdog
@@ -146,7 +146,8 @@ class Distributed:
             say(message)
 
     def warn(self, message: str) -> None:
-        self.say(f"warning: {message}")
+        if self.is_main:
+            warn(message)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""

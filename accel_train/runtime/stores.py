@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import re
 import shutil
 import uuid
@@ -14,6 +15,7 @@ import tenacity
 
 from accel_train.errors import InputError, RunError, require
 from accel_train.runtime.console import warn
+from accel_train.runtime.files import WRITING, staged, write_failure
 
 T = TypeVar("T")
 RETRY_DELAYS_S = (0.1, 0.5, 2.0, 5.0, 15.0, 30.0)
@@ -115,15 +117,15 @@ class Store:
 
     def download(self, name: str, target: Path) -> bool:
         """Returns whether there is such a file. The target is replaced in one step."""
-        staging = target.with_name(f".fetching-{uuid.uuid4().hex}")
-        target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._files.get_file(self._path(name), str(staging))
-            staging.replace(target)
+            with staged(target) as staging:
+                self._files.get_file(self._path(name), str(staging))
         except FileNotFoundError:
             return False
-        finally:
-            staging.unlink(missing_ok=True)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):  # which no reading causes
+                raise write_failure(target, error) from error
+            raise
         return True
 
     def upload(self, name: str, source: IO[bytes], may_go_on: Callable[[], None] = lambda: None) -> None:
@@ -150,7 +152,7 @@ class Store:
 
     def _upload_and_rename(self, path: str, source: IO[bytes], may_go_on: Callable[[], None]) -> None:
         folder = path.rpartition("/")[0]
-        staging = f"{folder}/.writing-{uuid.uuid4().hex}"
+        staging = f"{folder}/{WRITING}{uuid.uuid4().hex}"
         self._files.makedirs(folder, exist_ok=True)
         try:
             with self._files.open(staging, "wb") as file:

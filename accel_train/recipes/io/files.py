@@ -1,13 +1,11 @@
-"""Opening files to read and to write."""
+"""Opening files to read."""
 
 import contextlib
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
 
 from accel_train.errors import InputError
 
@@ -40,16 +38,3 @@ def reading(path: Path, max_bytes: float = MAX_BYTES) -> Iterator[None]:
         raise InputError(f"{path} is truncated or damaged ({error}). Copy or make it again.") from error
     except (ValueError, OverflowError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears under its name only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with staged.open("wb") as file:
-            yield file
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from accel_train.errors import InputError
 from accel_train.recipes.io.images import opened
+from accel_train.runtime.files import write_file
 
 _FLO_MAGIC = struct.pack("<f", 202021.25)
 _PFM_HEADER = re.compile(rb"P([Ff])\s+(\d+)\s+(\d+)\s+([-+]?\d*\.?\d+\.?(?:[eE][-+]?\d+)?)[ \t]*\r?\n")
@@ -78,4 +79,4 @@ def where_known(flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def write_flo(path: Path, flow: np.ndarray) -> None:
     """Write flow [2, H, W]."""
     header = _FLO_MAGIC + struct.pack("<ii", flow.shape[2], flow.shape[1])
-    path.write_bytes(header + flow.transpose(1, 2, 0).astype("<f4").tobytes())
+    write_file(path, header + flow.transpose(1, 2, 0).astype("<f4").tobytes())

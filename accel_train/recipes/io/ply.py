@@ -12,6 +12,7 @@ import numpy as np
 
 from accel_train.recipes.io.polygons import Polygons
 from accel_train.recipes.io.text import plain_numbers, plain_text
+from accel_train.runtime.files import write_file
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -179,4 +180,4 @@ def write_ply(path: Path, points: np.ndarray, colors: np.ndarray) -> None:
         *(f"property uchar {channel}" for channel in ("red", "green", "blue")),
         "end_header\n",
     ]
-    path.write_bytes("\n".join(header).encode() + vertices.tobytes())
+    write_file(path, "\n".join(header).encode() + vertices.tobytes())

@@ -23,6 +23,7 @@ from accel_train.recipes.jepa.model import Encoder, Predictor, pick, resize_posi
 from accel_train.recipes.jepa.probes import effective_rank, probe_scores
 from accel_train.recipes.sheets import sheet
 from accel_train.reporting.previews import write_png
+from accel_train.runtime.files import writing
 from accel_train.task import Task
 
 
@@ -219,7 +220,8 @@ class IJEPA(Task):
             return torch.stack(images).to(self.encoder.pos_embed.device)
 
         features = torch.cat([self.features(load(i, batch_size)).cpu() for i in range(0, len(paths), batch_size)])
-        np.savez(written[0], features=features.numpy(), paths=[str(path) for path in paths])
+        with writing(written[0]) as file:
+            np.savez(file, features=features.numpy(), paths=[str(path) for path in paths])
         write_png(written[1], sheet(self._pictures(load(0, _SHOWN))))
         return written
 

@@ -37,7 +37,6 @@ def write_outputs(
 ) -> None:
     """Write the meshes in the input's coordinates, and a picture of them beside the input, from two sides."""
     loc, scale = frame
-    paths[0].parent.mkdir(parents=True, exist_ok=True)
     for path, mesh in zip(paths[:-1], meshes, strict=True):
         if not len(mesh.faces):
             warn(f"{path} is empty: the model found nothing inside. Train it longer, or on shapes more like this one.")

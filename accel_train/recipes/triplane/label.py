@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, sample_cloud
-from accel_train.recipes.io.files import reading, writing
+from accel_train.recipes.io.files import reading
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.meshes import GLTF_SUFFIXES, MESH_FORMATS, is_mesh, is_unread_mesh, read_geometry
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries
@@ -25,6 +25,7 @@ from accel_train.recipes.triplane.repair import repair, winding_numbers
 from accel_train.recipes.triplane.shell import Shell
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import warn
+from accel_train.runtime.files import write_file, writing
 
 MIN_FILL = 0.001
 MIN_CONFIDENCE = 0.9
@@ -224,9 +225,7 @@ def label_folder(
     written = sum(report.is_written for report in reports)
     doubtful = sum(report.status == "doubtful" for report in reports)
     totals = {"written": written, "doubtful": doubtful, "left_out": len(reports) - written}
-    with writing(out / "report.json") as file:
-        text = json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False)
-        file.write(text.encode(errors="backslashreplace"))
+    write_file(out / "report.json", json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False))
     if not written:
         raise InputError(f"no mesh in {meshes} could be labelled. The reasons are in {out / 'report.json'}.")
     return (

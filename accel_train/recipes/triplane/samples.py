@@ -13,12 +13,12 @@ from torch.utils.data import Dataset, default_collate
 
 from accel_train.errors import InputError
 from accel_train.recipes.io.arrays import read_npy
-from accel_train.recipes.io.files import writing
 from accel_train.recipes.triplane.categories import category_code
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
 from accel_train.recipes.triplane.vae import TriplaneVAE, fingerprint, load_vae
 from accel_train.runtime.cache import cache_folder
+from accel_train.runtime.files import writing
 
 _SCANNED_POINTS = 32_768  # a simulated scan is cut from at most this many surface points
 
@@ -176,8 +176,9 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
         name = hashlib.sha256(surface.tobytes()).hexdigest()[:32]
         path = cache_folder("latents") / self._vae_fingerprint / name[:2] / f"{name}.npy"
         if not path.exists():
-            with torch.no_grad(), torch.autocast("cpu", enabled=False), writing(path) as file:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 posterior = vae.encode(torch.from_numpy(surface[None]), vae.diffusion_resolution)
+            with writing(path) as file:
                 np.save(file, torch.cat(posterior).half().numpy())
         return read_npy(path).astype(np.float32)
 
