@@ -260,9 +260,11 @@ class OneCycle(_WarmedUp):
         return _blend(self.peak, self.peak / 250_000 if self.end is None else self.end, (step - turn) / (last - turn))
 
 
-def value_at(schedule: ScheduleLike, step: int, total_steps: int) -> float:
-    """The value of a schedule, a function or a plain number."""
-    return float(schedule(step, total_steps) if callable(schedule) else schedule)
+def value_at(schedule: ScheduleLike, step: float, total_steps: int) -> float:
+    """The value of a schedule, a function or a plain number. Only our own schedules are asked between two steps."""
+    if isinstance(schedule, _WarmedUp) and step != int(step):
+        return float(schedule(step, total_steps))  # type: ignore[arg-type]
+    return float(schedule(int(step), total_steps) if callable(schedule) else schedule)
 
 
 def is_optimizer_field(optimizer: Optimizer, name: str) -> bool:

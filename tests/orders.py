@@ -36,8 +36,8 @@ def seen(data, **settings):
     return [index for batch in task.seen for index in batch]
 
 
-def indices(dataset, start, stop, seed=0, batch_size=8, micro_batch_size=4):
-    return order_of(dataset, Layout(seed, batch_size, micro_batch_size)).indices(start, stop)
+def indices(dataset, start, stop, seed=0, batch_size=8, lane_size=4):
+    return order_of(dataset, Layout(seed, batch_size, batch_size, lane_size=lane_size)).indices(start, stop)
 
 
 def point(index):

@@ -35,9 +35,16 @@ def migrate(entries: JsonObject) -> JsonObject:
         entries[key] = _map_dicts(_with_omitted_defaults, entries[key])
     if entries.get("settings"):
         entries["settings"] = _SETTINGS | dict.fromkeys(_RECORDED_ONLY_WITH_PLATEAU) | entries["settings"]
+        entries["data_state"] = _layout(entries["settings"], entries["step"]) | entries.get("data_state", {})
         if is_of_release_0_1:
             entries["settings"] = _map_dicts(_with_unknown_contents, entries["settings"])
     return entries
+
+
+def _layout(settings: JsonObject, step: int) -> JsonObject:
+    """Every step counted at the latest sizes, and each micro-batch was a lane of Shards."""
+    size = settings["micro_batch_size"]
+    return {"stretches": [[step, settings["batch_size"], size]] if step else [], "lane_size": size}
 
 
 def _with_omitted_defaults(described: JsonObject) -> JsonObject:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -15,6 +16,8 @@ from accel_train.errors import InputError, abridged
 from accel_train.runtime.distributed import Distributed
 
 Collate = Callable[[list[Any]], Any]
+MAX_LANES = 32
+_MIN_LANE_SIZE = 4  # so that each lane's part of a batch has room for a mixture
 
 
 class IndexedDataset(Protocol):
@@ -77,6 +80,10 @@ class OrderedDataset(Dataset):
     def _replacement(self, index: int, seed: int) -> int:
         """A sample that could have been drawn in place of one that is unreadable."""
         return seed % self._count()
+
+    def _max_lanes(self) -> int:
+        """In how many places at once it may be read."""
+        return MAX_LANES
 
     def _prepare(self, distributed: Distributed) -> None:
         """Do slow work once, shared among the processes. Every process calls this."""
@@ -167,7 +174,17 @@ def locate(dataset: object, index: int) -> Located | None:
 
 
 def order_of(dataset: IndexedDataset, layout: Layout) -> Order:
-    return dataset._order(layout) if isinstance(dataset, OrderedDataset) else Shuffle(len(dataset), layout.seed)
+    if not isinstance(dataset, OrderedDataset):
+        return Shuffle(len(dataset), layout.seed)
+    return dataset._order(with_lanes(dataset, layout))
+
+
+def with_lanes(dataset: object, layout: Layout) -> Layout:
+    """Unless a stored run has chosen them, they follow from the data and the batch size alone."""
+    if layout.lane_size:
+        return layout
+    lanes = min((part._max_lanes() for part in walk(dataset) if isinstance(part, OrderedDataset)), default=MAX_LANES)
+    return layout._replace(lane_size=max(_MIN_LANE_SIZE, math.ceil(layout.first_batch_size / lanes)))
 
 
 def count_of(dataset: IndexedDataset) -> int:

@@ -6,6 +6,7 @@ import bisect
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,6 @@ from accel_train.data.order import Layout, Order, WeightedRoundRobin
 from accel_train.data.sampling import Buckets
 from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError, abridged
-from accel_train.runtime.console import warn_once
 
 
 class Mix(OrderedDataset):
@@ -100,7 +100,7 @@ class Mix(OrderedDataset):
 
     def _order(self, layout: Layout) -> Order:
         if not self.same_source and any(isinstance(member, Buckets) for member in walk(self)):
-            warn_once("a Mix of Buckets keeps one key to a batch only with same_source=True")
+            raise InputError("a Mix of Buckets keeps one key to a batch only with same_source. Set that to true.")
         return _MixOrder(self, layout)
 
     def _evaluation_groups(self) -> list[Sequence[int]]:
@@ -146,35 +146,45 @@ class _MixOrder(Order):
         super().__init__(len(mix))
         self._mix, self._layout = mix, layout
         self._shares = WeightedRoundRobin([weight / sum(mix._weights) for weight in mix._weights], layout.seed)
-        self._unit = layout.batch_size if mix.same_source else 1  # the samples that one share stands for
-        self._orders = [self._source_order(name) for name in mix._names]
+        self._orders = [self._source_order(source) for source in range(len(mix._names))]
         self.has_lanes = any(order.has_lanes for order in self._orders)
         self._slots_of = functools.lru_cache(maxsize=4)(self._arrange)
 
-    def _source_order(self, name: str) -> Order:
-        dataset, layout = (
-            self._mix.datasets[name],
-            self._layout._replace(seed=derive_seed(self._layout.seed, "source", name)),
-        )
-        order = order_of(dataset, layout)
-        if order.has_lanes and not self._mix.same_source:  # its positions go to the micro-batches in turn
-            return order_of(dataset, Layout(layout.seed, layout.micro_batches, 1))
+    def _source_order(self, source: int) -> Order:
+        name, layout = self._mix._names[source], self._layout
+        dataset, seed = self._mix.datasets[name], derive_seed(layout.seed, "source", name)
+        if self._mix.same_source:
+            return order_of(dataset, self._layout_of(source)._replace(seed=seed))
+        size = layout.first_batch_size  # its order must not move with our batches, which cut through it anywhere
+        order = order_of(dataset, Layout(seed, size, size, lane_size=layout.lane_size))
+        if order.has_lanes:  # its positions go to the lanes in turn
+            return order_of(dataset, Layout(seed, layout.lanes, 1, lane_size=1))
         return order
 
+    def _layout_of(self, source: int) -> Layout:
+        """With `same_source`, that of the batches which it fills."""
+        return self._layout.of_part(lambda steps: self._shares.counts(steps)[source])
+
+    def _positions_after(self, steps: int) -> list[int]:
+        """How many samples each source has given."""
+        if not self._mix.same_source:
+            return self._shares.counts(self._layout.position(steps))
+        return [self._layout_of(source).position(count) for source, count in enumerate(self._shares.counts(steps))]
+
     def _arrange(self, step: int) -> list[_Slot]:
-        draws = self._layout.batch_size // self._unit
-        before, after = self._shares.counts(step * draws), self._shares.counts((step + 1) * draws)
         spread = []  # each source evenly through the batch, so that micro-batches are mixed too
-        for source, (first, last) in enumerate(zip(before, after, strict=True)):
-            positions = range(first * self._unit, last * self._unit)
+        for source, positions in enumerate(map(range, self._positions_after(step), self._positions_after(step + 1))):
             spread += [((n + 0.5) / len(positions), _Slot(source, position)) for n, position in enumerate(positions)]
         slots = [slot for _, slot in sorted(spread)]
         return self._into_lanes(slots) if self.has_lanes and not self._mix.same_source else slots
 
+    def _lane_at(self, offset: int, batch_size: int) -> int:
+        return offset * self._layout.first_batch_size // batch_size // self._layout.lane_size
+
     def _into_lanes(self, slots: list[_Slot]) -> list[_Slot]:
-        """Give each micro-batch the samples of its own lanes, as far as it has room, and fill up with the rest."""
-        sizes = [len(self._layout.offsets(number)) for number in range(self._layout.micro_batches)]
-        lanes: list[list[_Slot]] = [[] for _ in sizes]
+        """Give each lane's part of the batch its own samples, as far as it has room, and fill up with the rest."""
+        sizes = Counter(self._lane_at(offset, len(slots)) for offset in range(len(slots)))
+        lanes: list[list[_Slot]] = [[] for _ in range(self._layout.lanes)]
         rest: list[_Slot] = []
         for slot in slots:
             number = slot.position % len(lanes)
@@ -183,15 +193,12 @@ class _MixOrder(Order):
         fillers = iter(rest)
         return [
             slot
-            for lane, size in zip(lanes, sizes, strict=True)
-            for slot in (*lane, *itertools.islice(fillers, size - len(lane)))
+            for number, lane in enumerate(lanes)
+            for slot in (*lane, *itertools.islice(fillers, sizes[number] - len(lane)))
         ]
 
     def _slots(self, start: int, stop: int) -> list[_Slot]:
-        size, slots = self._layout.batch_size, []
-        for step in range(start // size, (stop - 1) // size + 1):
-            slots += self._slots_of(step)[max(start - step * size, 0) : stop - step * size]
-        return slots
+        return [slot for step, a, b in self._layout.split(start, stop) for slot in self._slots_of(step)[a:b]]
 
     def _ask_sources(self, slots: list[_Slot], ask: Callable[[int, int, int], list[int]]) -> list[int]:
         """`ask(source, start, stop)` gives a value for each of a source's positions."""
@@ -218,13 +225,14 @@ class _MixOrder(Order):
         return self._ask_sources(self._slots(start, stop), lambda source, *span: self._orders[source].epochs(*span))
 
     def ahead(self, start: int, stop: int, end: int) -> list[int]:
-        lane, ends = start % self._layout.batch_size // self._layout.micro_batch_size, self._positions_at(end)
-        indices = []
-        for source, position in self._slots(start, stop):
-            order = self._orders[source]
-            is_in_own_lane = self._mix.same_source or position % self._layout.micro_batches == lane
-            if order.has_lanes and is_in_own_lane:
-                indices += [self._mix._starts[source] + i for i in order.ahead(position, position + 1, ends[source])]
+        ends, indices = self._positions_at(end), []
+        for step, first, last in self._layout.split(start, stop):
+            slots = self._slots_of(step)
+            for offset, (source, position) in enumerate(slots[first:last], first):
+                order, before = self._orders[source], self._mix._starts[source]
+                is_in_own_lane = position % self._layout.lanes == self._lane_at(offset, len(slots))
+                if order.has_lanes and (is_in_own_lane or self._mix.same_source):
+                    indices += [before + index for index in order.ahead(position, position + 1, ends[source])]
         return indices
 
     def progress(self, position: int) -> dict[str, float]:
@@ -235,4 +243,6 @@ class _MixOrder(Order):
         return epochs
 
     def _positions_at(self, position: int) -> list[int]:
-        return [count * self._unit for count in self._shares.counts(position // self._unit)]
+        if self._mix.same_source:
+            return self._positions_after(int(self._layout.steps_for(position)))
+        return self._shares.counts(position)

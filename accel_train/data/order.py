@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Generic, NamedTuple, TypeVar
 
@@ -98,10 +98,10 @@ class WeightedRoundRobin:
         return int(draws * share + phase)
 
 
-class Layout(NamedTuple):
-    """How a run cuts its sequence of sample positions into batches, and those into micro-batches."""
+class Stretch(NamedTuple):
+    """Steps in a row whose batches are cut alike."""
 
-    seed: int
+    steps: int
     batch_size: int
     micro_batch_size: int
 
@@ -109,16 +109,84 @@ class Layout(NamedTuple):
     def micro_batches(self) -> int:
         return math.ceil(self.batch_size / self.micro_batch_size)
 
+
+class Layout(NamedTuple):
+    """How a run cuts its sequence of sample positions into batches, and those into micro-batches.
+
+    The two sizes hold from the end of the `earlier` stretches on.
+    """
+
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+    earlier: tuple[Stretch, ...] = ()
+    lane_size: int = 0  # how many samples of a first batch each lane of Shards gives; 0 until that is chosen
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.batch_size / self.micro_batch_size)
+
+    @property
+    def first_batch_size(self) -> int:
+        return (self.earlier[0] if self.earlier else self).batch_size
+
+    @property
+    def lanes(self) -> int:
+        return math.ceil(self.first_batch_size / self.lane_size)
+
     def offsets(self, number: int) -> range:
         """Where a micro-batch lies in its batch."""
         return range(self.batch_size)[number * self.micro_batch_size :][: self.micro_batch_size]
+
+    def stretches(self, steps: int) -> list[Stretch]:
+        """Those that make up the first steps."""
+        found = []
+        for stretch in (*self.earlier, Stretch(steps, self.batch_size, self.micro_batch_size)):
+            if own := min(steps, stretch.steps):
+                found.append(stretch._replace(steps=own))
+                steps -= own
+        return found
+
+    def after(self, stretches: Iterable[Sequence[int]]) -> Layout:
+        """These sizes, in a run that has taken such steps."""
+        earlier = [Stretch(*stretch) for stretch in stretches]
+        if earlier and earlier[-1][1:] == (self.batch_size, self.micro_batch_size):
+            earlier.pop()
+        return self._replace(earlier=tuple(earlier))
+
+    def of_part(self, own_steps: Callable[[int], int]) -> Layout:
+        """The layout of a part of the data that fills `own_steps(n)` of the first n batches."""
+        ends = [0, *map(own_steps, itertools.accumulate(stretch.steps for stretch in self.earlier))]
+        own = (stretch._replace(steps=ends[n + 1] - ends[n]) for n, stretch in enumerate(self.earlier))
+        return self._replace(earlier=tuple(own))
+
+    def position(self, step: int) -> int:
+        """The number of samples in this many steps."""
+        if not self.earlier:
+            return step * self.batch_size
+        return sum(stretch.steps * stretch.batch_size for stretch in self.stretches(step))
+
+    def steps_for(self, samples: float) -> float:
+        """The inverse of `position`."""
+        steps = 0
+        for stretch in self.earlier:
+            if samples < stretch.steps * stretch.batch_size:
+                return steps + samples / stretch.batch_size
+            steps, samples = steps + stretch.steps, samples - stretch.steps * stretch.batch_size
+        return steps + samples / self.batch_size
+
+    def split(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """For each step that has some of these positions: the step, and where they start and stop in its batch."""
+        for step in range(int(self.steps_for(start)), math.ceil(self.steps_for(stop))):
+            first = self.position(step)
+            yield step, max(start - first, 0), min(stop, self.position(step + 1)) - first
 
 
 class Order:
     """The dataset index at each position of a run. Its methods take the positions from `start` up to `stop`."""
 
     has_lanes = False
-    """Whether each micro-batch reads on in its own stretch of the data, so that its process fetches only that."""
+    """Whether each part of a batch reads on in its own stretch of the data, so that its process fetches only that."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -219,7 +287,7 @@ class Plan:
 
     def __init__(self, layout: Layout, rank: int = 0, ranks: int = 1, lockstep: bool = False) -> None:
         self.layout = layout
-        self.seed, self.batch_size, self.micro_batch_size = layout
+        self.seed, self.batch_size, self.micro_batch_size = layout[:3]
         self.micro_batches = layout.micro_batches
         self._ranks = ranks
         self._at_least = math.ceil(self.micro_batches / ranks) if lockstep else 1
@@ -242,15 +310,16 @@ class Plan:
                 if with_epochs:
                     spec = spec._replace(epochs=order.epochs(start, stop))
                 if order.has_lanes and not turn.is_padding:
-                    spec = spec._replace(ahead=order.ahead(start, stop, stop_step * self.batch_size))
+                    spec = spec._replace(ahead=order.ahead(start, stop, self.layout.position(stop_step)))
                 yield spec
 
     def positions(self, step: int, number: int) -> range:
-        offsets = self.layout.offsets(number)
-        return range(step * self.batch_size + offsets.start, step * self.batch_size + offsets.stop)
+        first, offsets = self.layout.position(step), self.layout.offsets(number)
+        return range(first + offsets.start, first + offsets.stop)
 
     def spec(self, step: int, turn: Assignment, indices: Sequence[int]) -> MicroBatchSpec:
-        positions, overall = self.positions(step, turn.number), step * self.micro_batches + turn.number
+        positions = self.positions(step, turn.number)
+        overall = sum(stretch.steps * stretch.micro_batches for stretch in self.layout.stretches(step)) + turn.number
         seeds = self._sample_seeds(positions.start, positions.stop)
         collate_seed, forward_seed = (derive_seed(self.seed, use, overall) for use in ("collate", "forward"))
         return MicroBatchSpec(indices, seeds, collate_seed, forward_seed, turn.is_padding, step)

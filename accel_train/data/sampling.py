@@ -195,19 +195,22 @@ class Buckets(_Resampled):
 class _BucketOrder(Order):
     def __init__(self, buckets: Buckets, layout: Layout) -> None:
         super().__init__(len(buckets))
-        self._buckets, self._batch_size = buckets, layout.batch_size
+        self._buckets, self._layout = buckets, layout
         self._shares = WeightedRoundRobin(buckets._sizes, layout.seed)
         seeds = (derive_seed(layout.seed, "bucket", number) for number in range(len(buckets._sizes)))
         self._shuffles = [Shuffle(size, seed, block=256) for size, seed in zip(buckets._sizes, seeds, strict=True)]
+        self._counts = functools.cache(self._shares.counts)
 
     def indices(self, start: int, stop: int) -> list[int]:
         indices = []
-        for step in range(start // self._batch_size, (stop - 1) // self._batch_size + 1):
+        for step, first, last in self._layout.split(start, stop):
             bucket, draw = self._shares.source_of(step)
-            shift = (draw - step) * self._batch_size  # from the run's positions to the bucket's own
-            first, last = max(start, step * self._batch_size), min(stop, (step + 1) * self._batch_size)
-            indices += self._buckets._samples(bucket, self._shuffles[bucket].indices(first + shift, last + shift))
+            before = self._layout_of(bucket).position(draw)
+            indices += self._buckets._samples(bucket, self._shuffles[bucket].indices(before + first, before + last))
         return indices
+
+    def _layout_of(self, bucket: int) -> Layout:
+        return self._layout.of_part(lambda steps: self._counts(steps)[bucket])
 
 
 class Codes(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 from accel_train.config.describing import JsonObject
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch, check_collates, has_own_collate
-from accel_train.data.datasets import Collate, OrderedDataset, identity, is_stream, members, order_of, walk
+from accel_train.data.datasets import Collate, OrderedDataset, identity, is_stream, members, order_of, walk, with_lanes
 from accel_train.data.hooks import has_hooks
 from accel_train.data.loader import DevicePrefetcher, Loader
-from accel_train.data.order import Layout, MicroBatchSpec, Plan
+from accel_train.data.order import Layout, MicroBatchSpec, Order, Plan
 from accel_train.data.reader import ReadOptions
 from accel_train.data.streams import StreamBatcher
 from accel_train.errors import InputError, abridged
@@ -25,8 +25,8 @@ MAX_UNREAD_STEPS = 10_000
 class DataSource:
     """Gives each process its micro-batches of every step. Every process must call the methods.
 
-    An indexed dataset's batches follow from the seed and the step, so its only state is which samples were unreadable.
-    A stream's state is where its readers stand.
+    An indexed dataset's batches follow from the seed, the step and the sizes of the earlier batches. A stream's state
+    also says where its readers stand.
 
     The config's `micro_batch_size` must be a number. Call `load_state_dict` before `batches`, also in a new run.
     """
@@ -34,18 +34,16 @@ class DataSource:
     def __init__(
         self, dataset: Any, config: TrainConfig, distributed: Distributed, collate: Collate | None = None
     ) -> None:
-        assert isinstance(config.micro_batch_size, int)
-        layout = Layout(config.seed, config.batch_size, config.micro_batch_size)
         self.dataset = dataset
-        self.plan = Plan(layout, distributed.rank, distributed.world_size, lockstep=distributed.is_sharded)
+        self.plan: Plan  # from `load_state_dict` on
         self.options = ReadOptions(collate=collate, seed=config.seed, max_unreadable=config.max_unreadable_samples)
         self.may_drop_samples = has_own_collate(dataset, collate)
         self.notes: list[str] = []  # for the user, after the run's first line
         self._config, self._distributed = config, distributed
         self._prefetcher: DevicePrefetcher | None = None
         self._unreadable: set[int] = set()
-        self._stream: StreamBatcher | None = None  # it begins where `load_state_dict` says
-        self._order = None if is_stream(dataset) else order_of(dataset, layout)
+        self._stream: StreamBatcher | None = None
+        self._order: Order | None = None
 
     def identity(self) -> JsonObject:
         """What can be told of the dataset from outside, for a resume to compare with."""
@@ -68,7 +66,7 @@ class DataSource:
         if self._stream is not None:
             return {"epoch": self._stream.epoch_at(step)}
         assert self._order is not None
-        position = step * self.plan.batch_size
+        position = self.plan.layout.position(step)
         figures = {"epoch": position / len(self.dataset)}
         figures |= {f"epoch/{name}": epochs for name, epochs in self._order.progress(position).items()}
         if self.options.max_unreadable:
@@ -77,18 +75,22 @@ class DataSource:
 
     def state_dict(self, step: int) -> JsonObject:
         """What a checkpoint of this step must hold."""
+        layout = self.plan.layout
+        state: JsonObject = {"stretches": list(map(list, layout.stretches(step))), "lane_size": layout.lane_size}
         if self._stream is not None:
-            return self._stream.state_dict(step)
-        unreadable = self._gather_unreadable()
-        return {"unreadable": sorted(unreadable)} if unreadable else {}
+            return state | self._stream.state_dict(step)
+        return state | {"unreadable": sorted(self._gather_unreadable())}
 
     def load_state_dict(self, state: JsonObject, step: int) -> None:
         """Stand after `step` finished steps. A new run has no state."""
-        config = self._config
+        config, distributed = self._config, self._distributed
+        layout = with_lanes(self.dataset, stored_layout(config, state))
+        self.plan = Plan(layout, distributed.rank, distributed.world_size, lockstep=distributed.is_sharded)
         if not is_stream(self.dataset):
+            _refuse_lost_orders(self.dataset)
+            self._order = order_of(self.dataset, layout)
             check_collates(self.dataset, self.options.collate, is_training=True)
             self._unreadable = set(state.get("unreadable", ()))
-            self.notes = [f"warning: {text}" for text in _ignored_orders(self.dataset)]
             return
         if config.max_unreadable_samples:
             raise InputError(
@@ -142,10 +144,19 @@ class DataSource:
         )
 
 
-def _ignored_orders(dataset: object) -> Iterator[str]:
-    """A warning for each of our datasets whose order is lost inside one of torch's."""
+def stored_layout(config: TrainConfig, state: JsonObject) -> Layout:
+    """That of a run which goes on from this state, with the config's sizes."""
+    size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
+    layout = Layout(config.seed, config.batch_size, size, lane_size=state.get("lane_size", 0))
+    return layout.after(state.get("stretches", ()))
+
+
+def _refuse_lost_orders(dataset: object) -> None:
     for outer in walk(dataset):
         for inner in members(outer) if not isinstance(outer, OrderedDataset) else ():
             if isinstance(inner, OrderedDataset) and members(inner):
                 around, kind = type(outer).__name__, type(inner).__name__
-                yield f"a {around} shuffles plainly, so the {kind} inside it has no effect. Put {kind} outside."
+                raise InputError(
+                    f"a {around} shuffles plainly, so the {kind} inside it would have no effect. Put {kind} outside, "
+                    "or combine the datasets with Mix."
+                )

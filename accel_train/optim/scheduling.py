@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from accelerate import Accelerator
@@ -12,6 +13,7 @@ from torch.optim import Adam, Optimizer
 
 from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig
+from accel_train.data.clock import Clock
 from accel_train.errors import InputError
 from accel_train.optim.groups import COLUMNS, summary_of
 from accel_train.optim.wrappers import Modes, layers, parameters_of
@@ -20,20 +22,46 @@ from accel_train.schedules import Schedule, ScheduleLike, apply_schedules, is_op
 
 
 class Schedules:
-    """Named schedules over a run of `total_steps`, with lengths in epochs resolved."""
+    """Named schedules over a run, with lengths in epochs resolved. A new batch size makes none of them jump."""
 
-    def __init__(self, given: Mapping[str, ScheduleLike], config: TrainConfig, samples: int | None) -> None:
-        self.total_steps = config.total_steps(samples)
-        self.given = dict(given)
+    def __init__(self, given: Mapping[str, ScheduleLike], config: TrainConfig, clock: Clock) -> None:
+        self.total_steps = clock.total_steps
+        self._each = {}
         for name, schedule in given.items():
-            if isinstance(schedule, Schedule) and samples is not None:
-                self.given[name] = schedule.in_steps(samples / config.batch_size)
-            elif getattr(schedule, "warmup_epochs", None) is not None:
+            if clock.samples is None and getattr(schedule, "warmup_epochs", None) is not None:
                 raise InputError(f"train_data is only iterable, so {name} needs its warm-up in steps or as a fraction")
+            self._each[name] = (_by_samples if config.epochs else _by_steps)(schedule, config, clock)
 
     def at(self, step: int) -> dict[str, float]:
         """The values for the update that follows `step` finished ones."""
-        return {name: value_at(schedule, step, self.total_steps) for name, schedule in self.given.items()}
+        return {name: value(step) for name, value in self._each.items()}
+
+
+def _by_samples(schedule: ScheduleLike, config: TrainConfig, clock: Clock) -> Callable[[int], float]:
+    """In a run of `epochs`, a schedule's steps are those of the first batch size."""
+    size = clock.layout.first_batch_size
+    total_steps = dataclasses.replace(config, batch_size=size).total_steps(clock.samples)
+    schedule = _in_steps(schedule, clock)
+    return lambda step: value_at(schedule, clock.layout.position(step) / size, total_steps)
+
+
+def _by_steps(schedule: ScheduleLike, config: TrainConfig, clock: Clock) -> Callable[[int], float]:
+    """In a run of `steps`, only a warm-up in epochs goes by the samples."""
+    layout, samples = clock.layout, (getattr(schedule, "warmup_epochs", None) or 0) * (clock.samples or 0)
+    if not (samples and layout.earlier and isinstance(schedule, Schedule)):
+        resolved = _in_steps(schedule, clock)
+        return lambda step: value_at(resolved, step, clock.total_steps)
+    steps = layout.steps_for(samples)
+    resolved = schedule.in_steps(steps * (clock.samples or 0) / samples)
+    return lambda step: value_at(
+        resolved, steps * layout.position(step) / samples if step < steps else step, clock.total_steps
+    )
+
+
+def _in_steps(schedule: ScheduleLike, clock: Clock) -> ScheduleLike:
+    if isinstance(schedule, Schedule) and clock.samples is not None:
+        return schedule.in_steps(clock.samples / clock.layout.first_batch_size)
+    return schedule
 
 
 class ScheduledOptimizer:
@@ -44,7 +72,7 @@ class ScheduledOptimizer:
         inner: Optimizer,
         settings: OptimizerSettings,
         config: TrainConfig,
-        samples: int | None,
+        clock: Clock,
         accelerator: Accelerator,
     ) -> None:
         self.inner, self.settings = inner, settings
@@ -64,9 +92,7 @@ class ScheduledOptimizer:
         given = {"lr": settings.lr, "weight_decay": settings.weight_decay, **settings.schedules}
         self.fields = [name for name in given if is_optimizer_field(inner, name)]
         self._check_fields(config.optimizers.get(settings.name, {}).get("schedules", {}))
-        self._schedules = Schedules(
-            {name: given[name] for name in ("lr", "weight_decay", *self.fields)}, config, samples
-        )
+        self._schedules = Schedules({name: given[name] for name in ("lr", "weight_decay", *self.fields)}, config, clock)
         self.schedule(0)  # which also turns the groups' own values into scales
 
     def _check_fields(self, own_schedules: Iterable[str]) -> None:

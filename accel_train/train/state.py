@@ -16,6 +16,7 @@ from accel_train.config import changes
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
+from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
 from accel_train.data.hooks import shares_hooks
@@ -38,6 +39,7 @@ class TrainState:
 
     Building one makes the Task ready to train, restores `saved` if it is given, and prints the run's first lines. In
     `config`, the precision and the micro-batch size are then resolved. `val_sets` goes by the prefix of its keys.
+    `lane_size` is that of a stored run which is taken again from step 0.
     """
 
     def __init__(
@@ -51,11 +53,11 @@ class TrainState:
         saved: Contents | None,
         *,
         suggests_replay: bool = True,
+        lane_size: int = 0,
     ) -> None:
         manifest = saved.manifest if saved else Manifest(step=0)
         self.step = manifest.step  # the number of finished steps
         self.samples = None if is_stream(train_data) else len(train_data)  # in an epoch
-        self.total_steps = config.total_steps(self.samples)
         self.owes_evaluation = manifest.owes_evaluation and bool(val_sets)  # of this step
         self.wandb_id = manifest.wandb_id
         self._origin = manifest.origin
@@ -63,11 +65,14 @@ class TrainState:
 
         self._frozen = prepare_task(task, config, distributed, saved, notes)
         task.scheduled.clear()
-        task.scheduled.fill(Schedules(config.schedules, config, self.samples).at(0), distributed.device)
+        task.scheduled.fill(Schedules(config.schedules, config, Clock(config, self.samples)).at(0), distributed.device)
         self.config = config = _resolved(config, task, train_data, distributed, collate, manifest)
 
         self.data = DataSource(train_data, config, distributed, collate)
-        self.data.load_state_dict(decode(manifest.data_state, saved.tensors[EXTRA]) if saved else {}, self.step)
+        data_state = decode(manifest.data_state, saved.tensors[EXTRA]) if saved else {"lane_size": lane_size}
+        self.data.load_state_dict(data_state, self.step)
+        self.clock = Clock(config, self.samples, self.data.plan.layout)
+        self.total_steps = self.clock.total_steps
         identities = distributed.gather(self.data.identity())
         notes += self.data.notes + _warnings(train_data, val_sets, identities, distributed)
 
@@ -75,9 +80,7 @@ class TrainState:
         self.settings = changes.settings(config, task, identities[0], trainable)  # what a resume is compared with
         changed = distributed.on_main(lambda: changes.check(manifest.settings, self.settings, config, task))
 
-        self.engine = engine = Engine(
-            task, config, distributed, self.data.plan, self.samples, self.data.may_drop_samples
-        )
+        self.engine = engine = Engine(task, config, distributed, self.data.plan, self.clock, self.data.may_drop_samples)
         if saved:
             engine.load_state_dict(saved, has_same_settings=bool(manifest.settings) and not changed)
         else:
@@ -116,11 +119,7 @@ class TrainState:
         """Whether this step ends such an interval, as the last step does. An epoch ends with its last sample."""
         if self.step == self.total_steps or (every is not None and self.step % every == 0):
             return True
-        if every_epochs is None or self.samples is None:
-            return False
-        length = every_epochs * self.samples
-        before, after = (math.floor(round(n * self.config.batch_size / length, 9)) for n in (self.step - 1, self.step))
-        return after > before
+        return every_epochs is not None and self.clock.ends_epochs(self.step, every_epochs)
 
     def take_step(
         self, batch: Iterable[MicroBatch], on_gradients: Callable[[Phase], None] | None = None
@@ -201,7 +200,7 @@ class TrainState:
             split += f", which leaves {idle} processes idle"
         length = f"{self.total_steps:,} steps"
         if self.samples is not None:
-            length += f", {self.total_steps * batch_size / self.samples:.4g} epochs of {self.samples:,} samples"
+            length += f", {self.clock.axes(self.total_steps)['epoch']:.4g} epochs of {self.samples:,} samples"
         return (
             f"{type(self.engine.task).__name__} on {where}{' (FSDP2)' * distributed.is_sharded}, "
             f"{distributed.precision}: batch {batch_size} = {split}; {length}"
@@ -222,7 +221,7 @@ class TrainState:
             name, values = optimizer.settings.name, optimizer.values
             own = {field: value for field, value in values.items() if name != MAIN or field not in engine.scheduled}
             figures += [("trainer", _under(name, own))]
-        figures += [("trainer", self.data.figures(self.step) | {"samples": self.step * self.config.batch_size})]
+        figures += [("trainer", self.data.figures(self.step) | {"samples": self.clock.layout.position(self.step)})]
         row: dict[str, float] = {}
         for aside, values in figures:
             for name, value in values.items():

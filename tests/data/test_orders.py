@@ -40,8 +40,17 @@ def test_a_resumed_run_ends_with_the_same_bits(name):
     assert [batch for piece in pieces for batch in piece] == unbroken
     assert_same_run("run", "unbroken")
     manifest = json.loads((at.Run("run").last_checkpoint / "manifest.json").read_text())
-    assert manifest["format_version"] == 3 and not manifest["data_state"]
+    assert manifest["format_version"] == 3 and manifest["data_state"]["stretches"] == [[9, 11, 3]]
     assert (rows()[-1]["val/count"], rows()[-1]["val/in_order"]) == (COUNTS.get(name, len(ORDERS[name]())), 1)
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_the_batches_do_not_depend_on_the_micro_batch_size(name):
+    write_files()
+    whole, split = (
+        seen(ORDERS[name](), run_dir=f"run-{size}", steps=4, batch_size=11, micro_batch_size=size) for size in (None, 3)
+    )
+    assert whole == split
 
 
 @pytest.mark.slow
@@ -125,7 +134,7 @@ def test_a_mix_keeps_its_shares_after_any_step_and_each_source_walks_its_epochs(
         mix = at.Mix(
             {name: [(name, i) for i in range(n)] for name, n in lengths.items()}, weights, same_source=same_source
         )
-        drawn = [mix[index] for index in indices(mix, 0, 60 * size, batch_size=size, micro_batch_size=2)]
+        drawn = [mix[index] for index in indices(mix, 0, 60 * size, batch_size=size)]
         for step in range(1, 61):
             assert not same_source or len({name for name, _ in drawn[(step - 1) * size : step * size]}) == 1
             counts, unit = Counter(name for name, _ in drawn[: step * size]), size if same_source else 1
@@ -239,6 +248,8 @@ def test_they_work_in_a_config_file(capsys):
         (lambda: at.Buckets(plain(2), [1.0, np.nan]), "no value"),
         (lambda: at.Buckets(plain(5000), np.arange(5000) / 7), "Round them"),
         (lambda: at.Buckets(at.Weighted(plain(2), [1, 2]), [1, 2]), "undo the order"),
+        (lambda: fit(Regression(), at.Mix({"a": ORDERS["buckets"]()})), "only with same_source"),
+        (lambda: fit(Regression(), Subset(ORDERS["weighted"](), [1, 2])), "Put Weighted outside"),
         (lambda: at.Mix([plain(2)]), "dict of datasets"),
         (lambda: at.Mix({"a": plain(2)}, {"b": 1}), "exactly the keys a"),
         (lambda: len(at.Mix({"a": plain(2), "b": []})), "'b' is empty"),

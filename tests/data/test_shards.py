@@ -81,9 +81,7 @@ def test_each_sample_comes_once_an_epoch_however_the_batch_is_split(kind):
     shards = at.Shards(KINDS[kind][0]([chooser.randint(1, 150) for _ in range(10)]))
     length = len(shards)
     for size in [1, 7, 64, 64, length + 5, length + 5]:
-        drawn = indices(
-            shards, 0, 3 * length, batch_size=size, micro_batch_size=chooser.randint(max(1, size // 9), size)
-        )
+        drawn = indices(shards, 0, 3 * length, batch_size=size, lane_size=chooser.randint(max(1, size // 9), size))
         epochs = [drawn[start : start + length] for start in range(0, 3 * length, length)]
         assert all(sorted(epoch) == list(range(length)) for epoch in epochs) and epochs[0] != epochs[1]
         assert sum(abs(a - b) == 1 for a, b in itertools.pairwise(drawn)) < 0.15 * len(drawn)

@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 from accel_train.config.describing import JsonObject, digest
-from accel_train.data.datasets import BadFile, OrderedDataset
+from accel_train.data.datasets import MAX_LANES, BadFile, OrderedDataset
 from accel_train.data.order import Layout, Order
 from accel_train.data.shards.cache import Cache
 from accel_train.data.shards.files import THREADS, File, Index, Shard, Summary, find_files, index_key, piece_key
@@ -33,13 +33,14 @@ _OPEN_FILES = 512
 _FORGET_AFTER_BATCHES = 32
 _NAMED_FILES = 2000  # more are compared in groups, to keep manifests small
 _NEIGHBOURS = 64
+_BYTES_IN_USE = 2**33  # by all lanes together, which the default cache holds with room to spare
 
 
 class Shards(OrderedDataset):
     """WebDataset tar files or Parquet files as they are, from a disk or any fsspec URL: each sample once an epoch.
 
     A sample is a dict: a tar sample's bytes by extension, with its `__key__`, or a Parquet row. The files are indexed
-    when the length is first needed, and only once. The order depends on the micro-batch size.
+    when the length is first needed, and only once.
 
     Args:
         urls: a path or URL, a glob, a brace pattern such as `s3://bucket/train-{0000..0511}.tar`, or a list of those.
@@ -143,6 +144,13 @@ class Shards(OrderedDataset):
     def _order(self, layout: Layout) -> Order:
         starts = np.array(self._starts())
         return Lanes(starts, lambda file: self._in_this_process().shard(file), layout, self._fetches)
+
+    def _max_lanes(self) -> int:
+        """Each needs the window that it reads, and the next. A power of two divides well among processes."""
+        largest = int(np.argmax(np.diff(self._starts())))
+        shard = self._in_this_process().shard(largest)
+        fitting = _BYTES_IN_USE // (2 * shard.WINDOW * shard.piece_bytes)
+        return min(MAX_LANES, 2 ** max(fitting.bit_length() - 1, 0))
 
     def _replacement(self, index: int, seed: int) -> int:
         """A neighbour, which is likely to be in the cache."""

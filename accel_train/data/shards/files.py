@@ -231,6 +231,11 @@ class Shard:
         """The first sample of each piece, and then the number of all."""
         raise NotImplementedError
 
+    @property
+    def piece_bytes(self) -> int:
+        """About how much of the cache a piece takes."""
+        raise NotImplementedError
+
     def piece_of(self, sample: int) -> int:
         return int(self.piece_starts.searchsorted(sample, side="right")) - 1
 

@@ -1,7 +1,8 @@
 """The order of Shards: a function of the step, in which each process still reads only its own stretch of the files.
 
-Each epoch, the files are permuted and laid end to end, and that row is cut into one lane for each micro-batch of a
-step. Within a lane, the pieces of a few files at a time are permuted, and then the samples of a few pieces at a time.
+Each epoch, the files are permuted and laid end to end, and that row is cut into lanes, each of which fills its own
+part of every batch. Within a lane, the pieces of a few files at a time are permuted, and then the samples of a few
+pieces at a time. The run's first batch size decides the lanes for good.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from accel_train.data.shards.files import Shard
 
 _FILES_AT_ONCE = 8
 _BLOCK = 1024
-_SAMPLES_AHEAD = 8
 
 
 class _Row(NamedTuple):
@@ -45,7 +45,8 @@ class Lanes(Order):
     def __init__(self, file_starts: np.ndarray, shard: Callable[[int], Shard], layout: Layout, fetches: bool) -> None:
         super().__init__(int(file_starts[-1]))
         self._file_starts, self._shard, self._layout, self._fetches = file_starts, shard, layout, fetches
-        remembered = 4 * layout.micro_batches
+        self._round, self._size = layout.first_batch_size, layout.lane_size  # in a round, each lane has one turn
+        remembered = 4 * layout.lanes
         self._row = functools.lru_cache(maxsize=4)(self._make_row)
         self._lane = functools.lru_cache(maxsize=remembered)(self._make_lane)
         self._group = functools.lru_cache(maxsize=remembered)(self._make_group)
@@ -54,11 +55,9 @@ class Lanes(Order):
     def indices(self, start: int, stop: int) -> list[int]:
         indices: list[int] = []
         while start < stop:
-            epoch, (step, offset) = start // self.length, divmod(start, self._layout.batch_size)
-            number = offset // self._layout.micro_batch_size
-            end = min(
-                stop, (epoch + 1) * self.length, step * self._layout.batch_size + self._layout.offsets(number).stop
-            )
+            epoch, offset = start // self.length, start % self._round
+            number = offset // self._size
+            end = min(stop, (epoch + 1) * self.length, start - offset + self._offsets(number).stop)
             block, first = divmod(self._before(start, number) - self._before(epoch * self.length, number), _BLOCK)
             found = self._block(epoch, number, block)[first : first + end - start]
             indices += found
@@ -66,26 +65,30 @@ class Lanes(Order):
         return indices
 
     def ahead(self, start: int, stop: int, end: int) -> list[int]:
-        """These samples, and a few of those that the same micro-batch will have about one window later."""
+        """These samples, and those that their lanes will give about one window later."""
         if not self._fetches:
             return []
-        later = start + self._steps_per_window * self._layout.batch_size
-        return self.indices(start, stop) + self.indices(later, min(end, later + min(stop - start, _SAMPLES_AHEAD)))
+        later = self._rounds_per_window * self._round
+        return self.indices(start, stop) + self.indices(start + later, min(end, stop + later))
 
     @functools.cached_property
-    def _steps_per_window(self) -> int:
+    def _rounds_per_window(self) -> int:
         shard = self._shard(int(np.argmax(np.diff(self._file_starts))))
         samples = shard.WINDOW * shard.summary.samples / (len(shard.piece_starts) - 1)
-        return math.ceil(samples / self._layout.micro_batch_size)
+        return math.ceil(samples / self._size)
+
+    def _offsets(self, number: int) -> range:
+        """Where a lane's turn lies in a round."""
+        return range(number * self._size, min((number + 1) * self._size, self._round))
 
     def _before(self, position: int, number: int) -> int:
-        """How many positions before this one belong to the micro-batches with this number."""
-        steps, offset = divmod(position, self._layout.batch_size)
-        offsets = self._layout.offsets(number)
-        return steps * len(offsets) + min(max(offset - offsets.start, 0), len(offsets))
+        """How many positions before this one belong to the lane with this number."""
+        rounds, offset = divmod(position, self._round)
+        offsets = self._offsets(number)
+        return rounds * len(offsets) + min(max(offset - offsets.start, 0), len(offsets))
 
     def _make_lane(self, epoch: int, number: int) -> range:
-        """Its places in the row: as many as the epoch has positions in that micro-batch."""
+        """Its places in the row: as many as the epoch has positions in that lane."""
         first, last = epoch * self.length, (epoch + 1) * self.length
         sizes = [self._before(last, earlier) - self._before(first, earlier) for earlier in range(number + 1)]
         return range(sum(sizes[:-1]), sum(sizes))

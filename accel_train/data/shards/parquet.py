@@ -36,6 +36,10 @@ class ParquetShard(Shard):
     def piece_starts(self) -> np.ndarray:
         return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
 
+    @property
+    def piece_bytes(self) -> int:
+        return max([1, *(self.metadata.row_group(n).total_byte_size for n in range(self.metadata.num_row_groups))])
+
     def fetch_piece(self, piece: int) -> None:
         self.cache.fill(self.piece_key(piece), lambda: self._decoded(piece))
 

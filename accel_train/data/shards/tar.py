@@ -42,6 +42,10 @@ class TarShard(Shard):
     def piece_starts(self) -> np.ndarray:
         return _piece_starts(self._offsets, self.file.size)
 
+    @property
+    def piece_bytes(self) -> int:
+        return _piece_bytes(self.file.size)
+
     def fetch_piece(self, piece: int) -> None:
         if self.file.is_local:
             return
