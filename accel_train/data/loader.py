@@ -1,71 +1,26 @@
-"""From specs to micro-batches on the device: worker processes and overlapped copies."""
+"""From specs to micro-batches on the device: reading them, and overlapped copies."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-import multiprocessing.util
-import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.order import MicroBatchSpec
 from accel_train.data.reader import Reader, ReadOptions
+from accel_train.data.workers import Workers
+from accel_train.errors import abridged
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_leaves
-from accel_train.runtime.signals import STOPPING
-
-
-def _ignore_stop_signals(_: int) -> None:
-    """Ctrl-C and schedulers signal workers too, but the step that is being finished still needs their data."""
-    signal.set_wakeup_fd(-1)  # or the parent would take this worker's signals for its own
-    for number in STOPPING:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _unchanged(value: object) -> object:
-    return value
-
-
-def _end_workers(results: Any, workers: list[BaseProcess]) -> None:
-    results.__del__()  # which ends them. A traceback that refers to the iterator would put that off
-    for worker in workers:
-        worker.kill()  # one that is stuck in a sample ignores SIGTERM, and would hold up the exit
-
-
-class Workers:
-    """The results of a DataLoader whose items are made in `count` processes, as they are and in order.
-
-    `seed` decides what `get_worker_info().seed` gives.
-    """
-
-    def __init__(
-        self, dataset: Dataset, sampler: Iterable[object] | None, count: int, pin_memory: bool = False, seed: int = 0
-    ) -> None:
-        loader = DataLoader(
-            dataset,
-            sampler=sampler,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=count,
-            pin_memory=pin_memory,
-            worker_init_fn=_ignore_stop_signals,
-            generator=torch.Generator().manual_seed(seed),
-            multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
-        )
-        others = multiprocessing.active_children()
-        self.results: Iterator[Any] = iter(loader)
-        workers = [child for child in multiprocessing.active_children() if child not in others]
-        # Also at exit, and then before multiprocessing waits for its children.
-        self.close = multiprocessing.util.Finalize(self, _end_workers, [self.results, workers], exitpriority=10)
+from accel_train.runtime.signals import waiting_for
 
 
 class DevicePrefetcher:
@@ -94,11 +49,17 @@ class DevicePrefetcher:
         return self
 
     def __next__(self) -> MicroBatch:
+        return self._on_device(self._load())
+
+    def _load(self) -> MicroBatch:
         start = time.perf_counter()
         batch = next(self._batches)
         self._wait_s += time.perf_counter() - start
         if isinstance(batch, Exception):
             raise batch
+        return batch
+
+    def _on_device(self, batch: MicroBatch) -> MicroBatch:
         if self._copy_stream is not None:
             return MicroBatch(self._copy_ahead(batch.data, self._copy_stream), batch.spec)
         if self.device.type == "cpu" and not self.channels_last:
@@ -149,7 +110,9 @@ class DevicePrefetcher:
 class Loader(DevicePrefetcher):
     """The micro-batches of some specs, with one set of workers for all epochs.
 
-    `on_read(spec)` is called for each, with the samples that it really holds.
+    `on_read(spec)` is called for each, with the samples that it really holds. Given `peers`, whose loaders are at the
+    same steps, workers load a step's `ahead` micro-batches before any process begins it. A hung or dead worker then
+    stops all of them between two steps, and none is left waiting for a gradient.
     """
 
     def __init__(
@@ -161,16 +124,38 @@ class Loader(DevicePrefetcher):
         channels_last: bool = False,
         options: ReadOptions | None = None,
         on_read: Callable[[MicroBatchSpec], None] = lambda spec: None,
+        peers: Distributed | None = None,
+        ahead: int = 0,
     ) -> None:
         self._on_read = on_read
+        self._peers = peers if workers and peers and peers.world_size > 1 else None
         reader = Reader(dataset, options or ReadOptions())
         if workers:
-            pool = Workers(reader, specs, workers, pin_memory=device.type == "cuda")
+            specs, awaited = itertools.tee(specs)
+            names = (functools.partial(_name, spec, "a loader worker") for spec in awaited)
+            ahead = ahead if self._peers else 0
+            pool = Workers(reader, specs, workers, pin_memory=device.type == "cuda", ahead=ahead, names=names)
             super().__init__(pool.results, lambda: pool.close(), device, channels_last)
         else:
-            super().__init__(map(reader.__getitem__, specs), lambda: None, device, channels_last)
+            super().__init__(map(functools.partial(_read, reader), specs), lambda: None, device, channels_last)
 
-    def __next__(self) -> MicroBatch:
-        batch = super().__next__()
+    def batches(self, count: int) -> Iterator[Iterator[MicroBatch]]:
+        if self._peers is None:
+            yield from super().batches(count)
+            return
+        while loaded := self._peers.each(lambda: list(itertools.islice(iter(self._load, None), count))):
+            yield (self._on_device(loaded.pop(0)) for _ in range(len(loaded)))
+
+    def _load(self) -> MicroBatch:
+        batch = super()._load()
         self._on_read(batch.spec)
         return batch
+
+
+def _read(reader: Reader, spec: MicroBatchSpec) -> MicroBatch | Exception:
+    with waiting_for(functools.partial(_name, spec, "the dataset")):
+        return reader[spec]
+
+
+def _name(spec: MicroBatchSpec, reader: str) -> str:
+    return f"{reader} to read samples {abridged(spec.indices)}"

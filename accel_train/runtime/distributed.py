@@ -172,14 +172,29 @@ class Distributed:
         try:
             result = function()
         except Exception as error:
-            is_ours = isinstance(error, InputError | RunError)
-            self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
+            self._share_failure(error)
             raise
         outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
         for _, failure in outcomes:
             if failure:
                 raise failure
         return [result for result, _ in outcomes]
+
+    def each(self, function: Callable[[], T]) -> T:
+        """`together` for this process's own result, which stays here. It takes one small exchange."""
+        try:
+            result = function()
+        except Exception as error:
+            self.largest([1])
+            self._share_failure(error)
+            raise
+        if any(self.largest([0])):
+            self.together(lambda: None)
+        return result
+
+    def _share_failure(self, error: Exception) -> None:
+        is_ours = isinstance(error, InputError | RunError)
+        self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call the function on the main process. All get its result, or all raise."""

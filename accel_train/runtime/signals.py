@@ -6,14 +6,53 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Self
 
+from accel_train.errors import RunError
 from accel_train.runtime import launcher
 from accel_train.runtime.console import in_notebook
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _POLL_EVERY_S = 0.05
+
+
+class Interrupted(RunError):
+    """A signal has ended an evaluation, or a wait for samples."""
+
+
+class _GivenUp(BaseException):
+    """Passes through a dataset's `except Exception`."""
+
+
+@dataclass
+class Wait:
+    """A wait for samples. A signal that arrives once it `is_given_up` ends it."""
+
+    what: Callable[[], str]
+    since: float
+    is_on_main_thread: bool
+    is_given_up: bool = False
+
+
+waits: list[Wait] = []
+"""Those that are under way, for the watchdog to look at."""
+
+
+@contextlib.contextmanager
+def waiting_for(what: Callable[[], str]) -> Iterator[None]:
+    """For a block that may hang, and may be left at any point. Raises `Interrupted` if the watchdog ends it."""
+    wait = Wait(what, time.monotonic(), threading.current_thread() is threading.main_thread())
+    try:
+        try:
+            waits.append(wait)
+            yield
+        finally:
+            waits.remove(wait)
+    except _GivenUp:
+        raise Interrupted(f"a signal has ended the wait for {what()}") from None
 
 
 class Signals:
@@ -85,6 +124,9 @@ class Signals:
         self._pipe = reading
 
     def _note(self, number: int, frame: object) -> None:
+        if waits and waits[-1].is_given_up:
+            waits[-1].is_given_up = False
+            raise _GivenUp
         if self._received and number != signal.SIGINT:  # a launcher follows Ctrl-C with SIGTERM
             return
         self._received = self._received or number

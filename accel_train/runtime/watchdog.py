@@ -1,4 +1,4 @@
-"""A process that waits long for another says for which, and does not let the wait outlast a signal."""
+"""A process that waits long, for another or for samples, says for what, and does not let the wait outlast a signal."""
 
 from __future__ import annotations
 
@@ -15,9 +15,13 @@ import torch.distributed as dist
 from accel_train.errors import abridged
 from accel_train.runtime import launcher
 from accel_train.runtime.console import say
+from accel_train.runtime.signals import waits
 
 TELL_AFTER_S = 30.0
 GRACE_AFTER_SIGNAL_S = 10.0
+HUNG_AFTER_S = 5.0
+"""A wait for samples that has lasted this long ends on a signal. The other processes must still be there."""
+
 _LOOK_EVERY_S = 0.5
 _STORE_TIMEOUT_S = 3.0
 
@@ -51,9 +55,12 @@ class Watchdog:
     def obeying(self, poll: Callable[[], int], before_exit: Callable[[], object]) -> Iterator[None]:
         """For as long as our own handlers keep signals from ending the process."""
         earlier, self._policy = self._policy, _SignalPolicy(poll, before_exit)
+        has_ended = threading.Event()
+        threading.Thread(target=self._watch_waits, args=[has_ended], name="loader watchdog", daemon=True).start()
         try:
             yield
         finally:
+            has_ended.set()
             self._policy = earlier
 
     @contextlib.contextmanager
@@ -64,6 +71,26 @@ class Watchdog:
             yield
         finally:
             self._is_patient = False
+
+    def _watch_waits(self, has_ended: threading.Event) -> None:
+        last, tell_after_s = None, TELL_AFTER_S
+        while not has_ended.wait(_LOOK_EVERY_S):
+            for wait in waits[-1:]:
+                last, tell_after_s = wait, tell_after_s if wait is last else TELL_AFTER_S
+                waited_s = time.monotonic() - wait.since
+                if waited_s > HUNG_AFTER_S and wait.is_on_main_thread and self._is_asked_to_stop():
+                    say(f"process {self.rank} stops waiting for {wait.what()}, after {waited_s:.0f} s")
+                    wait.is_given_up = True
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                elif waited_s > tell_after_s:
+                    tell_after_s *= 4
+                    say(f"process {self.rank} has waited {waited_s:.0f} s for {wait.what()}")
+
+    def _is_asked_to_stop(self) -> bool:
+        """Whether this process has had a signal, or one that waits for it has."""
+        if self._policy.poll() or self.world_size == 1:
+            return bool(self._policy.poll())
+        return any(self._ask_store(lambda: [self._store.add(f"signalled/{self._arrivals + 1}", 0)]))
 
     def _watch(self) -> None:
         while dist.is_initialized():
@@ -78,6 +105,8 @@ class Watchdog:
         tell_after_s, signalled = TELL_AFTER_S, None
         while arrivals == self._arrivals and dist.is_initialized():
             now, number = time.monotonic(), self._policy.poll()
+            if number and not signalled:
+                self._ask_store(lambda: [self._store.add(f"signalled/{arrivals}", 1)])
             signalled = (signalled or now) if number else None
             if signalled and now - signalled > GRACE_AFTER_SIGNAL_S and not self._is_patient:
                 self._leave_if_waiting(number)

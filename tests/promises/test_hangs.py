@@ -1,19 +1,23 @@
 """Nothing hangs: a collective that cannot succeed fails by name, and a rank that waits says for which."""
 
+import itertools
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from plain import PAIRS, X, Y, logged, supervised
 from ranks import Job, on_ranks
 from torch.utils.data import Subset
-from toys import fit, saved_steps, trainer
+from toys import Points, Regression, assert_same_run, fit, saved_steps, trainer
 
 import accel_train as at
 from accel_train.runtime import watchdog
@@ -168,3 +172,89 @@ def test_a_rank_whose_real_launcher_died_while_the_data_loaded_does_not_start():
     assert subprocess.run(launch).returncode == -signal.SIGKILL
     wait_for_outcome()
     assert not Path("run").exists()
+
+
+class Hanging(Points):
+    """On the last process, each reader hangs in its second sample from step 4 on."""
+
+    def __init__(self, may_hang=False):
+        super().__init__(64, noisy=True)
+        self.may_hang, self.step = may_hang and os.environ.get("RANK", "1") == "1", 0
+        self.late_reads = 0
+
+    def set_step(self, step):
+        self.step = step
+
+    def __getitem__(self, index):
+        self.late_reads += self.step >= 3
+        if self.may_hang and self.late_reads > 1:
+            Path(f"hung-{os.getpid()}").touch()
+            re.match("(a+)+b", "a" * 99) if Path("hold the GIL").exists() else time.sleep(600)
+        return super().__getitem__(index)
+
+
+def load_until_hung(may_hang, workers, run_dir="run"):
+    watchdog.TELL_AFTER_S = watchdog.HUNG_AFTER_S = 0.2
+    data = Hanging(may_hang)
+    fit(Regression(dropout=0.2), data, run_dir=run_dir, batch_size=4, micro_batch_size=1, workers=workers)
+
+
+def hung_workers():
+    return [psutil.Process(int(path.name[5:])) for path in Path().glob("hung-*")]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "workers"), [(1, 0), (1, 2), (2, 1)])
+def test_a_hung_read_is_named_and_sigterm_saves_the_finished_steps(count, workers):
+    """With two ranks, the signal goes only to the one that does not hang."""
+    job = Job(load_until_hung, True, workers, count=count)
+    try:
+        job.wait_for(lambda: "to read samples" in job.output and hung_workers())
+        hung = hung_workers()
+        job.processes[0].terminate()
+    finally:
+        assert job.exit_codes(60) == [128 + signal.SIGTERM] * count, job.output
+    assert saved_steps() == [3] and all(map(has_ended, hung))
+    for run_dir in ("run", "unbroken"):
+        Job(load_until_hung, False, 0, run_dir, count=count).results()
+    assert_same_run("run", "unbroken")
+
+
+def test_a_hung_worker_ends_with_a_job_that_is_killed():
+    if sys.platform == "linux":
+        Path("hold the GIL").touch()
+    job = Job(load_until_hung, True, 1)
+    job.wait_for(hung_workers)
+    [worker] = hung_workers()
+    job.processes[0].kill()
+    deadline = time.monotonic() + 60
+    while not has_ended(worker):
+        assert time.monotonic() < deadline or worker.kill()
+        time.sleep(0.01)
+
+
+def lose_a_worker():
+    """It dies in the middle of the update of step 3."""
+    task, calls = Regression(), itertools.count(1)
+
+    def kill_the_worker():
+        if next(calls) == 3:
+            [worker] = multiprocessing.active_children()
+            worker.kill()
+            worker.join()
+
+    task.after_update = kill_the_worker
+    with pytest.raises(at.RunError, match=r"^a loader worker was killed by signal 9.* out of memory: lower workers"):
+        fit(task, workers=1)
+
+
+def test_a_killed_worker_is_told_of_in_one_line_and_costs_no_step():
+    Job(lose_a_worker).results()
+    assert saved_steps() == [3]
