@@ -393,7 +393,7 @@ class Trainer:
             folder,
             state.config,
             state.stored_config(),
-            samples=state.samples,
+            clock=state.clock,
             resumed_step=self._resumed_step,
             owes_evaluation=owes_evaluation,
             wandb_id=state.wandb_id,

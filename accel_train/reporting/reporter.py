@@ -18,6 +18,7 @@ from accel_train.checkpoint.manifest import Best
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig, WandbOptions
+from accel_train.data.clock import Clock
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.tables import csv_name, without_details, write_csv
@@ -71,14 +72,13 @@ class Reporter(SilentReporter):
         config: TrainConfig,
         stored_config: JsonObject,
         *,
-        samples: int | None,
+        clock: Clock,
         resumed_step: int | None,
         owes_evaluation: bool,
         wandb_id: str | None,
         accelerator: Accelerator,
     ) -> None:
-        self.folder, self.batch_size, self.samples = folder, config.batch_size, samples
-        self.total_steps = config.total_steps(samples)
+        self.folder, self.clock, self.total_steps = folder, clock, clock.total_steps
         self.wandb_id = wandb_id
         self._trackers: dict[str, Tracker] = {}
         self._reported: set[str] = set()
@@ -148,9 +148,7 @@ class Reporter(SilentReporter):
         self._call_trackers("log", lambda tracker: tracker.log(self._axes(step) | values))
 
     def _axes(self, step: int) -> Row:
-        samples = step * self.batch_size
-        epoch = {"epoch": samples / self.samples} if self.samples else {}
-        return {"step": step, **epoch, "samples": samples}
+        return {"step": step, **self.clock.axes(step)}
 
     def _open(self, name: str, build: Callable[[], Tracker]) -> None:
         try:
