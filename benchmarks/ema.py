@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 import accel_train as at
+from accel_train.data.clock import Clock
 from accel_train.optim.ema import Average
 from accel_train.optim.scheduling import Schedules
 
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-schedules = Schedules({"ema": 0.999}, at.TrainConfig(steps=10**6), samples=None)
+config = at.TrainConfig(steps=10**6)
+schedules = Schedules({"ema": 0.999}, config, Clock(config, samples=None))
 skip = torch.zeros((), dtype=torch.bool, device=device)
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import shutil
-import tempfile
 from collections.abc import Iterator
 
-from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.store import RunStore
 from accel_train.debug.findings import Finding, Findings, Outcome, described
 from accel_train.debug.gradients import check_compiled, check_split
@@ -16,7 +12,6 @@ from accel_train.debug.sandbox import Sandbox
 from accel_train.debug.traces import SAVED_STEP, Trace, trace
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import without_repeats
-from accel_train.runtime.distributed import Distributed
 from accel_train.train.compiling import is_compiled
 
 OK, NOTE, FAILED = Outcome
@@ -26,18 +21,8 @@ def check(sandbox: Sandbox) -> Findings:
     """Every process must call this, and gets the same findings."""
     # So that the first few steps show all that a later one would.
     optimizers = {name: entry | {"every": 1, "start_step": 0} for name, entry in sandbox.config.optimizers.items()}
-    with _scratch_store(sandbox.distributed) as store, without_repeats():
+    with sandbox.scratch_store() as store, without_repeats():
         return Findings(list(_findings(sandbox.with_config(optimizers=optimizers, skip_steps=[]), store)))
-
-
-@contextlib.contextmanager
-def _scratch_store(distributed: Distributed) -> Iterator[RunStore]:
-    path = distributed.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-check-"))
-    try:
-        yield RunStore(RunFolder(path), distributed)
-    finally:
-        if distributed.is_main:
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def _findings(sandbox: Sandbox, store: RunStore) -> Iterator[Finding]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.modules import has_extra_state
 from accel_train.checkpoint.opening import folder_to_read
 from accel_train.checkpoint.state import find_helpers
+from accel_train.checkpoint.store import RunStore
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
@@ -46,6 +49,7 @@ class Sandbox:
     collate: Collate | None
     location: Path | str  # of the run
     new_task: Callable[[bool], Task]
+    lane_size: int = 0  # the stored run's, for a start from step 0
 
     @property
     def samples(self) -> int | None:
@@ -62,6 +66,16 @@ class Sandbox:
         return folder
 
     @contextlib.contextmanager
+    def scratch_store(self) -> Iterator[RunStore]:
+        """For checkpoints that are thrown away. Every process must call this."""
+        path = self.distributed.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-"))
+        try:
+            yield RunStore(RunFolder(path), self.distributed)
+        finally:
+            if self.distributed.is_main:
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
     def open(self, saved: Contents | None, last_step: int) -> Iterator[tuple[TrainState, Batches]]:
         """The state of a checkpoint or of step 0, and the batches that follow it. Every process must call this."""
         config = dataclasses.replace(self.config, max_nonfinite_steps=_NO_LIMIT)
@@ -73,7 +87,7 @@ class Sandbox:
             undisturbed(device),
         ):
             inputs = self.train_data, self.val_sets, config, self.distributed.fork(), self.collate
-            state = TrainState(task, *inputs, saved, suggests_replay=False)
+            state = TrainState(task, *inputs, saved, suggests_replay=False, lane_size=self.lane_size)
             state.engine.use_training_weights()
             with contextlib.closing(state.data.batches(state.step, last_step)) as batches:
                 yield state, map(list, batches)

@@ -18,6 +18,7 @@ from accel_train.checkpoint.optimizers import Fields, restore_optimizer
 from accel_train.checkpoint.state import collect, find_helpers, restore_checked
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
+from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan
 from accel_train.data.seeds import derive_seed, seed_all
@@ -63,8 +64,7 @@ class Phase:
 class Engine:
     """Takes steps. Every process has one, and calls the same methods.
 
-    The Task must be on its device. Call `rebuild` to begin a run, or `load_state_dict` to continue one. `samples` is
-    the length of an epoch, if there is one.
+    The Task must be on its device. Call `rebuild` to begin a run, or `load_state_dict` to continue one.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Engine:
         config: TrainConfig,
         distributed: Distributed,
         plan: Plan,
-        samples: int | None,
+        clock: Clock,
         may_drop_samples: bool = False,
     ) -> None:
         self.task, self.config, self.distributed = task, config, distributed
@@ -82,8 +82,8 @@ class Engine:
         self.average: Average | None = None
         self.scheduled: dict[str, float] = {}  # the config's `schedules`, as last set
         self.warnings: list[str] = []  # for the user, after the run's first line
-        self._plan, self._samples, self._may_drop_samples = plan, samples, may_drop_samples
-        self._schedules = Schedules(config.schedules, config, samples)
+        self._plan, self._clock, self._may_drop_samples = plan, clock, may_drop_samples
+        self._schedules = Schedules(config.schedules, config, clock)
         self._skipped_steps = frozenset(config.skip_steps)
         self._guard = NonFiniteGuard(config.max_nonfinite_steps, distributed)
         self._layout = ParameterLayout(task)
@@ -302,7 +302,7 @@ class Engine:
             if earlier := earlier_optimizers.get(optimizer.settings.name):
                 optimizer.take_state_of(earlier, unchanged.values())
         if config.ema is not None:
-            self.average = Average(task, Schedules({"ema": config.ema}, config, self._samples), distributed.device)
+            self.average = Average(task, Schedules({"ema": config.ema}, config, self._clock), distributed.device)
             if earlier_average is not None:
                 changed = named_parameters(task).keys() - unchanged.keys()
                 kept = {name: tensor for name, tensor in earlier_average.tensors.items() if name not in changed}
@@ -325,7 +325,7 @@ class Engine:
         for claim in claims:  # only now, as an optimizer may copy the weights, and FSDP has made new parameters
             inner = build_optimizer(task, config, claim)
             self.warnings += check_groups(inner, task, claim)
-            optimizers.append(ScheduledOptimizer(inner, claim.settings, config, self._samples, distributed.accelerator))
+            optimizers.append(ScheduledOptimizer(inner, claim.settings, config, self._clock, distributed.accelerator))
         kind = Accumulation
         if config.cuda_graph and cuda_graph.is_possible(task, config, distributed):
             kind = cuda_graph.CapturedAccumulation
