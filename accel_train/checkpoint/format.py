@@ -20,12 +20,13 @@ from torch import Tensor
 from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
 from accel_train.checkpoint.migrate import migrate
 from accel_train.config.describing import JsonObject
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError
+from accel_train.runtime.files import fsync, write_file
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 EMA = "ema.safetensors"
 _TENSOR_FILES = (MODEL, OPTIMIZER, EXTRA, EMA)
-WRITING, REPLACED = ".writing-", ".replaced-"  # how the names of unfinished and of superseded work start
+REPLACED = ".replaced-"  # how the name of a superseded checkpoint starts
 MAX_MANIFEST_BYTES = 256 * 2**20
 
 
@@ -56,15 +57,6 @@ def _checksum(manifest: JsonObject) -> str:
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 
-def fsync(path: Path) -> None:
-    """Force a file, or a folder's entries, onto the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Write contiguous, unshared CPU tensors durably, with the permissions of an ordinary file."""
     path.touch()
@@ -87,33 +79,15 @@ def write(folder: Path, contents: Contents) -> Manifest:
             with (folder / name).open("rb") as file:
                 files[name] = _fingerprint(file)
     manifest = dataclasses.replace(contents.manifest, files=files)
-    _write_manifest(folder / MANIFEST, manifest)
-    fsync(folder)
+    replace_manifest(folder, manifest)
     return manifest
 
 
-def write_failure(target: Path, error: OSError) -> RunError:
-    return RunError(
-        f"could not write {target}: {error}. Earlier checkpoints are intact: free some space or mend the "
-        "folder, then run the same command again."
-    )
-
-
-def _write_manifest(path: Path, manifest: Manifest) -> None:
-    entries = manifest.to_json()
-    path.write_text(json.dumps(entries | {"sha256": _checksum(entries)}, indent=1))
-    fsync(path)
-
-
 def replace_manifest(folder: Path, manifest: Manifest) -> None:
-    """Give a checkpoint another manifest, in one step."""
-    temporary = folder / (WRITING + MANIFEST)
-    try:
-        _write_manifest(temporary, manifest)
-        os.replace(temporary, folder / MANIFEST)
-        fsync(folder)
-    except OSError as error:
-        raise write_failure(folder, error) from error
+    """Give a checkpoint this manifest, in one step."""
+    entries = manifest.to_json()
+    write_file(folder / MANIFEST, json.dumps(entries | {"sha256": _checksum(entries)}, indent=1))
+    fsync(folder)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -131,6 +131,7 @@ class Manifest:
 
     best: Best | None = None
     former_best: list[Best] = field(default_factory=list)
+    kept: list[list[Any]] = field(default_factory=list)  # [last step, keep, keep_every] of earlier starts
     wandb_id: str | None = None
     owes_evaluation: bool = False
     config: JsonObject = field(default_factory=dict)

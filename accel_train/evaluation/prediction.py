@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
-from accel_train.errors import InputError, RunError
+from accel_train.errors import InputError
 from accel_train.evaluation.outputs import is_ambiguous, join_outputs, write_outputs
 from accel_train.evaluation.passes import Pass, Result, evaluating
 from accel_train.runtime.nested import map_tensors, tensors
@@ -42,7 +42,7 @@ def predict_into(folder: Path, task: Task, one_pass: Pass, dataset: IndexedDatas
             if not names:
                 probe = _probe(task, one_pass, dataset, part[0])
             names.append(f"part-{len(names):05d}")
-            distributed.on_main(functools.partial(_write, staging / names[-1], part, probe))
+            distributed.on_main(functools.partial(write_outputs, staging / names[-1], part, probe))
             part.clear()
     distributed.on_main(lambda: _move_up(staging))
     return [folder / f"{name}.safetensors" for name in names]
@@ -103,13 +103,6 @@ def _make_way(folder: Path) -> None:
         (folder / _STAGING).mkdir(parents=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}). Choose another folder.") from error
-
-
-def _write(stem: Path, part: list[Result[Any]], probe: Result[Any] | None) -> None:
-    try:
-        write_outputs(stem, part, probe)
-    except OSError as error:
-        raise RunError(f"could not write {stem}: {error}. Free some space, then run it again.") from error
 
 
 def _move_up(staging: Path) -> None:

@@ -15,20 +15,17 @@ from accel_train.data.loader import Loader
 from accel_train.data.order import evaluation_spec
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
-from accel_train.errors import InputError, RunError, abridged
+from accel_train.errors import InputError, abridged
 from accel_train.evaluation.passes import Pass
 from accel_train.evaluation.scores import Evaluation, Evaluator, Scoring, is_plain_mistake
 from accel_train.reporting.previews import check_preview
 from accel_train.runtime.nested import leaves
+from accel_train.runtime.signals import Interrupted
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.train.engine import Engine
 from accel_train.train.model_selection import BestRule, BestScores
 
 _FINGERPRINTED_SAMPLES = 4
-
-
-class Interrupted(RunError):
-    """A signal has ended an evaluation early."""
 
 
 class Validation:
