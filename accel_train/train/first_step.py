@@ -10,7 +10,7 @@ from accel_train.train.compiling import is_compiled
 from accel_train.train.engine import Engine
 
 
-def first_step_warnings(engine: Engine, saved: Manifest, used_generators: list[str]) -> list[str]:
+def first_step_warnings(engine: Engine, saved: Manifest, used_generators: list[str] | None = None) -> list[str]:
     """`saved` is what a checkpoint would say now, and `used_generators` names the Task's own that the step moved."""
     warnings = []
     for optimizer in engine.optimizers if engine.distributed.is_sharded else ():
