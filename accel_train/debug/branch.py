@@ -13,7 +13,8 @@ from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig
-from accel_train.debug.retrace import ROUNDING, Comparison, Retracer, checkpoint_before
+from accel_train.data.clock import Clock
+from accel_train.debug.retrace import ROUNDING, Comparison, Retracer, StoredRun
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
@@ -24,19 +25,23 @@ _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that round
 
 def branch(sandbox: Sandbox, step: int, config: TrainConfig) -> None:
     """Make `config.run_dir` a run at this step of the sandbox's, to go on with `config`. All processes call this."""
-    old, distributed, new = sandbox.stored_run(), sandbox.distributed, folder_to_write(str(config.run_dir))
+    stored, distributed = StoredRun(sandbox), sandbox.distributed
+    old, new = stored.folder, folder_to_write(str(config.run_dir))
     staging = RunFolder(new.path.with_name(f".branching-{new.path.name}"))
-    saved = checkpoint_before(sandbox, old, step, at_most=step)
+    saved, store = stored.checkpoint_before(step, at_most=step), RunStore(staging, distributed)
     distributed.on_main(lambda: _check_is_free(new))
-    if config.total_steps(sandbox.samples) < step:
+    if Clock(config, sandbox.samples, stored.layout).total_steps < step:
         raise InputError(f"the branch would end before step {step}. Its steps count from the start of the old run.")
     try:
         distributed.on_main(lambda: _copy_checkpoints(old, staging, saved))
-        with sandbox.with_config(allow_changes=True).open(saved, step) as (state, batches):
-            retracer = Retracer(state, batches, old, keeps_scores=bool(sandbox.config.best_metric))
-            _arrive(retracer, RunStore(staging, distributed), saved, step)
-            before = state.stored_config() | {"max_nonfinite_steps": sandbox.config.max_nonfinite_steps}
-        changes = _changes(sandbox.config, config)
+        for leg in stored.legs(saved, step):
+            with leg.sandbox.with_config(allow_changes=True).open(saved, min(step, leg.stop)) as (state, batches):
+                retracer = Retracer(state, batches, old, keeps_scores=bool(sandbox.config.best_metric))
+                _arrive(retracer, store, saved, min(step, leg.stop))
+                before = state.stored_config() | {"max_nonfinite_steps": sandbox.config.max_nonfinite_steps}
+            if leg.stop < step:
+                saved = store.read(staging.checkpoint(leg.stop))
+        changes = _changes(leg.sandbox.config, config)
         origin = Origin(str(old), step, sorted(changes.keys() - {"run_dir"}))
         distributed.on_main(lambda: _publish(old, staging, new, before, changes, origin))
     finally:

@@ -11,12 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.store import Retention
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import sample_name
 from accel_train.data.order import in_batch_order
 from accel_train.debug.nonfinite import NonFiniteTracer, Occurrence, cause_among, in_batch
-from accel_train.debug.retrace import ROUNDING, Retracer, checkpoint_before
-from accel_train.debug.sandbox import Sandbox
+from accel_train.debug.retrace import ROUNDING, Retracer, StoredRun
+from accel_train.debug.sandbox import Batches, Sandbox
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation.outputs import write_outputs
 from accel_train.evaluation.passes import Result
@@ -91,18 +93,21 @@ class Replay:
 
 def replay(sandbox: Sandbox, step: int, save_batch: Path | None) -> Replay:
     """Every process must call this, and gets the same account."""
-    folder, config = sandbox.stored_run(), sandbox.config
-    run = folder.path.resolve()
+    stored = StoredRun(sandbox.with_config(allow_changes=True, cuda_graph=False))
+    run = stored.folder.path.resolve()
     if save_batch is not None and (save_batch.suffix != ".safetensors" or save_batch.resolve().is_relative_to(run)):
         raise InputError(f"the batch goes to a .safetensors file outside the run, not to {save_batch}")
-    saved = checkpoint_before(sandbox, folder, step, at_most=step - 1)
-    last_step = min(step + config.log_every, config.total_steps(sandbox.samples))
-    with sandbox.with_config(allow_changes=True, cuda_graph=False).open(saved, last_step) as (state, batches):
-        state.load_scores(None, [])
-        retracer = Retracer(state, batches, folder, keeps_scores=False)
-        retracer.catch_up()
-        for _ in retracer.steps_up_to(step - 1):
-            pass
+    saved = stored.checkpoint_before(step, at_most=step - 1)
+    *earlier, leg = stored.legs(saved, step)
+    for each in earlier:
+        with each.sandbox.open(saved, each.stop) as (state, batches), sandbox.scratch_store() as store:
+            _go_to(each.stop, state, batches, stored.folder)
+            store.save(state.state_dict(), Retention())
+            store.wait()
+            saved = store.read(store.folder.checkpoint(each.stop))
+    last_step = min(step + sandbox.config.log_every, leg.stop)
+    with leg.sandbox.open(saved, last_step) as (state, batches):
+        retracer = _go_to(step - 1, state, batches, stored.folder)
         batch = next(batches)
         if save_batch is not None:
             _save(state, batch, save_batch)
@@ -114,6 +119,15 @@ def replay(sandbox: Sandbox, step: int, save_batch: Path | None) -> Replay:
         for _ in retracer.steps_up_to(report):
             pass
         return observed.account(retracer)
+
+
+def _go_to(step: int, state: TrainState, batches: Batches, log: RunFolder) -> Retracer:
+    state.load_scores(None, [])
+    retracer = Retracer(state, batches, log, keeps_scores=False)
+    retracer.catch_up()
+    for _ in retracer.steps_up_to(step):
+        pass
+    return retracer
 
 
 class _Observer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,10 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.store import RunStore
+from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
+from accel_train.data.clock import Clock
+from accel_train.data.order import Layout, Stretch
 from accel_train.debug.sandbox import Batches, Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
@@ -38,30 +42,70 @@ class Comparison(NamedTuple):
         return f"the mean loss reported at step {self.step} {how}: {self.loss:.7g} now, and {self.logged:.7g} then"
 
 
-def checkpoint_before(sandbox: Sandbox, folder: RunFolder, step: int, at_most: int) -> format.Contents | None:
-    """On the way to `step`: the newest whole checkpoint up to `at_most`, if any. Every process must call this."""
-    path = sandbox.distributed.on_main(lambda: _find(sandbox, folder, step, at_most))
-    return RunStore(folder, sandbox.distributed).read(path) if path else None
+class Leg(NamedTuple):
+    """The steps after `start` and up to `stop`, with a sandbox that has the batch sizes which they had."""
+
+    sandbox: Sandbox
+    start: int
+    stop: int
 
 
-def _find(sandbox: Sandbox, folder: RunFolder, step: int, at_most: int) -> Path | None:
+class StoredRun:
+    """The sandbox's run, to read from. Every process must build one, and call its methods."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.folder = folder = sandbox.stored_run()
+        state, config = sandbox.distributed.on_main(lambda: _newest_data_state(folder)), sandbox.config
+        self._sandbox = dataclasses.replace(sandbox, lane_size=state.get("lane_size", 0))
+        stretches = [Stretch(*stretch) for stretch in state.get("stretches", ())]
+        if stretches and stretches[-1].batch_size == config.batch_size:
+            latest = stretches.pop()
+            if stretches and not isinstance(config.micro_batch_size, int):  # an earlier checkpoint would give another
+                self._sandbox = self._sandbox.with_config(micro_batch_size=latest.micro_batch_size)
+        self.layout = Layout(config.seed, config.batch_size, config.batch_size, tuple(stretches))
+        self.total_steps = Clock(config, sandbox.samples, self.layout).total_steps
+
+    def checkpoint_before(self, step: int, at_most: int) -> format.Contents | None:
+        """On the way to `step`: the newest whole checkpoint up to `at_most`, if any."""
+        distributed = self._sandbox.distributed
+        path = distributed.on_main(lambda: self._find(step, at_most))
+        return RunStore(self.folder, distributed).read(path) if path else None
+
+    def legs(self, saved: format.Contents | None, step: int) -> list[Leg]:
+        """Those that lead from a checkpoint, or from the beginning, to a step. The last has that step."""
+        legs, start = [], 0
+        for steps, size, micro_size in self.layout.earlier:
+            sandbox = self._sandbox.with_config(batch_size=size, micro_batch_size=micro_size)
+            legs.append(Leg(sandbox, start, start := start + steps))
+        legs.append(Leg(self._sandbox, start, self.total_steps))
+        first = min(saved.manifest.step if saved else 0, step - 1)
+        return [leg for leg in legs if leg.stop > first and leg.start < step]
+
+    def _find(self, step: int, at_most: int) -> Path | None:
+        folder = self.folder
+        checkpoints = folder.checkpoints()
+        reached = max([history.last_step(folder.metrics_file) or 0, *checkpoints])
+        if not 1 <= step <= min(reached + self._sandbox.config.log_every, self.total_steps):  # a kill may hide some
+            raise InputError(f"{folder} has reached step {reached}. Give a step from 1 to that, not {step}.")
+        for earlier in sorted((each for each in checkpoints if each <= at_most), reverse=True):
+            try:
+                return format.verify(folder.fetched(checkpoints[earlier])).path
+            except (format.Damaged, format.Vanished) as error:
+                warn(f"{error}, so an earlier step is the start")
+        if checkpoints:
+            _refuse_other_beginning(folder, format.read_manifest(folder.fetched(checkpoints[max(checkpoints)])), step)
+        return None
+
+
+def _newest_data_state(folder: RunFolder) -> JsonObject:
     if not folder.is_run():
         raise InputError(f"{folder} is not a run of accel_train. Give the folder that was its run_dir.")
-    checkpoints = folder.checkpoints()
-    reached = max([history.last_step(folder.metrics_file) or 0, *checkpoints])
-    last = min(
-        reached + sandbox.config.log_every, sandbox.config.total_steps(sandbox.samples)
-    )  # a kill may have hidden some
-    if not 1 <= step <= last:
-        raise InputError(f"{folder} has reached step {reached}. Give a step from 1 to that, not {step}.")
-    for earlier in sorted((each for each in checkpoints if each <= at_most), reverse=True):
+    for _, path in sorted(folder.checkpoints().items(), reverse=True):
         try:
-            return format.verify(folder.fetched(checkpoints[earlier])).path
+            return format.read_manifest(folder.fetched(path)).data_state
         except (format.Damaged, format.Vanished) as error:
-            warn(f"{error}, so an earlier step is the start")
-    if checkpoints:
-        _refuse_other_beginning(folder, format.read_manifest(folder.fetched(checkpoints[max(checkpoints)])), step)
-    return None
+            warn(f"{error}, so an earlier checkpoint tells the run's batch sizes")
+    return {}
 
 
 def _refuse_other_beginning(folder: RunFolder, newest: Manifest, step: int) -> None:

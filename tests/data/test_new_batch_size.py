@@ -8,7 +8,7 @@ import pytest
 import torch
 from orders import ORDERS, Seeing, plain, point, seen, write_files
 from plain import logged
-from toys import Points, Regression, assert_same_run, fit
+from toys import Points, Regression, assert_same_run, fit, rows, trainer
 
 import accel_train as at
 
@@ -102,3 +102,23 @@ def test_in_a_run_of_steps_only_a_warm_up_in_epochs_goes_by_samples():
         settings = {"stop_after": stop, "batch_size": size, "allow_changes": True, "log_every": 1}
         fit(Regression(), Points(24), steps=8, lr=at.Linear(1.0, warmup_epochs=1), **settings)
     assert list(logged("train/lr").values()) == pytest.approx([0, 4 / 24, 8 / 24, 16 / 24, 1, 0.75, 0.5, 0.25])
+
+
+def test_replay_and_branch_take_each_step_at_the_size_that_it_had():
+    def at_size(size, **settings):
+        settings |= {"epochs": 2, "batch_size": size, "log_every": 1, "keep": 1, "allow_changes": True}
+        return trainer(Seeing(dropout=0.2), ORDERS["tar"](), lr=at.Cosine(0.1), **settings)
+
+    write_files()
+    batches = []
+    for stop, size in [(2, 11), (5, 4), (None, 14)]:
+        (running := at_size(size, stop_after=stop)).fit()
+        batches += running.task.seen
+    for step in (2, 4, 8):
+        replayed = at_size(14).replay(step)
+        assert [name.rpartition(" k")[2] for name in replayed.samples] == list(map(str, batches[step - 1]))
+        assert replayed.matches_log
+    assert_same_run(at_size(14).branch("late", 7).fit().run_dir, "run")
+    at_size(14).branch("early", 3, batch_size=4, stop_after=5).fit()
+    assert rows("early") == rows()[:5]
+    assert at_size(14).branch("wider", 3).fit().metrics["train/samples"] == 2 * 11 + 4 + 4 * 14

@@ -11,7 +11,7 @@ import stored_runs
 import torch
 from orders import from_tar, plain, point
 from ranks import on_ranks
-from toys import Points, Regression, assert_identical, fit, rows, saved
+from toys import Points, Regression, assert_identical, fit, rows, saved, trainer
 
 import accel_train as at
 from accel_train.cli import main
@@ -122,3 +122,10 @@ def test_a_run_of_release_0_2_goes_on_with_the_same_samples_and_noise(name, monk
     assert_ends_as(expected)
     for key, values in expected.get("ema", {}).items():
         assert saved("run", "ema.safetensors")[key].flatten().tolist() == pytest.approx(values, rel=1e-3, abs=1e-5)
+
+
+def test_an_old_run_on_shards_keeps_its_lanes_when_it_is_taken_again_from_the_start(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    shutil.copytree(stored_runs.FOLDER / "shards", "run")
+    task, data, _ = stored_runs.RUNS["shards"]()
+    assert trainer(task, data, steps=8, micro_batch_size=3, log_every=2).replay(2).matches_log
