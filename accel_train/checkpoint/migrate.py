@@ -36,6 +36,8 @@ def migrate(entries: JsonObject) -> JsonObject:
     if entries.get("settings"):
         entries["settings"] = _SETTINGS | dict.fromkeys(_RECORDED_ONLY_WITH_PLATEAU) | entries["settings"]
         entries["data_state"] = _layout(entries["settings"], entries["step"]) | entries.get("data_state", {})
+        if processes := entries["data_state"].get("processes"):  # of a stream, whose own generators were not stored
+            entries["data_state"].setdefault("generators", [None] * processes)
         if is_of_release_0_1:
             entries["settings"] = _map_dicts(_with_unknown_contents, entries["settings"])
     return entries

@@ -10,10 +10,12 @@ import functools
 import hashlib
 import logging
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +62,8 @@ class Generator(NamedTuple):
 
     seed: Callable[[int], object]
     draw: Callable[[], float]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
 
 
 def find_generators(*roots: object) -> dict[str, Generator]:
@@ -70,8 +74,9 @@ def find_generators(*roots: object) -> dict[str, Generator]:
     found = {}
     seen = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
     pending = deque((str(number), root, 0) for number, root in enumerate(roots))
-    while pending and len(seen) < _MAX_OBJECTS:
-        path, value, depth = pending.popleft()
+    helpers: deque[tuple[str, object, int]] = deque()  # last, so that they give no generator another path
+    while (pending or helpers) and len(seen) < _MAX_OBJECTS:
+        path, value, depth = (pending or helpers).popleft()
         if id(value) in seen or isinstance(value, _NOT_SEARCHED):
             continue
         seen.add(id(value))
@@ -79,22 +84,67 @@ def find_generators(*roots: object) -> dict[str, Generator]:
             found[path] = generator
         elif depth < _MAX_DEPTH:
             pending.extend((f"{path}.{name}", member, depth + 1) for name, member in _members(value))
+            helpers.extend((f"{path}.{name}", member, depth + 1) for name, member in _helpers(value))
     return found
+
+
+def generator_states(root: object) -> dict[str, Any]:
+    """Where the generators that an object holds stand, by path."""
+    return {path: generator.get_state() for path, generator in find_generators(root).items()}
+
+
+def restore_generators(root: object, states: dict[str, Any]) -> None:
+    for path, generator in find_generators(root).items() if states else ():
+        if path in states:
+            generator.set_state(states[path])
 
 
 def _as_generator(value: object, salt: int) -> Generator | None:
     """The salt keeps two generators from giving the same numbers."""
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return Generator(lambda seed: setattr(bits, "state", type(bits)(seed ^ salt).state), value.random)
+        put = functools.partial(setattr, bits, "state")
+        return Generator(lambda seed: put(type(bits)(seed ^ salt).state), value.random, lambda: bits.state, put)
     if isinstance(value, np.random.RandomState):
-        return Generator(lambda seed: value.seed((seed ^ salt) >> 32), value.random)
+        return Generator(lambda seed: value.seed((seed ^ salt) >> 32), value.random, value.get_state, value.set_state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Generator(lambda seed: value.seed(seed ^ salt), value.random)
+        return Generator(lambda seed: value.seed(seed ^ salt), value.random, value.getstate, value.setstate)
     if isinstance(value, torch.Generator):
         draw = functools.partial(torch.rand, (), dtype=torch.float64, generator=value, device=value.device)
-        return Generator(lambda seed: value.manual_seed(seed ^ salt), lambda: draw().item())
+        return Generator(
+            lambda seed: value.manual_seed(seed ^ salt), lambda: draw().item(), value.get_state, value.set_state
+        )
     return None
+
+
+def _helpers(value: object) -> Iterator[tuple[str, object]]:
+    """In the user's own code: an object's methods and class attributes, and what a function names in any module."""
+    if isinstance(value, types.FunctionType) and _is_users(value.__module__):
+        names, scope = _names(value.__code__), value.__globals__
+        named = {name: scope[name] for name in names if name in scope}
+        modules = (each for each in named.values() if isinstance(each, types.ModuleType) and _is_users(each.__name__))
+        yield from named.items()
+        yield from ((name, vars(module)[name]) for module in modules for name in names if name in vars(module))
+    for cls in type(value).__mro__:
+        if _is_users(cls.__module__):
+            own = ((name, member) for name, member in vars(cls).items() if name != "__init__")
+            yield from (
+                (name, each.__func__ if isinstance(each, staticmethod | classmethod) else each) for name, each in own
+            )
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names(each))
+    return [*code.co_names, *inner]
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    """As against Python's, an installed library's or ours, whose global generators serve other ends."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None or module.partition(".")[0] in {"accel_train", *sys.stdlib_module_names}:
+        return module == "__main__"
+    return not {"site-packages", "dist-packages"}.intersection(Path(file).parts)
 
 
 def _members(value: object) -> Iterator[tuple[object, object]]:

@@ -7,7 +7,7 @@ import copy
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from accel_train.config.describing import digest
 from accel_train.data.hooks import call_seeded
 from accel_train.data.loader import Workers
-from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.data.seeds import derive_seed, generator_states, restore_generators, seed_all
+from accel_train.errors import InputError
 from accel_train.runtime.console import warn
 from accel_train.runtime.nested import leaves, map_tensors
 
@@ -43,6 +44,7 @@ class EpochSpec(NamedTuple):
     epoch: int
     name: tuple[int, ...]
     uses_state: bool
+    may_differ: bool  # from what it gave before the run was stopped
 
 
 def comes_from(library: str, stream: object) -> bool:
@@ -50,6 +52,8 @@ def comes_from(library: str, stream: object) -> bool:
 
 
 def digest_sample(sample: object) -> str:
+    """Of its plain values, followed by that of any arrays inside its objects. A resume compares the parts it has."""
+
     def of_leaf(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor | np.ndarray):
             return digest(leaf)
@@ -61,7 +65,19 @@ def digest_sample(sample: object) -> str:
             return leaf
         return [of_leaf(inner) for inner in leaves(getattr(leaf, "__dict__", {})) if not hasattr(inner, "__dict__")]
 
-    return digest([of_leaf(leaf) for leaf in leaves(sample)])
+    held = [digest(array) for leaf in leaves(sample) for array in _held_arrays(leaf)]
+    return digest([of_leaf(leaf) for leaf in leaves(sample)]) + (digest(held) if held else "")
+
+
+def _held_arrays(holder: object, depth: int = 3) -> Iterator[Tensor | np.ndarray]:
+    """Those inside an object such as a graph."""
+    for leaf in leaves(getattr(holder, "__dict__", {})) if depth and not isinstance(holder, type) else ():
+        yield from [leaf] if isinstance(leaf, Tensor | np.ndarray) else _held_arrays(leaf, depth - 1)
+
+
+def _telling_digests(samples: list[Any]) -> list[str]:
+    """Without those of objects that show nothing of what they hold, which all look alike."""
+    return [each for each in map(digest_sample, samples) if each != digest_sample(object())]
 
 
 def _set_epoch(stream: Any, spec: EpochSpec) -> None:
@@ -74,16 +90,25 @@ class Cursor:
     """Reads one epoch, from `point` on.
 
     It gets there by the stream's state, if the point has one and that leads to the same last sample. Otherwise it reads
-    forward from the start.
+    forward from the start. `before_sample(n)` is called before the epoch's n-th sample is read.
     """
 
-    def __init__(self, stream: Any, spec: EpochSpec, point: ResumePoint) -> None:
-        self._stream, self._spec = stream, spec
+    def __init__(
+        self, stream: Any, spec: EpochSpec, point: ResumePoint, before_sample: Callable[[int], None] = lambda _: None
+    ) -> None:
+        self._stream, self._spec, self._before_sample = stream, spec, before_sample
         self.point = point
         self._taken = 0
         self._samples: Iterator[Any] = iter(())
-        if not (self._seek(0, point) if point.state is None else self._seek_by_state(point)):
-            warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
+        if self._seek(0, point) if point.state is None else self._seek_by_state(point):
+            return
+        if not spec.may_differ:
+            raise InputError(
+                "the stream gives other samples than before the run was stopped, so the run cannot go on where it was. "
+                "Let it shuffle with the global generators, or from the number that set_epoch gives, or use Shards. "
+                "To go on all the same, and repeat or miss samples in this epoch, set allow_changes."
+            )
+        warn("the stream gives other samples than before, so this epoch may repeat some and miss others")
 
     def take(self, count: int) -> list[Any]:
         """Fewer, once the epoch has ended."""
@@ -101,6 +126,7 @@ class Cursor:
     def _take(self, count: int) -> list[Any]:
         samples = []
         for _ in range(count):
+            self._before_sample(self._taken)
             self._seed(as_first=self._taken == 0)
             try:
                 samples.append(next(self._samples))
@@ -122,16 +148,17 @@ class Cursor:
         last: list[Any] = []
         while self._taken < point.at and (last := self._take(1)):
             pass
-        return point.at == 0 or (bool(last) and digest_sample(last[0]) == point.last)
+        return point.at == 0 or (bool(last) and digest_sample(last[0]).startswith(point.last or ""))
 
     def _seek_by_state(self, point: ResumePoint) -> bool:
-        stream, initial = self._stream, None
+        stream, initial, generators = self._stream, None, generator_states(self._stream)
         with contextlib.suppress(AttributeError):  # it may have no state before its first iteration
             initial = copy.deepcopy(stream.state_dict())
         stream.load_state_dict(copy.deepcopy(point.state))
         is_found = self._seek(point.at - 1, point)
         if not is_found and initial is not None:  # a shuffle buffer, for one, is often left out of the state
             stream.load_state_dict(initial)
+            restore_generators(stream, generators)
             is_found = self._seek(0, point)
         if comes_from("datasets", stream):
             stream.load_state_dict(None)  # or a later run of it would begin here too
@@ -165,17 +192,21 @@ class EpochReader:
 
 
 class LocalReader(EpochReader):
-    def __init__(self, stream: Iterable[Any], spec: EpochSpec, position: ReaderState) -> None:
+    def __init__(
+        self, stream: Iterable[Any], spec: EpochSpec, position: ReaderState, before_sample: Callable[[int], None]
+    ) -> None:
+        before_sample(0)
         _set_epoch(stream, spec)
-        self._cursor = Cursor(stream, spec._replace(name=(*spec.name, 0)), position.point)
+        self._cursor = Cursor(stream, spec._replace(name=(*spec.name, 0)), position.point, before_sample)
         self._cursor.take(position.taken - position.point.at)
         self._taken = position.taken
         self._first: list[str] = []
 
     def take(self, count: int) -> list[Any]:
         samples = self._cursor.take(count)
+        if self._taken == 0:
+            self._first = _telling_digests(samples[:1])
         self._taken += len(samples)
-        self._first = self._first or list(map(digest_sample, samples[:1]))
         return samples
 
     def positions(self) -> list[ReaderState]:
@@ -190,21 +221,28 @@ class _Chunk(NamedTuple):
     samples: bytes  # pickled, as torch would open a shared file for each tensor
     point: ResumePoint
     is_last: bool
+    generators: bytes  # the stream's own, at the end of the first worker's epoch
 
 
 class _Chunks(IterableDataset):
     def __init__(self, stream: Iterable[Any], spec: EpochSpec, points: list[ResumePoint]) -> None:
         self.stream, self.spec, self.points = stream, spec, points
 
-    def __iter__(self) -> Iterator[_Chunk]:
+    def __iter__(self) -> Iterator[_Chunk | InputError]:
         info = get_worker_info()
         worker = info.id if info else 0
-        cursor = Cursor(self.stream, self.spec._replace(name=(*self.spec.name, worker)), self.points[worker])
-        is_last = False
-        while not is_last:
-            samples = cursor.take(_CHUNK)
-            is_last = len(samples) < _CHUNK
-            yield _Chunk(worker, pickle.dumps(compacted(samples)), cursor.point, is_last)
+        try:
+            cursor = Cursor(self.stream, self.spec._replace(name=(*self.spec.name, worker)), self.points[worker])
+        except InputError as error:  # raised here, it would reach the user wrapped in a traceback
+            yield error
+            return
+        for size in itertools.chain([1], itertools.repeat(_CHUNK)):  # so that there is a point to check from the start
+            samples = cursor.take(size)
+            is_last = len(samples) < size
+            generators = generator_states(self.stream) if is_last and worker == 0 else {}
+            yield _Chunk(worker, pickle.dumps(compacted(samples)), cursor.point, is_last, pickle.dumps(generators))
+            if is_last:
+                return
 
 
 def compacted(samples: list[Any]) -> list[Any]:
@@ -230,8 +268,9 @@ class _Queue:
     def add(self, chunk: _Chunk) -> None:
         samples = pickle.loads(chunk.samples)
         self.samples.extend(samples[max(0, self.position.taken - self._received) :])
+        if self._received == 0:
+            self.first = _telling_digests(samples[:1])
         self._received += len(samples)
-        self.first = self.first or list(map(digest_sample, samples[:1]))
         self._points.append(chunk.point)
         self.has_ended = chunk.is_last
 
@@ -247,7 +286,7 @@ class WorkerReader(EpochReader):
     """The next sample is always that of the worker which has given the fewest, so the order never depends on timing."""
 
     def __init__(self, stream: Iterable[Any], spec: EpochSpec, positions: list[ReaderState]) -> None:
-        self._queues = [_Queue(position) for position in positions]
+        self._stream, self._queues = stream, [_Queue(position) for position in positions]
         _set_epoch(stream, spec)
         chunks = _Chunks(stream, spec, [position.point for position in positions])
         self._workers = Workers(chunks, None, len(positions), seed=derive_seed(spec.seed, "workers", spec.epoch))
@@ -263,7 +302,10 @@ class WorkerReader(EpochReader):
                 samples.append(queue.pop())
             else:
                 chunk = next(self._workers.results)
+                if isinstance(chunk, InputError):
+                    raise chunk
                 self._queues[chunk.worker].add(chunk)
+                restore_generators(self._stream, pickle.loads(chunk.generators))  # or every epoch would be alike
         return samples
 
     def positions(self) -> list[ReaderState]:

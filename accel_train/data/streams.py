@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -14,9 +14,9 @@ from accel_train.config.describing import JsonObject
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import Collator, MicroBatch
 from accel_train.data.datasets import Collate
-from accel_train.data.hooks import call_seeded
+from accel_train.data.hooks import Hooks, has_hooks
 from accel_train.data.order import Assignment, Plan
-from accel_train.data.seeds import seed_all
+from accel_train.data.seeds import generator_states, restore_generators, seed_all
 from accel_train.data.stream_readers import (
     EpochReader,
     EpochSpec,
@@ -28,7 +28,6 @@ from accel_train.data.stream_readers import (
     compacted,
 )
 from accel_train.errors import InputError, RunError
-from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import Distributed
 
 
@@ -37,6 +36,7 @@ class _Place(NamedTuple):
 
     epoch: int
     positions: list[ReaderState]
+    generators: dict[str, Any] | None = None  # the stream's own, as they stood when the epoch began
 
 
 class StreamBatcher:
@@ -64,7 +64,9 @@ class StreamBatcher:
         self._collator = Collator(stream, collate)
         self._remembered_steps = remembered_steps
         self.notes: list[str] = []
-        workers = 0 if _is_one_shot(stream) else config.workers
+        self._hooks = Hooks(stream, plan.seed)
+        hears_steps = has_hooks(stream, "set_step")  # which a worker, as it reads ahead, could not be told in time
+        workers = 0 if _is_one_shot(stream) or hears_steps else config.workers
         if distributed.world_size > 1:
             _refresh_rank(stream)
         self._traits = _find_traits(stream, config.stream_splits, saved, distributed.world_size, workers)
@@ -76,7 +78,13 @@ class StreamBatcher:
         self._readers = max(1, workers) if self._traits.splits_by_worker else 1
         self._places = {step: self._saved_place(saved)}
         self._has_workers = workers > 0 or self._readers > 1
-        self._epoch_number = self._places[step].epoch
+        if self._has_workers and hears_steps:
+            raise InputError(
+                f"this run's stream is read by {self._readers} workers, which cannot call its set_step. "
+                "Remove that method to go on as before, or begin a new run."
+            )
+        self._epoch_number, self._generators = self._places[step].epoch, self._places[step].generators
+        self._step = step  # whose samples are being read
         self._epoch = EpochReader()
         self._live_step: int | None = None  # the step whose samples come next from a reader in this process
         self.notes += self._describe()
@@ -94,11 +102,12 @@ class StreamBatcher:
                 raise InputError(f"{change}. Use as many as before, or set allow_changes to go on with its next epoch.")
             self.notes.append(f"warning: {change}, so the rest of its epoch is passed over")
             return _Place(saved["epoch"] + 1, [ReaderState()] * self._readers)
-        positions = by_rank[self._distributed.rank if self._is_shared else 0]
+        rank = self._distributed.rank if self._is_shared else 0
+        positions = by_rank[rank]
         self._readers = len(positions)
-        if behind := sum(position.taken for rank in by_rank for position in rank if position.point.state is None):
+        if behind := sum(position.taken for each in by_rank for position in each if position.point.state is None):
             self.notes.append(f"the stream is read forward over {behind:,} samples, to where the run was in this epoch")
-        return _Place(saved["epoch"], positions)
+        return _Place(saved["epoch"], positions, saved["generators"][rank])
 
     def _describe(self) -> list[str]:
         traits, workers = self._traits, self._config.workers
@@ -109,18 +118,16 @@ class StreamBatcher:
             limits = "It splits itself, so another count of processes or workers sees other samples."
         else:
             limits = "Any process count sees the same samples."
-        limits += " A resumed run ends with the same bits if the stream gives the same samples each time."
+        limits += " A resume is refused unless the stream gives the same samples again."
         notes = [f"train_data is a stream, which resumes {resumes}. {limits} The other promises hold."]
         if self._distributed.world_size > 1 and not self._is_shared:
             notes.append("the stream does not split itself among processes, so the main one reads it for all")
-        if workers > self._readers:
+        if workers and not self._has_workers:
+            notes.append("no worker reads the stream, as it has a set_step or can be read only once")
+        elif workers > self._readers:
             notes.append(
-                f"{self._readers * self._has_workers} of the {workers} workers read the stream. In a new run, all do "
+                f"{self._readers} of the {workers} workers read the stream. In a new run, all do "
                 "if it splits itself among them, and stream_splits says so."
-            )
-        if self._has_workers and hasattr(self._stream, "set_step"):
-            notes.append(
-                "warning: workers read a stream ahead of the steps, so its set_step is not called. Use workers: 0."
             )
         return notes
 
@@ -140,6 +147,7 @@ class StreamBatcher:
             "processes": len(positions),
             "epoch": place.epoch,
             "positions": positions,
+            "generators": self._distributed.gather(place.generators),
         }
 
     @property
@@ -148,29 +156,28 @@ class StreamBatcher:
 
     def micro_batches(self, start_step: int, stop_step: int) -> Iterator[MicroBatch]:
         for step in range(start_step, stop_step):
-            if not self._has_workers and hasattr(self._stream, "set_step"):
-                call_seeded(self._stream, "set_step", step, self._plan.seed)
+            self._step = step
             if step == start_step and step != self._live_step:  # an iterator cannot go back, but it can go on
                 self._distributed.together(lambda: self._begin_epoch(self._places[start_step]))
             self._live_step = None
+            self._hooks.set_step(step)
             by_turn = self._own_share() if self._is_shared else self._scattered()
-            if step == 0:
-                self._warn_of_equal_readers()
-            self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions())
+            if step == 0 and not _is_resampled(self._stream):
+                self._refuse_equal_readers()
+            self._places[step + 1] = _Place(self._epoch_number, self._epoch.positions(), self._generators)
             self._live_step = None if self._has_workers else step + 1
             self._places.pop(step - self._remembered_steps, None)
             for turn, samples in zip(self._plan.assignments, by_turn, strict=True):
                 yield self._collated(step, turn, samples)
 
-    def _warn_of_equal_readers(self) -> None:
+    def _refuse_equal_readers(self) -> None:
         """A check of the stated split. Only first samples have the same noise, so those are compared."""
-        firsts = list(itertools.chain(*self._distributed.gather(self._epoch.first_digests())))
-        if len(set(firsts)) < len(firsts) and self._distributed.is_main:
-            warn(
-                "processes or workers that should each have a share of the stream began with the same sample, so "
-                "they may be giving the same samples throughout. All begin an epoch with the same random numbers: "
-                "seed the stream with its rank and its worker's id too. If it does not split itself, set "
-                "stream_splits to none."
+        by_rank = [tuple(firsts) for firsts in self._distributed.gather(self._epoch.first_digests()) if firsts]
+        if any(len(group) > 1 and len(set(group)) == 1 for group in [by_rank, *by_rank]):
+            raise InputError(
+                "processes or workers that should each have a share of the stream all began with the same sample. "
+                "If it does not split itself among them, correct stream_splits. If it draws its samples at random, "
+                "seed it with its rank and its worker's id too, as all begin an epoch with the same random numbers."
             )
 
     def _collated(self, step: int, turn: Assignment, samples: list[Any]) -> MicroBatch:
@@ -186,11 +193,31 @@ class StreamBatcher:
     def _begin_epoch(self, place: _Place) -> None:
         self._epoch.close()
         self._epoch_number = place.epoch
-        spec = EpochSpec(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state)
-        if self._reads and self._has_workers:
+        if not self._reads:
+            return
+        restore_generators(self._stream, place.generators or {})
+        self._generators = generator_states(self._stream)
+        may_differ = may_change(self._config, "train_data")
+        spec = EpochSpec(self._plan.seed, place.epoch, (self._distributed.rank,), self._traits.uses_state, may_differ)
+        if self._has_workers:
             self._epoch = WorkerReader(self._stream, spec, place.positions)
-        elif self._reads:
-            self._epoch = LocalReader(self._stream, spec, *place.positions)
+        else:
+            (position,) = place.positions
+            self._epoch = LocalReader(self._stream, spec, position, self._step_teller(position.taken))
+
+    def _step_teller(self, taken: int) -> Callable[[int], None]:
+        """While the epoch's first samples are read again, the stream is told the steps that they were for."""
+        layout, now = self._plan.layout, self._step
+        own = sum(self._own_sizes()) if self._is_shared else layout.batch_size
+
+        def tell(sample: int) -> None:
+            if sample < taken:
+                position = layout.position(now) - (taken - sample) * layout.batch_size / own
+                self._hooks.set_step(int(layout.steps_for(max(position, 0))))
+            else:
+                self._hooks.set_step(self._step)
+
+        return tell
 
     def _next_epoch(self, had_samples: bool) -> None:
         if not had_samples and self._epoch_number == 0:
@@ -223,8 +250,11 @@ class StreamBatcher:
         self._epoch_number = self._distributed.on_main(read)
         return self._distributed.scatter([compacted(share) for share in scattered] if len(scattered) > 1 else scattered)
 
+    def _own_sizes(self) -> list[int]:
+        return [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.assignments if not turn.is_padding]
+
     def _own_share(self) -> list[list[Any]]:
-        sizes = [len(self._plan.layout.offsets(turn.number)) for turn in self._plan.assignments if not turn.is_padding]
+        sizes = self._own_sizes()
         samples = iter(self._filled(sum(sizes)))
         by_turn = [list(itertools.islice(samples, size)) for size in sizes]
         return by_turn + by_turn[:1] * (len(self._plan.assignments) - len(sizes))
@@ -266,6 +296,11 @@ class Traits(NamedTuple):
 def _find_traits(stream: object, declared: str | None, saved: JsonObject, processes: int, workers: int) -> Traits:
     """Refuses a stream whose split matters and is unknown. `saved` is the data state of the run that is continued."""
     by_process, by_worker = _known_splits(stream, processes)
+    if by_process and processes > 1 and declared in ("none", "workers") and not _is_resampled(stream):
+        raise InputError(
+            f"this {type(stream).__name__} gives each process only a share, so with stream_splits: {declared} the "
+            "other shares would never be read. Leave stream_splits out."
+        )
     uses_state = _has_state(stream) and not _has_shuffle_buffer(stream)
     if stored := saved.get("traits"):
         uses_state = stored["uses_state"]
@@ -289,14 +324,24 @@ def _known_splits(stream: Any, processes: int) -> tuple[bool | None, bool | None
     if comes_from("datasets", stream):
         node = getattr(stream, "_distributed", None)  # no public name shows split_dataset_by_node
         return (node is not None and node.world_size == processes) or None, True
-    if comes_from("webdataset", stream):
-        stages = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(stream, "pipeline", ())}
-        if stages & {"ResampledShards", "ResampledShardList"}:  # each reader draws its own files
-            return True, True
+    if _is_resampled(stream):
+        return True, True
+    if stages := _stages(stream):
         return "split_by_node" in stages or None, "split_by_worker" in stages or None
     if comes_from("litdata", stream):
         return hasattr(stream, "distributed_env") or None, True
     return None, None
+
+
+def _stages(stream: object) -> set[str]:
+    """The names in a webdataset's pipeline."""
+    pipeline = getattr(stream, "pipeline", ()) if comes_from("webdataset", stream) else ()
+    return {getattr(stage, "__name__", type(stage).__name__) for stage in pipeline}
+
+
+def _is_resampled(stream: object) -> bool:
+    """Each reader then draws its own files, and two may well draw the same."""
+    return bool(_stages(stream) & {"ResampledShards", "ResampledShardList"})
 
 
 def _has_shuffle_buffer(stream: object) -> bool:

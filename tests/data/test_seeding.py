@@ -16,6 +16,13 @@ def forked():
         return torch.rand(()).item()
 
 
+def with_numpy_put_back():
+    state = np.random.get_state()
+    drawn = np.random.rand()
+    np.random.set_state(state)
+    return drawn
+
+
 USES = {
     "a draw": lambda: torch.rand(()).item(),
     "fork_rng": forked,
@@ -46,6 +53,12 @@ def test_a_sample_that_alone_uses_torchs_generator_finds_it_seeded(use, first_us
         values = reader[spec].data
         torch.manual_seed(spec.sample_seeds[5])
         assert values[5].item() == data[spec.indices[5]]
+
+
+def test_samples_that_put_the_generator_back_still_get_noise_of_their_own():
+    reader = Reader(Occasional(with_numpy_put_back, range(400)), ReadOptions())
+    drawn = torch.cat([reader[spec].data for spec in Plan(Layout(0, 100, 100)).specs(Shuffle(400, 0), 0, 4)])
+    assert len(drawn.unique()) == 400
 
 
 class Reshuffled:

@@ -6,11 +6,12 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from orders import Seeing, from_row, from_tar, point, seen, write_parquets, write_tars
 from ranks import Job, on_ranks
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 from toys import Regression, assert_same_run, fit, rows, saved, trainer
 
 import accel_train as at
@@ -71,6 +72,9 @@ class Stateful(Counting):
 class Unruly(Counting):
     def numbers(self):
         return random.SystemRandom().sample(range(LENGTH), LENGTH)
+
+    def __iter__(self):
+        return (sample | {"y": sample["y"] + random.SystemRandom().random()} for sample in super().__iter__())
 
 
 def hugging_face(split=False, shuffle=False):
@@ -219,6 +223,8 @@ class Reversed(Stateful):
 
 def test_a_state_that_leads_to_other_samples_is_noticed(capsys):
     fit(Seeing(), Stateful(), steps=7, stop_after=6, **SETTINGS)
+    with pytest.raises(at.InputError, match=r"other samples than before.*allow_changes"):
+        fit(Seeing(), Reversed(), steps=7, **SETTINGS)
     fit(Seeing(), Reversed(), steps=7, allow_changes=True, **SETTINGS)
     assert "other samples than before" in capsys.readouterr().err
 
@@ -275,13 +281,64 @@ def declared_split(kind):
     fit(Seeing(), kind(), run_dir=kind.__name__, steps=1, stream_splits="both", **SETTINGS)
 
 
-@pytest.mark.parametrize(("kind", "is_told"), [(SeedsItself, True), (Uneven, False)])
-def test_a_declared_split_that_gives_equal_samples_is_noticed(kind, is_told, capsys):
-    fit(Seeing(), kind(), steps=1, workers=2, stream_splits="workers", **SETTINGS)
-    assert ("giving the same samples" in capsys.readouterr().err) == is_told
-    job = Job(declared_split, kind, count=2)
-    job.results()
-    assert ("giving the same samples" in job.output) == is_told
+@SLOW
+def test_a_declared_split_that_gives_equal_samples_is_refused():
+    with pytest.raises(at.InputError, match="all began with the same sample"):
+        fit(Seeing(), SeedsItself(), steps=1, workers=2, stream_splits="workers", **SETTINGS)
+    job = Job(declared_split, SeedsItself, count=2)
+    assert job.exit_codes() == [1, 1] and "all began with the same sample" in job.output
+
+
+def misdeclared():
+    fit(Seeing(), web(), steps=1, stream_splits="none", **SETTINGS)
+
+
+@SLOW
+def test_a_stream_that_is_known_to_split_itself_cannot_be_declared_not_to():
+    write_tars([6, 6])
+    job = Job(misdeclared, count=2)
+    assert job.exit_codes() == [1, 1] and "other shares would never be read" in job.output
+
+
+class Scan:
+    def __init__(self, number):
+        self.points = torch.tensor(number)
+
+
+class Scans(ByWorker):
+    def __init__(self, shift=0):
+        self.shift = shift
+
+    def __iter__(self):
+        return (Scan(number + self.shift) for number in self.numbers())
+
+    def collate(self, scans):
+        return default_collate([point(int(scan.points)) for scan in scans])
+
+
+def test_samples_that_are_objects_are_told_apart_by_their_tensors():
+    settings = {"steps": 8, "workers": 2, "stream_splits": "workers"} | SETTINGS
+    before = seen(Scans(), stop_after=1, **settings)
+    with pytest.raises(at.InputError, match=r"^the stream gives other samples"):
+        seen(Scans(shift=1), **settings)
+    assert before + seen(Scans(), **settings) == list(range(LENGTH))
+
+
+class OwnShuffle(Counting):
+    def __init__(self):
+        self.generators = random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator()
+
+    def numbers(self):
+        python, new, old, of_torch = self.generators
+        numbers = old.permutation(new.permutation(python.sample(range(30), 30)))
+        return numbers[torch.randperm(30, generator=of_torch)].tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_shuffles_with_its_own_generators_resumes_in_a_later_epoch(workers):
+    pieces = [seen(OwnShuffle(), steps=9, stop_after=stop, workers=workers, **SETTINGS) for stop in (5, 6, None)]
+    stream = OwnShuffle()
+    assert list(itertools.chain(*pieces)) == [number for _ in range(4) for number in stream.numbers()][:108]
 
 
 class ByWorkerSeed(Counting):
@@ -335,14 +392,11 @@ def test_where_the_split_cannot_be_known_the_user_is_asked():
     assert Counter(index for rank in on_ranks(2, unruly, "none") for index in rank) == Counter(range(LENGTH))
 
 
-def test_a_stream_that_does_not_split_itself_gets_one_worker_and_a_random_one_is_noticed(capsys):
-    assert sorted(seen(Unruly(), steps=9, stop_after=8, workers=2, stream_splits="none", **SETTINGS)) == list(
-        range(LENGTH)
-    )
-    said = capsys.readouterr().err
-    assert "if the stream gives the same samples each time" in said and "1 of the 2 workers" in said
-    fit(Seeing(), Unruly(), steps=9, stream_splits="none", **SETTINGS)
-    assert "other samples than before" in capsys.readouterr().err
+def test_a_stream_that_does_not_split_itself_gets_one_worker_and_a_random_one_cannot_resume(capsys):
+    drawn = seen(Unruly(), steps=9, stop_after=8, workers=2, stream_splits="none", **SETTINGS)
+    assert sorted(drawn) == list(range(LENGTH)) and "1 of the 2 workers" in capsys.readouterr().err
+    with pytest.raises(at.InputError, match="other samples than before"):
+        fit(Seeing(), Unruly(), steps=9, stream_splits="none", **SETTINGS)
 
 
 def test_a_generator_trains_until_it_is_used_up_and_nothing_is_lost():
@@ -371,8 +425,10 @@ class Told(Counting):
         return (point(0) | {"index": torch.tensor([self.epoch, self.step])} for _ in range(10))
 
 
-def test_a_stream_is_told_the_epoch_and_the_step():
-    assert seen(Told(), steps=4) == [[position // 10, position // 8] for position in range(32)]
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_is_told_the_epoch_and_the_step_also_across_a_resume(workers):
+    pieces = [seen(Told(), steps=5, workers=workers, stop_after=stop) for stop in (2, 3, None)]
+    assert list(itertools.chain(*pieces)) == [[position // 10, position // 8] for position in range(40)]
 
 
 class Poisoned(Counting):
