@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from accel_train.config.describing import JsonObject, digest
+from accel_train.data.agreement import refuse_differences
 from accel_train.data.order import Layout, Order, Shuffle
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.distributed import Distributed
@@ -60,6 +61,10 @@ class OrderedDataset(Dataset):
     def _identity(self) -> JsonObject:
         """All that decides the order, for a resume to compare."""
         raise NotImplementedError
+
+    def _versions(self) -> dict[str, str]:
+        """Further facts about its files. A resume compares those whose key it finds again."""
+        return {}
 
     def _members(self) -> Sequence[Any]:
         """The datasets that it reads from."""
@@ -128,9 +133,12 @@ def check_indexed(dataset: Any, key: str) -> IndexedDataset:
 def check_dataset(dataset: Any, key: str, distributed: Distributed | None = None) -> IndexedDataset:
     """The dataset, ready to be read by index. With `distributed`, every process must call this."""
     check_indexed(dataset, key)
-    for member in walk(dataset):
-        if isinstance(member, OrderedDataset) and distributed is not None:
-            member._prepare(distributed)
+    if distributed is not None:
+        for member in walk(dataset):
+            if isinstance(member, OrderedDataset):
+                member._prepare(distributed)
+        if distributed.world_size > 1:
+            refuse_differences(key, identity(dataset), walk(dataset), distributed)
     if len(dataset) == 0:
         raise InputError(f"{key} is empty. Check its folder or split.")
     return dataset
@@ -234,6 +242,12 @@ def identity(dataset: IndexedDataset) -> JsonObject:
     elif inside := [member._identity() for member in walk(dataset) if isinstance(member, OrderedDataset)]:
         facts["inside"] = digest(inside)
     return facts
+
+
+def versions(dataset: object) -> dict[str, str]:
+    """Of the files that it reads. Each key ends in a colon and the file's name."""
+    parts = (part for part in walk(dataset) if isinstance(part, OrderedDataset))
+    return {f"{number}-{key}": value for number, part in enumerate(parts) for key, value in part._versions().items()}
 
 
 def _chosen_indices(dataset: object) -> list[str]:

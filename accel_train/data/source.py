@@ -5,10 +5,21 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from accel_train.config.changes import may_change
 from accel_train.config.describing import JsonObject
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch, check_collates, has_own_collate
-from accel_train.data.datasets import Collate, OrderedDataset, identity, is_stream, members, order_of, walk, with_lanes
+from accel_train.data.datasets import (
+    Collate,
+    OrderedDataset,
+    identity,
+    is_stream,
+    members,
+    order_of,
+    versions,
+    walk,
+    with_lanes,
+)
 from accel_train.data.hooks import has_hooks
 from accel_train.data.loader import DevicePrefetcher, Loader
 from accel_train.data.order import Layout, MicroBatchSpec, Order, Plan
@@ -42,6 +53,7 @@ class DataSource:
         self._config, self._distributed = config, distributed
         self._prefetcher: DevicePrefetcher | None = None
         self._unreadable: set[int] = set()
+        self._versions = versions(dataset)
         self._stream: StreamBatcher | None = None
         self._order: Order | None = None
 
@@ -79,7 +91,7 @@ class DataSource:
         state: JsonObject = {"stretches": list(map(list, layout.stretches(step))), "lane_size": layout.lane_size}
         if self._stream is not None:
             return state | self._stream.state_dict(step)
-        return state | {"unreadable": sorted(self._gather_unreadable())}
+        return state | {"unreadable": sorted(self._gather_unreadable()), "versions": self._versions}
 
     def load_state_dict(self, state: JsonObject, step: int) -> None:
         """Stand after `step` finished steps. A new run has no state."""
@@ -88,6 +100,7 @@ class DataSource:
         self.plan = Plan(layout, distributed.rank, distributed.world_size, lockstep=distributed.is_sharded)
         if not is_stream(self.dataset):
             _refuse_lost_orders(self.dataset)
+            distributed.on_main(lambda: self._refuse_edited_files(state.get("versions", {})))
             self._order = order_of(self.dataset, layout)
             check_collates(self.dataset, self.options.collate, is_training=True)
             self._unreadable = set(state.get("unreadable", ()))
@@ -107,6 +120,14 @@ class DataSource:
             remembered_steps=min(config.log_every, MAX_UNREAD_STEPS) + config.max_nonfinite_steps,
         )
         self.notes = self._stream.notes
+
+    def _refuse_edited_files(self, before: dict[str, str]) -> None:
+        edited = [key.partition(":")[2] for key, now in self._versions.items() if before.get(key, now) != now]
+        if edited and not may_change(self._config, "train_data"):
+            raise InputError(
+                f"the file {abridged(edited)} has other contents than when the run was saved. "
+                "Restore it, or set allow_changes to continue with it as it is."
+            )
 
     def _open(self, start_step: int, stop_step: int) -> DevicePrefetcher:
         config, device = self._config, self._distributed.device

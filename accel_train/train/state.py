@@ -21,6 +21,7 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, is_stream
 from accel_train.data.hooks import shares_hooks
 from accel_train.data.source import MAX_UNREAD_STEPS, DataSource
+from accel_train.errors import InputError
 from accel_train.optim.scheduling import Schedules, groups_table
 from accel_train.runtime.console import warn_once
 from accel_train.runtime.distributed import Distributed
@@ -55,6 +56,7 @@ class TrainState:
         suggests_replay: bool = True,
         lane_size: int = 0,
     ) -> None:
+        _refuse_shared_hooks(train_data, val_sets)
         manifest = saved.manifest if saved else Manifest(step=0)
         self.step = manifest.step  # the number of finished steps
         self.samples = None if is_stream(train_data) else len(train_data)  # in an epoch
@@ -73,11 +75,10 @@ class TrainState:
         self.data.load_state_dict(data_state, self.step)
         self.clock = Clock(config, self.samples, self.data.plan.layout)
         self.total_steps = self.clock.total_steps
-        identities = distributed.gather(self.data.identity())
-        notes += self.data.notes + _warnings(train_data, val_sets, identities, distributed)
+        notes += self.data.notes + _warnings(distributed)
 
         trainable = [name for name, parameter in named_parameters(task).items() if parameter.requires_grad]
-        self.settings = changes.settings(config, task, identities[0], trainable)  # what a resume is compared with
+        self.settings = changes.settings(config, task, self.data.identity(), trainable)  # for a resume to compare
         changed = distributed.on_main(lambda: changes.check(manifest.settings, self.settings, config, task))
 
         self.engine = engine = Engine(task, config, distributed, self.data.plan, self.clock, self.data.may_drop_samples)
@@ -258,23 +259,19 @@ def _resolved(
     return dataclasses.replace(config, micro_batch_size=size, precision=distributed.precision, allow_changes=allowed)
 
 
-def _warnings(
-    train_data: Any, val_sets: dict[str, IndexedDataset], identities: list[JsonObject], distributed: Distributed
-) -> list[str]:
-    found = [
-        f"warning: the {name} set shares an object with train_data whose set_epoch or set_step is called, so its "
-        "figures depend on how far training is, and on workers. Give it a dataset and a transform of its own."
-        for name, dataset in val_sets.items()
-        if shares_hooks(train_data, dataset)
-    ]
-    if any(other != identities[0] for other in identities):
-        found.append(
-            "warning: the processes have different train_data, as an unseeded random_split gives. Each must have all "
-            "of the same samples, or some are never seen and validation samples may be trained on."
-        )
+def _refuse_shared_hooks(train_data: Any, val_sets: dict[str, IndexedDataset]) -> None:
+    for name, dataset in val_sets.items():
+        if shares_hooks(train_data, dataset):
+            raise InputError(
+                f"the {name} set shares an object with train_data whose set_epoch or set_step is called, so its scores "
+                "would depend on how far training is, and on workers. Give it a dataset and a transform of its own."
+            )
+
+
+def _warnings(distributed: Distributed) -> list[str]:
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not distributed.is_sharded:
-        found.append("warning: Accelerate shards only across GPUs, so this run is not sharded")
-    return found
+        return ["warning: Accelerate shards only across GPUs, so this run is not sharded"]
+    return []
 
 
 def _under(owner: str, values: Mapping[str, float]) -> dict[str, float]:

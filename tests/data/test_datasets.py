@@ -11,8 +11,8 @@ from plain import PAIRS, X, Y, assert_close_state, logged, seeded, supervised, t
 from ranks import on_ranks
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Subset, default_collate
-from toys import Regression, assert_identical, assert_same_run, fit
+from torch.utils.data import Subset, TensorDataset, default_collate
+from toys import Regression, assert_identical, assert_same_run, fit, trainer
 
 import accel_train as at
 from accel_train.data.order import evaluation_spec
@@ -118,7 +118,25 @@ def from_generator(generator, draw, kind=Noisy):
     return kind(lambda: draw(generator))
 
 
+GLOBAL_GENERATOR = np.random.default_rng()
+
+
+def jitter():
+    return [GLOBAL_GENERATOR.random() for _ in range(4)]
+
+
+class ThroughHelpers(Noisy):
+    generator = random.Random()
+
+    def __getitem__(self, index):
+        return torch.tensor(self.shifted()), Y[0]
+
+    def shifted(self):
+        return [value + self.generator.random() for value in jitter()]
+
+
 NOISY = {
+    "a class's, and a helper's global": lambda: ThroughHelpers(None),
     "albumentations": from_albumentations,
     "NumPy": lambda: from_generator(np.random.default_rng(0), lambda generator: generator.random(4)),
     "RandomState": lambda: from_generator(np.random.RandomState(), lambda generator: generator.rand(4)),
@@ -140,6 +158,46 @@ def test_a_datasets_own_generator_gives_fresh_noise_that_depends_on_the_position
     assert len(unbroken.unique(dim=0)) == 24
     resumed = [inputs_seen(stop_after=3, micro_batch_size=3, workers=2), inputs_seen(micro_batch_size=3)]
     assert_identical(torch.cat(resumed), unbroken)
+
+
+class Files:
+    def __init__(self, names):
+        self.names, self._cache = names, [os.getpid()] * len(names)
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        raise AssertionError("no sample is read for the comparison")
+
+
+def refusals():
+    import datasets
+
+    rank = int(os.environ["RANK"])
+    order = torch.randperm(16, generator=torch.Generator().manual_seed(rank)).tolist()
+    kinds = {
+        "subset": lambda order: Subset(PAIRS, order[:8]),
+        "list": lambda order: [PAIRS[index] for index in order],
+        "tensors": lambda order: TensorDataset(X[order] + 1e-7 * rank, Y[order]),
+        "files": lambda order: Files([f"/disk-{rank}/{index}.png" for index in order]),
+        "table": lambda order: at.Mix({"a": datasets.Dataset.from_dict({"x": range(16)}).select(order)}),
+    }
+    found = []
+    for name, make in kinds.items():
+        same = make(list(range(16)))
+        for train_data, val_data in [(same, same), (make(order), same), (same, make(order))]:
+            try:
+                trainer(supervised(), train_data, val_data)
+            except at.InputError as error:
+                found.append((name, str(error).split()[6]))
+    return found
+
+
+@pytest.mark.slow
+def test_processes_that_hold_different_data_are_refused():
+    names = ["subset", "list", "tensors", "files", "table"]
+    assert on_ranks(2, refusals) == [[(name, key) for name in names for key in ("train_data", "val_data")]] * 2
 
 
 class Gappy:

@@ -377,11 +377,11 @@ class Stepped(list):
         self.step = step
 
 
-@pytest.mark.parametrize("is_shared", [True, False])
-def test_validation_on_an_object_that_training_changes_is_warned_of(is_shared, capsys):
+def test_validation_on_an_object_that_training_changes_is_refused():
     data, other = (Stepped(map(point, range(8))) for _ in range(2))
-    fit(Regression(), data, val_data=torch.utils.data.Subset(data if is_shared else other, range(4)), steps=1)
-    assert ("shares an object with train_data" in capsys.readouterr().err) == is_shared
+    with pytest.raises(at.InputError, match="shares an object with train_data"):
+        fit(Regression(), data, val_data=Subset(data, range(4)))
+    assert fit(Regression(), data, val_data=Subset(other, range(4)), steps=1).step == 1
 
 
 def test_a_hugging_face_column_is_read_past_the_datasets_transform():

@@ -1,13 +1,16 @@
 """Shards, on files that webdataset, tar and pyarrow wrote, from a disk and from real servers on loopback."""
 
 import gzip
+import http.server
 import io
 import itertools
+import json
 import os
 import random
 import shutil
 import subprocess
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -57,11 +60,92 @@ def test_a_members_name_is_only_text(form, tmp_path):
             member = tarfile.TarInfo(name)
             member.size = 3
             archive.addfile(member, io.BytesIO(b"abc"))
-        link = tarfile.TarInfo("link.jpg")
-        link.type, link.linkname = tarfile.SYMTYPE, "README"
-        archive.addfile(link)
     assert list(at.Shards("odd.tar")) == [{"__key__": key, "jpg": b"abc", "seg.png": b"abc"} for key in keys]
     assert os.listdir() == ["odd.tar"] and not list(tmp_path.parent.parent.glob("escaped*"))
+
+
+def test_hard_links_give_what_unpacking_gives_and_a_symbolic_link_is_refused():
+    Path("set").mkdir()
+    for name in ("a.cls", "a.jpg", "b.jpg"):
+        Path("set", name).write_text(name)
+    for name, target in {"a.png": "a.jpg", "b.cls": "a.cls", "c.cls": "a.cls", "c.jpg": "b.jpg"}.items():
+        os.link(f"set/{target}", f"set/{name}")
+    names = sorted(map(str, Path("set").iterdir()))
+    subprocess.run(["tar", "cf", "linked.tar", *names], check=True)
+    wanted = {name: Path(name).read_bytes() for name in names}
+    with http_server(".") as server:
+        for url in ("linked.tar", f"{server.url}/linked.tar"):
+            assert {f"{s['__key__']}.{key}": s[key] for s in at.Shards(url) for key in s.keys() - {"__key__"}} == wanted
+    os.symlink("b.jpg", "set/d.jpg")
+    subprocess.run(["tar", "cf", "symbolic.tar", *names, "set/d.jpg"], check=True)
+    with pytest.raises(at.InputError, match=r"set/d\.jpg.*--dereference"):
+        len(at.Shards("symbolic.tar"))
+
+
+def test_rows_are_counted_by_row_group_where_the_footer_gives_no_total():
+    import pyarrow.parquet
+
+    pattern, path = write_parquets([6, 6], group=6), Path("data/part-000.parquet")
+    total_then_groups = b"\x16%c\x19\x1c"  # Thrift's compact form, in which 6 is written as 12
+    path.write_bytes(path.read_bytes().replace(total_then_groups % 12, total_then_groups % 0))
+    assert pyarrow.parquet.read_metadata(path).num_rows == 0
+    assert [row["index"] for row in at.Shards(pattern)] == list(range(12))
+
+
+def test_an_edit_in_the_middle_of_a_parquet_file_is_noticed_and_a_move_is_not_an_edit():
+    pattern, path = write_parquets([20], padding=200), Path("data/part-000.parquet")
+    fit(Regression(), at.Shards(pattern, from_row), stop_after=1)
+    shutil.copytree("data", "moved", copy_function=shutil.copyfile)
+    fit(Regression(), at.Shards("moved/*.parquet", from_row), stop_after=2)
+    path.write_bytes(path.read_bytes().replace(at.Shards(pattern)[10]["bin"], bytes(200)))
+    with pytest.raises(at.InputError, match=r"the file part-000\.parquet has other contents"):
+        fit(Regression(), at.Shards(pattern, from_row))
+    assert fit(Regression(), at.Shards(pattern, from_row), allow_changes=["train_data"]).step == 6
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """The folder `data` as a repository."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        if "/resolve/" in self.path:
+            first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
+            status, body = 206, Path("data", self.path.rpartition("/")[2]).read_bytes()[first : last + 1]
+            self.server.sent += len(body)
+        else:
+            files = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": "a" * 40}
+                for path in Path("data").iterdir()
+            ]
+            answer = files if "/tree/" in self.path else {"id": "lab/rows", "sha": "c" * 40}
+            status, body = 200, json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("names", ["*", "part-{000..011}"])
+def test_the_hub_is_listed_once_and_read_at_one_commit(names, monkeypatch):
+    write_parquets([15] * 12, padding=2000)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths, server.sent, endpoint = [], 0, f"http://127.0.0.1:{server.server_port}"
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (
+            settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        ).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            drawn = [row["index"] for row in at.Shards(f"hf://datasets/lab/rows/{names}.parquet")]
+        finally:
+            server.shutdown()
+    assert drawn == list(range(180)) and server.sent < 1.1 * size_of("data")
+    assert sum(f"/resolve/{'c' * 40}/" not in path for path in server.paths) <= 5
 
 
 def test_a_folder_packed_by_tar_itself():

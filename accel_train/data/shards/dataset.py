@@ -8,7 +8,7 @@ import json
 import os
 import tarfile
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -167,13 +167,27 @@ class Shards(OrderedDataset):
 
     def _identity(self) -> JsonObject:
         """By contents and order, so that the files may move."""
+        return {"files": {label: digest([s.digest for s in self._summaries[part]]) for label, part in self._parts()}}
+
+    def _versions(self) -> dict[str, str]:
+        """What tells an edit inside a Parquet file: its checksum, or its store's version while its URL stays."""
         self._starts()
-        size, files = -(-len(self._files) // _NAMED_FILES), {}
+        if self._summaries[0].kind == "tar":
+            return {}
+        places = ["" if file.is_local else str(file) for file in self._files]
+        versions = [
+            summary.checksum or file.version for file, summary in zip(self._files, self._summaries, strict=True)
+        ]
+        return {f"{digest(places[part])}-{label}": digest(versions[part]) for label, part in self._parts()}
+
+    def _parts(self) -> Iterator[tuple[str, slice]]:
+        """The files one by one, or in groups if there are many. Each label is a number, a colon and the names."""
+        self._starts()
+        size = -(-len(self._files) // _NAMED_FILES)
         for first in range(0, len(self._files), size):
             names = [file.name for file in self._files[first : first + size]]
             label = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
-            files[f"{first}:{label}"] = digest([summary.digest for summary in self._summaries[first : first + size]])
-        return {"files": files}
+            yield f"{first}:{label}", slice(first, first + size)
 
 
 class _Reading:

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -17,6 +17,7 @@ import numpy as np
 from braceexpand import braceexpand
 
 from accel_train.data.datasets import BadFile
+from accel_train.data.shards import hub
 from accel_train.data.shards.cache import Cache, key_of
 from accel_train.errors import InputError, require
 from accel_train.runtime.stores import shown, with_retries
@@ -24,7 +25,7 @@ from accel_train.runtime.stores import shown, with_retries
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 T = TypeVar("T")
 MAX_FILES = 1_000_000
 THREADS = 8
@@ -48,6 +49,7 @@ class File:
     url: str
     size: int
     version: str
+    pinned_url: str = ""  # on the Hub, where this very version is for good
 
     @property
     def name(self) -> str:
@@ -66,8 +68,11 @@ class File:
             return self._read_locally(start, stop)
 
         def attempt() -> bytes:
-            store, path = _store(self.url)
-            data = store.cat_file(path, start=start, end=stop)
+            if self.pinned_url:
+                data = hub.read(self.pinned_url, start, stop)
+            else:
+                store, path = _store(self.url)
+                data = store.cat_file(path, start=start, end=stop)
             if len(data) not in (stop - start, self.size):
                 self.check_unchanged()
                 raise OSError(f"got {len(data):,} bytes in place of {stop - start:,}")
@@ -76,7 +81,7 @@ class File:
         return _with_retries(attempt, self.url)
 
     def check_unchanged(self) -> None:
-        now = _described(self.url)
+        now = self if self.pinned_url else _described(self.url)
         if (now.size, now.version) != (self.size, self.version):
             raise self.changed()
 
@@ -104,9 +109,11 @@ def find_files(urls: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) 
     names = [name for pattern in patterns for name in _expand_braces(_normalized(os.fspath(pattern)))]
     if not names:
         raise InputError("Shards was given no files. Name them by list, glob or brace pattern.")
+    on_hub = _matches_on_hub(list(filter(hub.is_in_repository, names)))
     with ThreadPoolExecutor(THREADS) as pool:
         try:
-            files = [file for matches in pool.map(_matches, names) for file in matches]
+            found = pool.map(lambda name: on_hub[name] if name in on_hub else _matches(name), names)
+            files = [file for name, matches in zip(names, found, strict=True) for file in _some(matches, name)]
         finally:
             pool.shutdown(cancel_futures=True)
     seen = set()
@@ -151,6 +158,23 @@ def _matches(pattern: str) -> list[File]:
         found = _with_retries(lambda: store.glob(path, detail=True), pattern)
         urls = {name: name if "://" in name else store.unstrip_protocol(name) for name in sorted(found)}
         files = [_from_listing(url, found[name]) for name, url in urls.items() if found[name]["type"] == "file"]
+    return files
+
+
+def _matches_on_hub(patterns: list[str]) -> dict[str, list[File]]:
+    def matches(pattern: str) -> list[File]:
+        found = sorted((path, info) for path, info in listing.matches(pattern).items() if info["type"] == "file")
+        return [
+            replace(_from_listing(f"hf://{path}", info), pinned_url=listing.pinned_url(path)) for path, info in found
+        ]
+
+    if not patterns:
+        return {}
+    listing = hub.Listing()
+    return {pattern: _with_retries(functools.partial(matches, pattern), pattern) for pattern in patterns}
+
+
+def _some(files: list[File], pattern: str) -> list[File]:
     if not files:
         raise InputError(f"no file matches {shown(pattern)}. Check the folder and the pattern.")
     return files
@@ -201,6 +225,7 @@ class Summary(NamedTuple):
     samples: int
     digest: str
     has_ranges: bool  # whether its store can give less than all of it
+    checksum: str = ""  # of all of a local Parquet file, whose `digest` covers only its two ends
 
 
 class Index(NamedTuple):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAGIC = b"PAR1"
 _DIGESTED_HEAD_BYTES = 512
+_READ_BYTES = 16 * 2**20
 _TAIL_BYTES = 8  # the footer's length, and the magic again
 
 
@@ -34,7 +35,7 @@ class ParquetShard(Shard):
 
     @functools.cached_property
     def piece_starts(self) -> np.ndarray:
-        return np.cumsum([0, *(self.metadata.row_group(n).num_rows for n in range(self.metadata.num_row_groups))])
+        return _group_starts(self.metadata)
 
     @property
     def piece_bytes(self) -> int:
@@ -117,7 +118,7 @@ class _Excerpt(io.RawIOBase):
 
 
 def index_parquet(file: File, head: bytes, has_ranges: bool) -> Index:
-    """Only the footer is read, and it serves as the table."""
+    """The footer serves as the table. Of a remote file, nothing else is read."""
 
     def read(start: int, stop: int) -> bytes:
         return head[start:stop] if stop <= len(head) else file.read(start, stop)
@@ -127,16 +128,20 @@ def index_parquet(file: File, head: bytes, has_ranges: bool) -> Index:
     if not tail.endswith(MAGIC) or start < len(MAGIC):
         raise BadFile(f"{file} is truncated: its Parquet footer is missing. Copy or download it again.")
     footer = MAGIC + read(start, file.size)
-    rows = _metadata(file, footer).num_rows
-    return Index(
-        Summary(
-            "parquet",
-            rows,
-            hashlib.sha256(head[: min(start, _DIGESTED_HEAD_BYTES)] + footer).hexdigest()[:16],
-            has_ranges,
-        ),
-        footer,
-    )
+    rows = int(_group_starts(_metadata(file, footer))[-1])  # the footer's own total is 0 from some writers
+    ends = hashlib.sha256(head[: min(start, _DIGESTED_HEAD_BYTES)] + footer).hexdigest()[:16]
+    return Index(Summary("parquet", rows, ends, has_ranges, _checksum(file) if file.is_local else ""), footer)
+
+
+def _checksum(file: File) -> str:
+    hasher = hashlib.sha256()
+    for start in range(0, file.size, _READ_BYTES):
+        hasher.update(file.read(start, min(start + _READ_BYTES, file.size)))
+    return hasher.hexdigest()[:16]
+
+
+def _group_starts(metadata: pyarrow.parquet.FileMetaData) -> np.ndarray:
+    return np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
 
 
 def _metadata(file: File, footer: bytes) -> pyarrow.parquet.FileMetaData:

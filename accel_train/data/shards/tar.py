@@ -6,6 +6,7 @@ import functools
 import hashlib
 import io
 import itertools
+import json
 import math
 import tarfile
 import zlib
@@ -20,6 +21,7 @@ from accel_train.data.shards.files import File, Index, Shard, Summary, piece_key
 from accel_train.errors import InputError
 
 # One row for each sample, and one for the end of the last. A sample's bytes reach up to the next one's.
+# If there are hard links, JSON follows the rows: the sample that holds each member which is linked to, by its name.
 _ROW = np.dtype([("offset", "<u8"), ("crc", "<u4")])
 _PIECES_AT_LEAST = 128
 _MAX_PIECE_BYTES = 8 * 2**20
@@ -34,7 +36,9 @@ class TarShard(Shard):
 
     def __init__(self, file: File, summary: Summary, cache: Cache) -> None:
         super().__init__(file, summary, cache)
-        rows = np.fromfile(self.table_path, _ROW)
+        table = self.table_path.read_bytes()
+        rows = np.frombuffer(table, _ROW, summary.samples + 1)
+        self._link_targets: dict[str, int] = json.loads(table[rows.nbytes :] or b"{}")
         self._offsets, self._crcs = rows["offset"].astype(np.int64), rows["crc"]
         self._staged: dict[int, bytes] = {}
 
@@ -72,19 +76,22 @@ class TarShard(Shard):
         return self.cache.path(self.piece_key(self.piece_of(sample))).exists()
 
     def read(self, sample: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for member, data in self._contents(sample):
+            if name := _split_name(member):
+                fields["__key__"], fields[name[1]] = name[0], self._linked(member.linkname) if member.islnk() else data
+        return fields
+
+    def _linked(self, name: str) -> bytes:
+        return next(data for member, data in self._contents(self._link_targets[name]) if member.name == name)
+
+    def _contents(self, sample: int) -> list[tuple[tarfile.TarInfo, bytes]]:
         data = None if self.file.is_local else self._staged.get(sample) or self._cached(sample)
         if data is None:
             data = self._span(sample, sample + 1)
         if zlib.crc32(data) != self._crcs[sample]:
             data = self._read_again(sample)
-        fields: dict[str, Any] = {}
-        for member in _members(io.BytesIO(data)):
-            if name := _split_name(member):
-                fields["__key__"], fields[name[1]] = (
-                    name[0],
-                    data[member.offset_data : member.offset_data + member.size],
-                )
-        return fields
+        return [(each, data[each.offset_data : each.offset_data + each.size]) for each in _members(io.BytesIO(data))]
 
     def _cached(self, sample: int) -> bytes | None:
         piece = self.piece_of(sample)
@@ -127,7 +134,7 @@ def _split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
     stem, dot, extension = last.partition(".")
     top = folder.partition("/")[0]
     is_metadata = top.startswith("__") and top.endswith("__")  # by WebDataset's convention
-    is_data = member.isreg() and not member.issparse() and not is_metadata
+    is_data = (member.isreg() or member.islnk() or member.issym()) and not is_metadata
     return (folder + slash + stem, extension.lower()) if is_data and stem and dot else None
 
 
@@ -188,13 +195,14 @@ def index_tar(file: File, head: bytes, has_ranges: bool, cache: Cache) -> Index:
     piece: list[bytes] = []
     pieces = itertools.count()
     stretch, end = 0, 0
+    link_targets: dict[str, int] = {}
 
     def finish_piece() -> None:
         if piece and has_ranges and not file.is_local:
             cache.put(piece_key(file, next(pieces)), b"".join(piece), may_evict=False)
         piece.clear()
 
-    for start, end in _sample_spans(file, source):
+    for start, end in _sample_spans(file, source, link_targets):
         if start // _piece_bytes(file.size) != stretch:
             finish_piece()
             stretch = start // _piece_bytes(file.size)
@@ -202,15 +210,17 @@ def index_tar(file: File, head: bytes, has_ranges: bool, cache: Cache) -> Index:
         rows.append((start, zlib.crc32(piece[-1])))
         source.release(end)
     finish_piece()
-    table = np.array([*rows, (end, 0)], _ROW).tobytes()
+    table = np.array([*rows, (end, 0)], _ROW).tobytes() + (json.dumps(link_targets).encode() if link_targets else b"")
     return Index(Summary("tar", len(rows), hashlib.sha256(table).hexdigest()[:16], has_ranges), table)
 
 
-def _sample_spans(file: File, source: _SequentialFile) -> Iterator[tuple[int, int]]:
+def _sample_spans(file: File, source: _SequentialFile, link_targets: dict[str, int]) -> Iterator[tuple[int, int]]:
+    """Also fills `link_targets`."""
     start = stop = end = 0
     key = None
     extensions: set[str] = set()
     keys: set[str] = set()
+    holders: dict[str, int] = {}  # the sample of each member that has bytes
     try:
         for member in _members(cast(IO[bytes], source)):
             end = member.offset_data + math.ceil(member.size / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
@@ -228,6 +238,15 @@ def _sample_spans(file: File, source: _SequentialFile) -> Iterator[tuple[int, in
             if name[1] in extensions:
                 raise BadFile(f"{file} holds {key}.{name[1]} twice. Give each sample a key of its own.")
             extensions.add(name[1])
+            if member.isreg() and not member.issparse():
+                holders[member.name] = len(keys) - 1
+            elif member.islnk() and member.linkname in holders:
+                link_targets[member.linkname] = holders[member.linkname]
+            else:
+                raise BadFile(
+                    f"{member.name!r} in {file} is a link or a sparse file, whose bytes no sample holds. "
+                    "Pack it with tar --dereference --hard-dereference, and without --sparse."
+                )
             stop = end
         # tarfile takes a damaged header, or the end of the bytes, for the end of the archive.
         if source.span(end, end + tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
