@@ -137,7 +137,15 @@ class DataSource:
         assert self._order is not None
         specs = self.plan.specs(self._order, start_step, stop_step, with_epochs=has_hooks(self.dataset, "set_epoch"))
         return Loader(
-            self.dataset, specs, device, config.workers, config.channels_last, self.options, self._count_unreadable
+            self.dataset,
+            specs,
+            device,
+            config.workers,
+            config.channels_last,
+            self.options,
+            self._count_unreadable,
+            peers=self._distributed,
+            ahead=len(self.plan.assignments),
         )
 
     def _count_unreadable(self, spec: MicroBatchSpec) -> None:

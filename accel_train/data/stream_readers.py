@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from accel_train.config.describing import digest
 from accel_train.data.hooks import call_seeded
-from accel_train.data.loader import Workers
 from accel_train.data.seeds import derive_seed, generator_states, restore_generators, seed_all
+from accel_train.data.workers import Workers
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
 from accel_train.runtime.nested import leaves, map_tensors

@@ -18,6 +18,7 @@ from accel_train.debug.retrace import ROUNDING, Comparison, Retracer, StoredRun
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
+from accel_train.runtime.files import naming_failure, write_file, writing
 from accel_train.train.state import TrainState
 
 _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that rounding does not explain
@@ -59,13 +60,16 @@ def _check_is_free(new: RunFolder) -> None:
 def _copy_checkpoints(old: RunFolder, staging: RunFolder, saved: format.Contents | None) -> None:
     """The one to start from, and the best before it if the old run still has that."""
     shutil.rmtree(staging.path, ignore_errors=True)
-    staging.checkpoint_dir.mkdir(parents=True)
+    with naming_failure(staging.path):
+        staging.checkpoint_dir.mkdir(parents=True)
     if saved is None:
         return
     steps = {saved.manifest.step, *([saved.manifest.best.step] if saved.manifest.best else [])}
     for step, path in old.checkpoints().items():
         if step in steps:
-            shutil.copytree(old.fetched(path), staging.checkpoint(step))
+            source = old.fetched(path)
+            with naming_failure(staging.checkpoint(step)):
+                shutil.copytree(source, staging.checkpoint(step))
 
 
 def _arrive(retracer: Retracer, store: RunStore, saved: format.Contents | None, step: int) -> None:
@@ -114,8 +118,9 @@ def _publish(
         entries: JsonObject = {"config": before | {"run_dir": str(new)}, "origin": origin, "wandb_id": None}
         format.replace_manifest(path, dataclasses.replace(manifest, **entries))
     if old.metrics_file.exists():
-        shutil.copyfile(old.metrics_file, staging.metrics_file)
+        with writing(staging.metrics_file) as copy:
+            shutil.copyfile(old.metrics_file, copy)
         history.cut_after(staging.metrics_file, origin.step)
-    staging.write_text(staging.config_file, dump_config(before | changes | {"run_dir": str(new)}))
+    write_file(staging.config_file, dump_config(before | changes | {"run_dir": str(new)}))
     staging.note_saved(origin.step)
     new.adopt(staging.path)

@@ -226,8 +226,4 @@ def _save(state: TrainState, batch: list[MicroBatch], path: Path) -> None:
     mine = [Result(spec.indices[: spec.size], map_tensors(Tensor.cpu, data)) for data, spec in batch]
     results = [result for result in in_batch_order(state.engine.distributed.gather(mine)) if result.samples]
 
-    def write() -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_outputs(path, results, in_dataset_order=False)
-
-    state.engine.distributed.on_main(write)
+    state.engine.distributed.on_main(lambda: write_outputs(path, results, in_dataset_order=False))

@@ -14,6 +14,7 @@ import torch
 from accel_train.data.source import DataSource
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.files import writing_into
 
 
 def peak_memory_bytes(device: torch.device) -> int:
@@ -36,8 +37,9 @@ class Pace:
         """Trace up to five steps into a folder: those after the first ten, where the run is long enough."""
 
         def write(profile: torch.profiler.profile) -> None:
-            folder.mkdir(parents=True, exist_ok=True)
-            profile.export_chrome_trace(str(folder / "trace.json"))
+            with writing_into(folder) as staging:
+                profile.export_chrome_trace(str(staging / "trace.json"))
+                (staging / "trace.json").stat()  # torch only logs a failure, and then leaves no such file
             say(f"wrote {folder / 'trace.json'}, which Perfetto and chrome://tracing open")
 
         steps_before = max(0, min(10, steps_left - 5))

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from filelock import FileLock
 from accel_train.errors import InputError
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import warn_once
+from accel_train.runtime.files import naming_failure, staged, write_file
 
 DEFAULT_GB = 20.0
 _LOCKS = 256
@@ -81,17 +81,18 @@ class Cache:
                 return
             try:
                 self._note_usage(usage + len(data))  # first, so that a kill leaves it too high and not too low
-                _write(self.path(key), data)
+                with staged(self.path(key)) as staging:
+                    staging.write_bytes(data)
             except OSError as error:
                 warn_once(f"cannot write to the cache in {self.folder} ({error.strerror}), so data is fetched anew")
 
     def put_index(self, name: str, data: bytes) -> None:
-        with self._lock("usage"):
+        with naming_failure(self.indexes / name), self._lock("usage"):
             usage = self._usage()
             if usage + len(data) > self.limit:
                 usage = self._evict(down_to=int(_FULL * self.limit) - len(data))
             self._note_usage(usage + len(data))
-            _write(self.indexes / name, data)
+            write_file(self.indexes / name, data)
 
     def discard(self, key: str) -> None:
         self.path(key).unlink(missing_ok=True)
@@ -134,12 +135,3 @@ def _statuses(folder: Path) -> dict[str, os.stat_result]:
         with contextlib.suppress(FileNotFoundError):  # another process has just renamed or discarded it
             found[entry.path] = entry.stat()
     return found
-
-
-def _write(path: Path, data: bytes) -> None:
-    staging = path.with_name(f".writing-{uuid.uuid4().hex}")
-    try:
-        staging.write_bytes(data)
-        os.replace(staging, path)
-    finally:
-        staging.unlink(missing_ok=True)
