@@ -2,10 +2,11 @@
 
 import difflib
 import importlib
+import traceback
 from collections.abc import Iterable
 from types import ModuleType
 
-from accel_train.runtime.console import printable, printable_lines
+from accel_train.runtime.console import printable, printable_lines, say
 
 
 class _Printable(Exception):
@@ -39,6 +40,14 @@ class RunError(_Printable, RuntimeError):
         ...     print(str(error).partition(".")[0])
         step 7 was not saved, because weight hold non-finite values
     """
+
+
+def say_early(error: Exception) -> None:
+    """Show an exception that has yet to get past a long wait. Each is shown once."""
+    if not vars(error).get("_was_shown"):
+        vars(error)["_was_shown"] = True
+        text = str(error) if isinstance(error, InputError | RunError) else "".join(traceback.format_exception(error))
+        say(f"stopping because of this error: {text.rstrip()}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from accel_train.checkpoint.format import Contents
-from accel_train.checkpoint.opening import folder_to_read, folder_to_write
+from accel_train.checkpoint.opening import choose_folder, folder_to_read, folder_to_write
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.collating import MicroBatch
@@ -27,7 +27,7 @@ from accel_train.debug.check import check
 from accel_train.debug.findings import Findings
 from accel_train.debug.replay import Replay, replay
 from accel_train.debug.sandbox import Sandbox, TaskCopies
-from accel_train.errors import InputError, require
+from accel_train.errors import InputError, require, say_early
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting import history
 from accel_train.reporting.pace import Pace
@@ -38,7 +38,7 @@ from accel_train.runtime import launcher
 from accel_train.runtime.console import in_notebook, warn
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
-from accel_train.runtime.signals import leave
+from accel_train.runtime.signals import Interrupted, leave
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.runtime.stores import is_url
 from accel_train.task import Task
@@ -46,7 +46,6 @@ from accel_train.train.compiling import compile_backend
 from accel_train.train.first_step import first_step_warnings
 from accel_train.train.metrics import TooManyFailures
 from accel_train.train.state import TrainState
-from accel_train.train.validation import Interrupted
 
 _Steps = Generator[int, None, None]
 _LEAVING_TIMEOUT_S = 60
@@ -103,7 +102,7 @@ class Trainer:
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
         compile_backend(config.compile, self._distributed)
-        self.run_dir = self._distributed.on_main(lambda: _choose_folder(config.run_dir, task))
+        self.run_dir = self._distributed.on_main(lambda: choose_folder(config.run_dir, type(task).__name__.lower()))
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
         self._store = RunStore(folder_to_write(self.run_dir), self._distributed)
         self._further_arguments: dict[str, Any] = {
@@ -120,6 +119,7 @@ class Trainer:
         self._is_saved = False  # whether that checkpoint holds all of the present state
         self._is_save_due = False
         self._save_time = 0.0
+        self._retention = Retention()
         self._has_passed_first_step = False  # of this start
         self._resumed_step: int | None = None
         self._scores_at_start: Evaluation | None = None
@@ -219,7 +219,6 @@ class Trainer:
     def _take_step(self, batch: Iterable[MicroBatch]) -> None:
         """Train on a batch, and log if that is due. Until then, the state may not be saved."""
         state, config = self._state, self._state.config
-        self._store.check()
         before = None if self._has_passed_first_step else TaskSnapshot(self.task)
         self._is_intact = False
         try:
@@ -246,7 +245,7 @@ class Trainer:
     def _log(self) -> None:
         row = self._state.report()
         speed = {f"perf/{key}": value for key, value in self._pace.report(self._state.step).items()}
-        self._reporter.log(self._state.step, row | speed)
+        self._distributed.on_main(lambda: self._reporter.log(self._state.step, row | speed))
 
     def _evaluate(self) -> None:
         """A save that is due is on the disk first. Without one, a signal or a failure still finds a copy to write."""
@@ -293,8 +292,15 @@ class Trainer:
     def _agree_to_stop(self, is_leaving: bool) -> bool:
         # A loop may be left by an exception on one process, while the others wait for it somewhere else.
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
-        mine = [self._distributed.signals.poll(), int(self._is_overdue()), int(is_leaving)]
-        self._signal, is_overdue, has_left = self._distributed.largest(mine, timeout_s)
+        mine = [
+            self._distributed.signals.poll(),
+            int(self._is_overdue()),
+            int(is_leaving),
+            int(self._store.has_failed()),
+        ]
+        self._signal, is_overdue, has_left, has_failed = self._distributed.largest(mine, timeout_s)
+        if has_failed:
+            self._store.wait()  # which raises on every process
         self._is_save_due |= bool(is_overdue)
         return bool(self._signal or has_left)
 
@@ -322,6 +328,7 @@ class Trainer:
         config, saved = self._shown_config(), self._store.latest()
         newest = saved.manifest if saved else None
         self._saved_step = newest.step if newest else None
+        self._retention = Retention(config.keep, config.keep_every).after(newest)
         if self._built_with == config and self._is_intact and self._state.step >= max(1, self._saved_step or 0):
             self._distributed.say(self._state.headline())
         else:
@@ -367,7 +374,7 @@ class Trainer:
             with self._pace.paused():
                 self._scores_at_start = state.validation.run()
         if state.owes_evaluation:
-            self._start_writing(owes_evaluation=True)
+            distributed.on_main(lambda: self._start_writing(owes_evaluation=True))
         if config.profile and distributed.is_main:
             self._pace.profile(folder.path / "profile", state.last_step - state.step)
 
@@ -381,12 +388,12 @@ class Trainer:
             if self._val_sets and not state.validation.has_run and not state.owes_evaluation:
                 state.validation.try_early(state.best)
             self._store.reserve(contents)
-            self._start_writing(owes_evaluation=False)
+            self._distributed.on_main(lambda: self._start_writing(owes_evaluation=False))
         self._has_passed_first_step = True
 
     def _start_writing(self, owes_evaluation: bool) -> None:
         state, folder = self._state, self._store.folder
-        if not self._distributed.is_main or isinstance(self._reporter, Reporter):
+        if isinstance(self._reporter, Reporter):
             return
         folder.tidy(self._saved_step)
         self._reporter = Reporter(
@@ -408,8 +415,7 @@ class Trainer:
     def _save(self, *, prune: bool = True) -> None:
         """Copy the state, and write it in the background."""
         if not self._is_saved:
-            config = self._state.config
-            retention = Retention(config.keep, config.keep_every, self._state.best.steps) if prune else Retention()
+            retention = self._retention._replace(spare=self._state.best.steps) if prune else Retention()
             self._store.save(self._state_dict(), retention)
             self._note_saved()
         self._is_save_due = False
@@ -419,6 +425,7 @@ class Trainer:
         self._is_intact = False  # a schedule-free optimizer's average is swapped in for a moment
         contents = self._state.state_dict()
         self._is_intact = True
+        contents.manifest = dataclasses.replace(contents.manifest, kept=list(map(list, self._retention.earlier)))
         return contents
 
     def _finish_saving(self, together: bool = True) -> None:
@@ -449,6 +456,10 @@ class Trainer:
                     has_left = self._agree_to_stop(is_leaving=True)
                 except Interrupted:
                     self._agree_to_stop(is_leaving=False)
+                    if not (self._is_intact and state.step):
+                        ending = Ending.PREEMPTED
+                        self._distributed.say("stopped within a step, with nothing new to save")
+                        raise leave(self._signal) from None
                 self._save()
                 self._finish_saving()
                 is_done = state.is_finished and not state.owes_evaluation
@@ -484,7 +495,9 @@ class Trainer:
 
     @contextlib.contextmanager
     def _telling_of_a_second_failure(self, first: Exception) -> Iterator[None]:
-        """So that the failure which the user sees is the first."""
+        """So that the failure which the user sees is the first, and is seen before any wait for an upload."""
+        if (is_url(self.run_dir) or self.config.wandb) and not isinstance(first, Interrupted):
+            say_early(first)
         try:
             yield
         except Exception as second:
@@ -547,20 +560,3 @@ def _check_config(config: TrainConfig, val_sets: dict[str, IndexedDataset]) -> N
             raise InputError(f"best_metric must start with {' or '.join(prefixes)}, not be {config.best_metric!r}")
     if config.tensorboard:
         require("tensorboard", "tensorboard")
-
-
-def _choose_folder(run_dir: Path | str | None, task: Task) -> Path | str:
-    """The config's folder, or a fresh one under runs/. Each trial of a W&B sweep gets one of its own."""
-    sweep, trial = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
-    if is_url(run_dir):
-        url = run_dir.rstrip("/")
-        return f"{url}-{sweep}/{trial}" if sweep and trial and not url.endswith(f"/{trial}") else url
-    stem = Path(run_dir or Path("runs", type(task).__name__.lower())).absolute()
-    if sweep and trial:
-        return stem if stem.name == trial else stem.with_name(f"{stem.name}-{sweep}") / trial
-    if run_dir:
-        return stem
-    while True:
-        fresh = Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
-        if not fresh.exists():
-            return fresh

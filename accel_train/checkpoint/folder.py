@@ -7,9 +7,9 @@ import gc
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import filelock
 import tenacity
@@ -24,9 +24,12 @@ from accel_train.checkpoint.format import (
     step_of,
     verify,
 )
-from accel_train.errors import InputError
+from accel_train.checkpoint.lease import Lease
+from accel_train.checkpoint.manifest import Manifest
+from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import warn, warn_once
 from accel_train.runtime.files import WRITING, fsync, naming_failure, write_file
+from accel_train.runtime.stores import Store
 
 T = TypeVar("T")
 
@@ -37,17 +40,33 @@ _CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
 
 
 class Retention(NamedTuple):
-    """Which checkpoints stay: the newest `keep` (None for all), multiples of `keep_every`, and the steps in `spare`."""
+    """Which checkpoints stay: the newest `keep` (None for all), multiples of `keep_every`, and the steps in `spare`.
+
+    So do those that an `earlier` start would have kept. Each is given as [its last step, keep, keep_every].
+    """
 
     keep: int | None = None
     keep_every: int | None = None
     spare: Collection[int] = ()
+    earlier: Sequence[Sequence[Any]] = ()
 
     def expired(self, steps: Iterable[int]) -> list[int]:
         """Those of these steps whose checkpoints go."""
-        older = sorted(steps)[: -self.keep] if self.keep else []
-        regular = {step for step in older if self.keep_every and step % self.keep_every == 0}
-        return [step for step in older if step not in self.spare and step not in regular]
+        steps = sorted(steps)
+        older = set(steps[: -self.keep] if self.keep else []) - set(self.spare)
+        older -= {step for step in older if self.keep_every and step % self.keep_every == 0}
+        for last_step, keep, keep_every in self.earlier:
+            older -= {step for step in steps if step <= last_step} - set(Retention(keep, keep_every).expired(steps))
+        return sorted(older)
+
+    def after(self, resumed: Manifest | None) -> Retention:
+        """With the rules of the starts that led to this checkpoint, where they are not the same."""
+        if resumed is None or "keep" not in resumed.config:
+            return self
+        starts = [*resumed.kept, [resumed.step, resumed.config["keep"], resumed.config.get("keep_every")]]
+        last_steps = {(keep, keep_every): step for step, keep, keep_every in starts}
+        last_steps.pop((self.keep, self.keep_every), None)
+        return self._replace(earlier=[[step, *rule] for rule, step in last_steps.items()])
 
 
 class RunFolder:
@@ -64,6 +83,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.saved_marker = self.path / _HAS_SAVED  # outside checkpoints/, which may be on another disk
+        self._lease: Lease | None = None  # where the file system has no locks
 
     def __str__(self) -> str:
         return self.shown
@@ -80,13 +100,15 @@ class RunFolder:
     def upload(self, retention: Retention | None = None) -> None:
         """Start to upload what has been written, and then to prune the store."""
 
-    def check(self) -> None:
-        """Raise if the run may no longer be written to."""
-
     def flush(self) -> None:
         """Wait until all that was written is where the run lives."""
 
     # The folder itself
+
+    def failure(self) -> RunError | None:
+        """Why the run may no longer be written to."""
+        is_lost = self._lease is not None and self._lease.is_lost
+        return RunError(f"another job has taken {self} over, so this one stops and saves no more.") if is_lost else None
 
     def exists(self) -> bool:
         return self.path.exists()
@@ -151,9 +173,9 @@ class RunFolder:
                 f"{self.path} is locked: another run is already using it. Stop that one (killing a launcher can "
                 "leave its workers running), or choose another run_dir."
             ) from None
-        except OSError as error:
-            warn(f"{self.path} cannot be locked ({error.strerror}), so take care not to start this run twice")
-            return contextlib.nullcontext()
+        except OSError:  # as Lustre gives, unless it is mounted with flock
+            self._lease = Lease(Store(str(self.path)))
+            return self._lease.held()
 
     def _put_back_replaced(self) -> None:
         """A kill may have come between taking a checkpoint away and putting its replacement there."""
@@ -198,10 +220,16 @@ class RunFolder:
             for path in self.checkpoint_dir.glob(f"{kind}step-*"):
                 _delete(path)
 
-    def prune(self, keep: int | None, keep_every: int | None = None, spare: Collection[int] = ()) -> None:
-        """Delete all but the newest `keep`, multiples of `keep_every` and the steps in `spare`."""
+    def prune(
+        self,
+        keep: int | None,
+        keep_every: int | None = None,
+        spare: Collection[int] = (),
+        earlier: Sequence[Sequence[Any]] = (),
+    ) -> None:
+        """Delete the checkpoints that such a `Retention` lets go."""
         checkpoints = self.checkpoints()
-        for step in Retention(keep, keep_every, spare).expired(checkpoints):
+        for step in Retention(keep, keep_every, spare, earlier).expired(checkpoints):
             path = checkpoints[step]
             hidden = path.with_name(f".deleting-{path.name}")
             try:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import LOCK, Retention, RunFolder, retrying
+from accel_train.checkpoint.lease import LEASE, Lease
 from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun
-from accel_train.checkpoint.upload import Pruning, Uploader, UploadThread
-from accel_train.errors import InputError
+from accel_train.checkpoint.upload import Found, Pruning, Uploader, UploadThread
+from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.files import write_file
 
@@ -36,7 +37,7 @@ class MirroredFolder(RunFolder):
     def claim(self, checkpoints_only: bool = False) -> Iterator[None]:
         """Download the run, unless the folder is as far as the store. Leaving the block waits for the uploads."""
         self._check_store(checkpoints_only)
-        with super().claim():
+        with super().claim(), self._leased():
             self._uploads = uploads = UploadThread(self._attach(), self._store, self.path)
             try:
                 if self._is_ahead:
@@ -52,6 +53,14 @@ class MirroredFolder(RunFolder):
                 self._uploads = None
                 uploads.stop()
 
+    @contextlib.contextmanager
+    def _leased(self) -> Iterator[None]:
+        """The last job that leased the store from this folder is dead, as its lock on the folder has ended."""
+        lease, note = Lease(self._store), self.path.with_name(LEASE)
+        with lease.held(dead_token=note.read_bytes() if note.exists() else None):
+            write_file(note, lease.token)
+            yield
+
     def is_run(self) -> bool:
         """Whatever lies in this folder of the cache is ours."""
         return True
@@ -61,9 +70,8 @@ class MirroredFolder(RunFolder):
             pruning = Pruning(max(self.checkpoints()), retention) if retention and retention.keep else None
             self._uploads.request(pruning)
 
-    def check(self) -> None:
-        if self._uploads is not None:
-            self._uploads.check()
+    def failure(self) -> RunError | None:
+        return self._uploads.fatal if self._uploads else None
 
     def flush(self) -> None:
         if self._uploads is not None:
@@ -100,7 +108,7 @@ class MirroredFolder(RunFolder):
             write_file(token_file, uuid.uuid4().hex)
         token = token_file.read_bytes()
         self._is_ahead = token == owner or local_step > remote_step
-        return Uploader(self, self._remote, token, owner, damaged)
+        return Uploader(self, self._remote, token, Found(owner, remote_step, damaged))
 
     def _newest_usable_step(self) -> int:
         """-1 if there is no checkpoint."""
@@ -114,7 +122,7 @@ class MirroredFolder(RunFolder):
 
     def _set_aside_contents(self) -> None:
         """They may hold steps that were never uploaded, so the last such folder is kept."""
-        entries = [entry for entry in self.path.iterdir() if entry.name != LOCK]
+        entries = [entry for entry in self.path.iterdir() if entry.name not in (LOCK, LEASE)]
         if self.checkpoints():
             shutil.rmtree(aside := self.path.parent.with_name("superseded"), ignore_errors=True)
             aside.mkdir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from pathlib import Path
 
 from accel_train.checkpoint.folder import RunFolder, retrying
@@ -12,6 +13,23 @@ from accel_train.checkpoint.mirror import MirroredFolder
 from accel_train.checkpoint.remote import FetchingFolder
 from accel_train.errors import InputError
 from accel_train.runtime.stores import is_url
+
+
+def choose_folder(run_dir: Path | str | None, name: str) -> Path | str:
+    """The config's folder, or a fresh one under runs/. Each trial of a W&B sweep gets one of its own."""
+    sweep, trial = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    if is_url(run_dir):
+        url = run_dir.rstrip("/")
+        return f"{url}-{sweep}/{trial}" if sweep and trial and not url.endswith(f"/{trial}") else url
+    stem = Path(run_dir or Path("runs", name)).absolute()
+    if sweep and trial:
+        return stem if stem.name == trial else stem.with_name(f"{stem.name}-{sweep}") / trial
+    if run_dir:
+        return stem
+    while True:
+        fresh = Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        if not fresh.exists():
+            return fresh
 
 
 def folder_to_read(path: str | os.PathLike[str]) -> RunFolder:

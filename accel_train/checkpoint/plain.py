@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.wrappers import layers, unprepared
 from accel_train.runtime.console import warn
+from accel_train.runtime.distributed import for_others
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
@@ -58,7 +60,7 @@ def save_checkpoint(
 ) -> Path:
     """Write `run_dir/checkpoints/step-<step>` so that a kill at any moment loses nothing, and return its path.
 
-    Every process must call this. Non-finite weights are refused.
+    Every process must call this. Non-finite weights are refused. An error is raised on all of them.
 
     Args:
         run_dir: the run's folder, which may hold your own files too. With a URL, the upload is waited for.
@@ -77,13 +79,14 @@ def save_checkpoint(
     """
     if step < 0 or (keep is not None and keep < 1):
         raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    _background.wait()
+    if not _background.is_awaited:
+        wait_for_checkpoint()
     store = RunStore(folder_to_write(run_dir), buffers=_background.store.buffers if _background.store else None)
+    contents = collect(module, _by_name(optimizer), step, extra)
+    with _sharing_failure():
+        store.append(contents, Retention(keep), background=background)
     if background:
         _background.store, _background.is_awaited = store, False
-    store.append(collect(module, _by_name(optimizer), step, extra), Retention(keep), background=background)
-    if not background:
-        wait_for_checkpoint()
     return store.folder.checkpoint(step)
 
 
@@ -99,10 +102,26 @@ def wait_for_checkpoint() -> None:
         >>> path.is_dir()
         True
     """
-    _background.wait()
-    if _is_distributed():
-        dist.barrier()
     _background.is_awaited = True
+    with _sharing_failure():
+        _background.wait()
+
+
+@contextlib.contextmanager
+def _sharing_failure() -> Iterator[None]:
+    """Every process leaves the block once all have, and raises if one has failed."""
+    if not _is_distributed():
+        yield
+        return
+    failures: list[Any] = [None] * dist.get_world_size()
+    try:
+        yield
+    except Exception as error:
+        dist.all_gather_object(failures, for_others(error, dist.get_rank()))
+        raise
+    dist.all_gather_object(failures, None)
+    for failure in filter(None, failures):
+        raise failure
 
 
 def _is_distributed() -> bool:

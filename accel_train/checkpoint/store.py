@@ -70,7 +70,7 @@ class RunStore:
 
         If these very tensors have just been written for this step, the copy's manifest lists their files.
         """
-        self.wait(together=False)
+        self.wait()
         written, self._written = self._written, None
         same_step = written if written and written.step == contents.manifest.step else None
         copies, is_unchanged = self.buffers.copy(contents.tensors, keep=self._is_main, compare=same_step is not None)
@@ -140,10 +140,9 @@ class RunStore:
         """Wait until all that is on the disk has been uploaded, if the run is at a URL."""
         self._wait_for_main(self.folder.flush)
 
-    def check(self) -> None:
-        """On this process alone: raise the error of a save or an upload that has failed in the background."""
-        self._raise_error()
-        self.folder.check()
+    def has_failed(self) -> bool:
+        """On this process alone: whether a save or an upload has failed in the background, so that `wait` raises."""
+        return self._error is not None or self.folder.failure() is not None
 
     def join(self) -> None:
         """On this process alone: wait for the last save to end, however it does."""
@@ -180,7 +179,7 @@ class RunStore:
     # The thread, and the other processes
 
     def _start(self, work: Callable[[], None]) -> None:
-        """Run this on the main process's thread, after what runs there now. `check` and `wait` raise its error."""
+        """Run this on the main process's thread, after what runs there now. `wait` raises its error."""
 
         def run() -> None:
             try:
@@ -197,6 +196,8 @@ class RunStore:
         if self._error is not None:
             error, self._error = self._error, None
             raise error
+        if failure := self.folder.failure():
+            raise failure
 
     def _on_main(self, function: Callable[[], T]) -> T:
         return self._distributed.on_main(function) if self._distributed else function()

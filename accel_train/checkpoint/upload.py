@@ -15,7 +15,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Vanished, folder_name
 from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun, step_of_folder
-from accel_train.errors import RunError
+from accel_train.errors import RunError, say_early
 from accel_train.runtime.console import say, warn
 from accel_train.runtime.files import WRITING
 from accel_train.runtime.stores import Store
@@ -45,7 +45,7 @@ class UploadThread:
         self._pruning: Pruning | None = None
         self._failure: str | None = None  # of the latest round
         self._failing_since = self._warned = 0.0
-        self._fatal: RunError | None = None
+        self.fatal: RunError | None = None  # another job has the run, or the store was given up on
         self._is_stopped = False
         threading.Thread(target=self._work, name="uploader", daemon=True).start()
 
@@ -55,30 +55,28 @@ class UploadThread:
             self._pruning = pruning or self._pruning
             self._changed.notify_all()
 
-    def check(self) -> None:
-        """Raise if another job has the run."""
-        if self._fatal is not None:
-            raise self._fatal
-
     def wait(self) -> None:
         """Until all that was asked for is in the store."""
         start, has_said = time.monotonic(), False
         with self._changed:
-            while self._served < self._asked and self._fatal is None:
+            while self._served < self._asked and self.fatal is None:
                 self._changed.wait(0.2)
                 now = time.monotonic()
                 if now - start > _SAY_AFTER_S and not has_said:
                     say(f"waiting for the upload to {self._store.shown}")
                     has_said = True
                 if self._failure and now - max(start, self._failing_since) > GIVE_UP_AFTER_S:
-                    self._fatal = RunError(
+                    self.fatal = RunError(
                         f"could not upload to {self._store.shown} ({self._failure}). The run is safe in "
                         f"{self._folder}, and the same command on this machine uploads it."
                     )
-        self.check()
+        if self.fatal is not None:
+            raise self.fatal
 
     def wait_after(self, error: BaseException) -> None:
         """`wait`, where another error is already on its way to the user."""
+        if isinstance(error, Exception) and self._served < self._asked:
+            say_early(error)
         try:
             self.wait()
         except RunError as second_error:
@@ -92,7 +90,7 @@ class UploadThread:
 
     def _work(self) -> None:
         delay_s = 0.0
-        while self._fatal is None:
+        while self.fatal is None:
             with self._changed:
                 self._changed.wait_for(self._has_work, POLL_EVERY_S)
                 self._changed.wait_for(lambda: self._is_stopped, delay_s)
@@ -110,7 +108,7 @@ class UploadThread:
         try:
             self._uploader.catch_up(pruning, has_newer=lambda: self._asked > asked)
         except TakenOver as error:
-            self._fatal = error
+            self.fatal = error
         except Vanished:  # the run has saved again, and pruned what was to be sent
             return False
         except Exception as error:  # each store raises the errors of its own client
@@ -120,7 +118,7 @@ class UploadThread:
                 self._failing_since = now
             if self._failure is None or now - self._warned > _WARN_EVERY_S:
                 self._warned = now
-                warn(f"an upload to {self._store.shown} failed, and is tried again while training goes on ({cause})")
+                warn(f"an upload to {self._store.shown} failed, and is tried again ({cause})")
             self._failure = cause
             return False
         else:
@@ -151,27 +149,40 @@ class _OpenCheckpoint(NamedTuple):
     files: dict[str, IO[bytes]]
 
 
+class Found(NamedTuple):
+    """The store as a job found it: who had the run, its newest step or -1, and the steps that were damaged."""
+
+    owner: bytes | None
+    step: int
+    damaged: Collection[int]
+
+
 class Uploader:
-    """Brings a store up to date with a local folder, so that the store holds a whole checkpoint at every moment.
+    """Brings a store up to date with a local folder, so that the store holds a whole checkpoint at every moment."""
 
-    `former_owner` is the job that had the run when this one read it. `damaged` names steps that it could not use.
-    """
-
-    def __init__(
-        self, local: RunFolder, remote: RemoteRun, token: bytes, former_owner: bytes | None, damaged: Collection[int]
-    ) -> None:
+    def __init__(self, local: RunFolder, remote: RemoteRun, token: bytes, found: Found) -> None:
         self._local, self._remote, self._store = local, remote, remote.store
-        self._token, self._former_owner, self._damaged = token, former_owner, damaged
+        self._token, self._found = token, found
         self._manifests: dict[int, bytes] | None = None  # of the store's whole checkpoints, once the run is ours
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file, as it was uploaded
 
     def check_owner(self) -> None:
-        owners = (self._token,) if self._manifests is not None else (self._token, self._former_owner)
+        owners = (self._token,) if self._manifests is not None else (self._token, self._found.owner)
         if self._store.read(OWNER) not in owners:
-            raise TakenOver(
-                f"another job has taken {self._store.shown} over, or it was deleted, so this one stops and uploads "
-                "nothing more. If that job has ended, the same command goes on from where it did."
-            )
+            raise self._taken_over()
+
+    def _taken_over(self) -> TakenOver:
+        return TakenOver(
+            f"another job has taken {self._store.shown} over, or it was deleted, so this one stops and uploads "
+            "nothing more. If that job has ended, the same command goes on from where it did."
+        )
+
+    def _checkpoints_as_found(self) -> dict[int, str]:
+        """A job whose lease had expired may have woken up, and saved since."""
+        whole = self._remote.checkpoints()
+        if max(whole, default=-1) > self._found.step:
+            raise self._taken_over()
+        return whole
 
     def catch_up(self, pruning: Pruning | None, has_newer: Callable[[], bool]) -> None:
         """The newest checkpoint goes first. Once `has_newer()`, the older ones are left for another time."""
@@ -179,8 +190,6 @@ class Uploader:
             self._manifests = self._take_over()
         self.check_owner()
         steps = list(self._local.checkpoints())
-        if max(steps, default=0) < max(self._manifests, default=0):
-            return  # the job before this one went on for a while, and its log belongs with its checkpoint
         with contextlib.ExitStack() as stack:
             first = [self._open(step, stack) for step in self._needed_to_resume(steps)]
             for name in RECORDS:  # a checkpoint must not get ahead of its log
@@ -200,13 +209,13 @@ class Uploader:
                 self._send_file(path.relative_to(self._local.path).as_posix())
 
     def _take_over(self) -> dict[int, bytes]:
+        self._checkpoints_as_found()
         self._upload(OWNER, io.BytesIO(self._token))
         (self._local.path / FORMER_OWNER).unlink(missing_ok=True)
         manifests = {}
-        whole = self._remote.checkpoints()
-        for step, folder in whole.items():
+        for step, folder in self._checkpoints_as_found().items():
             manifest = self._store.read(f"{folder}/{MANIFEST}") or b""
-            if step in self._damaged:  # set aside, as on a disk
+            if step in self._found.damaged:  # set aside, as on a disk
                 self._upload(f"{folder}/damaged-{MANIFEST}", io.BytesIO(manifest))
                 self._store.delete(f"{folder}/{MANIFEST}")
             elif manifest:
@@ -272,7 +281,7 @@ class Uploader:
         expired -= {checkpoint.step for checkpoint in needed}
         for folder in self._remote.folders():
             step = step_of_folder(folder) or 0
-            is_torn = step not in manifests and step < needed[-1].step and step not in self._damaged
+            is_torn = step not in manifests and step < needed[-1].step and step not in self._found.damaged
             if step in expired or (is_torn and f"damaged-{MANIFEST}" not in self._store.names(folder)):
                 manifests.pop(step, None)
                 self._delete(folder)

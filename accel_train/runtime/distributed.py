@@ -193,8 +193,7 @@ class Distributed:
         return result
 
     def _share_failure(self, error: Exception) -> None:
-        is_ours = isinstance(error, InputError | RunError)
-        self.gather((None, error if is_ours else RunError(f"process {self.rank} failed: {error!r}")))
+        self.gather((None, for_others(error, self.rank)))
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call the function on the main process. All get its result, or all raise."""
@@ -262,6 +261,11 @@ class Distributed:
             dist.broadcast(packed, 0)
             pieces = packed.split([tensor.numel() for tensor in group])
             copy_each(group, [piece.view(tensor.shape) for piece, tensor in zip(pieces, group, strict=True)])
+
+
+def for_others(error: Exception, rank: int) -> Exception:
+    """What the other processes raise when this one has failed. Not every exception can be pickled."""
+    return error if isinstance(error, InputError | RunError) else RunError(f"process {rank} failed: {error!r}")
 
 
 class _Slot:

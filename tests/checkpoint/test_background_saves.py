@@ -112,8 +112,19 @@ def save_on_ranks():
         at.load_checkpoint("run", mlp())
     at.wait_for_checkpoint()
     assert at.load_checkpoint("run", mlp()).step == 1
+    with pytest.raises(at.InputError, match="already holds step 1"):
+        at.save_checkpoint("run", mlp(), step=1)
+    for then in (at.wait_for_checkpoint, lambda: at.save_checkpoint("run", mlp(), step=2)):
+        at.save_checkpoint("run", mlp(), step=0, background=True)
+        with pytest.raises(at.InputError, match="already holds step 1"):
+            then()
+    for run_dir, save_every in (("at the next save", 1), ("at the next step", 2), ("at the end", None)):
+        running = trainer(Regression(), run_dir=run_dir, save_every=save_every)
+        with pytest.raises(at.RunError, match="could not write"):
+            for _ in running.steps():
+                Path(run_dir, "checkpoints").touch()
     return Path(path, "model.safetensors").exists()
 
 
-def test_after_the_wait_every_process_can_read_it():
+def test_every_process_can_read_a_save_or_gets_its_error():
     assert on_ranks(2, save_on_ranks) == [True, True]

@@ -16,6 +16,7 @@ from ranks import Job
 from toys import assert_same_run, fit, rows, saved_steps, trainer
 
 import accel_train as at
+from accel_train.checkpoint import lease
 from accel_train.cli import main
 
 OFTEN = {"steps": 8, "save_every": 1, "keep": 2}
@@ -113,13 +114,32 @@ def test_a_forked_child_that_outlives_its_run_does_not_keep_the_lock():
         os.kill(int(Path("child").read_text()), signal.SIGKILL)
 
 
-def test_a_file_system_without_locks_is_warned_of_and_used(monkeypatch, capsys):
+def test_a_file_system_without_locks_still_refuses_a_second_run(monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.05)
+    for _ in trainer(supervised(), PAIRS, stop_after=1).steps():
+        with pytest.raises(at.InputError, match="another run is already using it"):
+            fit(supervised(), PAIRS)
     assert fit(supervised(), PAIRS).step == 6
-    assert "cannot be locked" in capsys.readouterr().err and Path("run/.accel_train.lock").exists()
+
+
+@pytest.mark.parametrize(
+    ("starts", "left"),
+    [
+        ([{"keep": 1, "keep_every": 2}, {"keep": 1}, {"keep": 1}], [2, 4, 12]),
+        ([{"keep": None}, {"keep": 1}, {"keep": 1}], [1, 2, 3, 4, 12]),
+        ([{"keep": 1}, {"keep": 1, "keep_every": 4}, {"keep": 1}], [4, 8, 12]),
+        ([{"keep": 1}, {"keep": 2}, {"keep": 3}], [10, 11, 12]),
+        ([{"keep": 4}, {"keep": 4}, {"keep": 1}], [7, 8, 12]),
+    ],
+)
+def test_a_resume_deletes_nothing_that_an_earlier_start_would_have_kept(starts, left):
+    for stop, settings in zip((4, 8, 12), starts, strict=True):
+        fit(supervised(), PAIRS, steps=12, save_every=1, stop_after=stop, **settings)
+    assert saved_steps() == left
 
 
 READERS = {

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -15,10 +16,21 @@ from plain import assert_same_state, mlp, seeded
 from ranks import Job, on_ranks
 from safetensors.torch import load_file
 from stores import s3_server
-from toys import EVERYTHING, Averaged, Points, Regression, assert_identical, assert_same_run, fit, saved, trainer
+from toys import (
+    EVERYTHING,
+    Averaged,
+    Points,
+    Regression,
+    assert_identical,
+    assert_same_run,
+    fit,
+    saved,
+    saved_steps,
+    trainer,
+)
 
 import accel_train as at
-from accel_train.checkpoint import upload
+from accel_train.checkpoint import lease, upload
 from accel_train.checkpoint.store import RunStore
 from accel_train.cli import main
 from accel_train.runtime import stores
@@ -36,6 +48,7 @@ def s3(monkeypatch):
 @pytest.fixture(autouse=True)
 def _a_machine_of_its_own(monkeypatch):
     monkeypatch.setenv("ACCEL_TRAIN_CACHE", str(Path("first-machine").absolute()))
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.1)
 
 
 def move_to_a_new_machine():
@@ -74,16 +87,17 @@ def train_until_killed(uploads):
     send, count = stores.Store.upload, itertools.count(1)
 
     def upload_or_die(self, name, source, may_go_on=lambda: None):
-        is_last = next(count) == uploads
+        is_last = name != lease.LEASE and next(count) == uploads
         send(self, name, source, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if is_last else may_go_on)
 
-    stores.Store.upload = upload_or_die
+    stores.Store.upload, lease.EXPIRES_AFTER_S = upload_or_die, 0
     wait_for_each_upload(pytest.MonkeyPatch())
     start(URL, steps=24).fit()
 
 
 @pytest.mark.slow
-def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3):
+def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.2)
     reached = [0]
     for uploads in (2, 6, 7, 9, 8, 10, 12, 14):
         move_to_a_new_machine()
@@ -129,7 +143,48 @@ def test_every_command_reads_a_url(s3, capsys):
     assert main(["convert", URL, "other"]) == main(["branch", URL, f"{URL}-2", "--step", "1"]) == 2
 
 
+def test_a_second_job_is_refused_while_the_first_lives(s3):
+    for step in start(URL).steps():
+        if step == 1:  # with no checkpoint yet to compare its settings with
+            move_to_a_new_machine()
+            with pytest.raises(at.InputError, match="another run is already using it"):
+                start(URL, seed=1).fit()
+    assert_same_as_unbroken(URL)
+    assert not Path("copy", lease.LEASE).exists()
+
+
+def seem_dead(monkeypatch):
+    """As a job does that is suspended."""
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 600)
+    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0)
+
+
+def test_a_job_that_wakes_up_and_saves_before_its_successor_keeps_the_run(url, monkeypatch):
+    seem_dead(monkeypatch)
+    first = start(url).steps()
+    next(first)
+    move_to_a_new_machine()
+    second = start(url, lr=0.5)
+    second.task.net.register_forward_hook(lambda *_: list(first).clear())
+    with pytest.raises(at.RunError, match="another job has taken"):
+        second.fit()
+    assert_same_as_unbroken(url)
+
+
+def be_killed(url):
+    for step in start(url).steps():
+        if step == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_machine_of_a_killed_job_goes_on_without_waiting(capsys):
+    url = Path("store").absolute().as_uri()
+    assert Job(be_killed, url).exit_codes() == [-signal.SIGKILL] and Path("store", lease.LEASE).exists()
+    assert start(url).fit().step == 12 and "if it is alive" not in capsys.readouterr().err
+
+
 def test_a_job_that_was_replaced_stops_and_harms_nothing(s3, monkeypatch):
+    seem_dead(monkeypatch)
     wait_for_each_upload(monkeypatch)
     steps = start(URL).steps()
     while next(steps) < 5:
@@ -183,6 +238,10 @@ class Unreliable(LocalFileSystem):
         os.replace(source, target)
 
 
+def is_first_contact(path):
+    return "probe" in path or lease.LEASE in path
+
+
 @pytest.fixture
 def url(monkeypatch):
     fsspec.register_implementation("unreliable", Unreliable, clobber=True)
@@ -192,7 +251,9 @@ def url(monkeypatch):
 
 def test_a_store_that_hangs_does_not_stall_the_steps_and_the_last_save_waits_for_it(url, monkeypatch):
     is_open = threading.Event()
-    monkeypatch.setattr(Unreliable, "before_write", staticmethod(lambda path: "probe" in path or is_open.wait(60)))
+    monkeypatch.setattr(
+        Unreliable, "before_write", staticmethod(lambda path: is_first_contact(path) or is_open.wait(60))
+    )
     for step in start(url, keep_every=5).steps():
         assert not list(Path("store").glob("checkpoints/*"))
         if step == 12:
@@ -208,7 +269,7 @@ def test_a_store_that_fails_now_and_then_always_has_a_whole_checkpoint_and_no_se
 
     def fail_sometimes(path):
         seen.append(at.Run("store").step if Path("store/.accel_train.saved").exists() and at.load("store") else None)
-        if "probe" not in path and next(calls) % 5 == 4:
+        if not is_first_contact(path) and next(calls) % 5 == 4:
             raise ConnectionError(f"no route to {url}")
 
     monkeypatch.setattr(Unreliable, "before_write", staticmethod(fail_sometimes))
@@ -227,12 +288,37 @@ def test_a_store_that_fails_now_and_then_always_has_a_whole_checkpoint_and_no_se
 def test_a_store_that_is_down_for_good_costs_nothing_on_this_machine(url, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(upload, "GIVE_UP_AFTER_S", 0.3)
-        patch.setattr(Unreliable, "before_write", staticmethod(lambda path: "probe" in path or 1 / 0))
+        patch.setattr(Unreliable, "before_write", staticmethod(lambda path: is_first_contact(path) or 1 / 0))
         with pytest.raises(at.RunError, match=r"could not upload.* The run is safe in"):
             start(url).fit()
     start(url).fit()
     assert "nothing to do" in capsys.readouterr().err
     assert_same_as_unbroken(url)
+
+
+def test_an_exception_is_shown_before_the_wait_for_a_store_that_is_down(url, monkeypatch, capsys):
+    said = []
+
+    def hang_until_told(path):
+        deadline = time.monotonic() + 30
+        while not is_first_contact(path) and "ZeroDivisionError" not in "".join(said) and time.monotonic() < deadline:
+            said.append(capsys.readouterr().err)
+            time.sleep(0.01)
+
+    monkeypatch.setattr(Unreliable, "before_write", staticmethod(hang_until_told))
+    running = start(url)
+    with pytest.raises(ZeroDivisionError):
+        for step in running.steps():
+            if step == 3:
+                running.task.net.register_forward_hook(lambda *_: 1 / 0)
+    assert "".join(said).count("ZeroDivisionError: division by zero") == 1 and at.Run("store").step == 3
+
+
+def test_what_an_earlier_start_kept_stays_in_the_store(url):
+    for settings in ({"keep_every": 3, "stop_after": 7}, {"stop_after": 10}, {}):
+        move_to_a_new_machine()
+        fit(Regression(), run_dir=url, steps=12, save_every=1, keep=1, **settings)
+    assert saved_steps("store") == [3, 6, 12]
 
 
 def test_the_store_wins_over_a_stale_cache_and_a_damaged_checkpoint_is_passed_over(url, capsys):
