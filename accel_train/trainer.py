@@ -39,7 +39,6 @@ from accel_train.runtime.console import in_notebook, warn
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
 from accel_train.runtime.signals import Interrupted, leave
-from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.runtime.stores import is_url
 from accel_train.task import Task
 from accel_train.train.compiling import compile_backend
@@ -219,7 +218,6 @@ class Trainer:
     def _take_step(self, batch: Iterable[MicroBatch]) -> None:
         """Train on a batch, and log if that is due. Until then, the state may not be saved."""
         state, config = self._state, self._state.config
-        before = None if self._has_passed_first_step else TaskSnapshot(self.task)
         self._is_intact = False
         try:
             state.take_step(batch)
@@ -234,8 +232,8 @@ class Trainer:
             or state.is_due(config.keep_every)
             or state.step == config.stop_after
         )
-        if before is not None:
-            self._check_first_step(before)
+        if not self._has_passed_first_step:
+            self._check_first_step()
         self._pace.note_step()
         self._reporter.advance()
         if state.is_due(config.log_every):
@@ -378,12 +376,12 @@ class Trainer:
         if config.profile and distributed.is_main:
             self._pace.profile(folder.path / "profile", state.last_step - state.step)
 
-    def _check_first_step(self, before: TaskSnapshot) -> None:
+    def _check_first_step(self) -> None:
         """Nothing is written until a start's first step has passed, so that a mistake leaves the run as it was."""
         state = self._state
         with self._pace.paused():
             contents = state.state_dict()  # which refuses wrong counts, and state that cannot be saved
-            for warning in first_step_warnings(state.engine, contents.manifest, before.changed_generators()):
+            for warning in first_step_warnings(state.engine, contents.manifest):
                 self._distributed.warn(warning)
             if self._val_sets and not state.validation.has_run and not state.owes_evaluation:
                 state.validation.try_early(state.best)

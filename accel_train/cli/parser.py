@@ -65,7 +65,9 @@ def _train_options() -> str:
 
 
 def _add_choice_of_weights(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--best", action="store_true", help="use the run's best checkpoint, not its newest")
+    command.add_argument(
+        "--best", action="store_true", help="use the weights that won by best_metric, which may be the ema's"
+    )
     command.add_argument("--ema", action="store_true", help="use the average that the config's `ema` kept")
 
 
