@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from accel_train.config.describing import JsonObject, is_opaque, is_spec
 from accel_train.config.settings import TrainConfig
 from accel_train.config.specs import build_resolved
+from accel_train.config.trust import note_asked_for
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.errors import InputError
 from accel_train.task import Task
@@ -28,7 +29,11 @@ def build_from(config: TrainConfig, key: str, trusted: bool = True) -> Built:
         raise InputError(f"{key} was built in Python, from objects that a config cannot hold. Use that script again.")
     seed_all(derive_seed(config.seed, key))
     is_several = key == "val_data" and not is_spec(spec) and "init_args" not in spec
-    if not is_several:
-        return Built(*build_resolved(spec, key, Task if key == "task" else None, trusted=trusted))
-    sets = {name: Built(*build_resolved(item, f"{key}.{name}", trusted=trusted)) for name, item in spec.items()}
-    return Built({name: one.value for name, one in sets.items()}, {name: one.spec for name, one in sets.items()})
+    if is_several:
+        sets = {name: build_resolved(item, f"{key}.{name}", trusted=trusted) for name, item in spec.items()}
+        built = Built({name: one[0] for name, one in sets.items()}, {name: one[1] for name, one in sets.items()})
+    else:
+        built = Built(*build_resolved(spec, key, Task if key == "task" else None, trusted=trusted))
+    if trusted and key != "train_data":
+        note_asked_for(built.spec)
+    return built

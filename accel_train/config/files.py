@@ -36,8 +36,17 @@ class _Float(float):
     text: str
 
 
+class Word(str):
+    """An unquoted yes, no, on or off. `meaning` is what it was taken for by the argument that received it."""
+
+    meaning: bool | str
+
+    def __init__(self, text: str) -> None:
+        self.meaning = str(text)
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, so that 1e-4 is a number while `no`, dates and 12:30 are text. Duplicate keys are errors."""
+    """YAML 1.2's scalars, so that 1e-4 is a number while dates and 12:30 are text. Duplicate keys are errors."""
 
     yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
 
@@ -65,11 +74,13 @@ def _number(loader: _Loader, node: yaml.ScalarNode) -> Any:
 for _kind, _pattern in {
     "null": r"~|null|Null|NULL|None|",
     "bool": r"true|True|TRUE|false|False|FALSE",
+    "word": r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
     "int": r"[-+]?[0-9][0-9_]*",
     "float": r"[-+]?((\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))",
     "merge": r"<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"^(?:{_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:word", lambda _, node: Word(node.value))
 _Loader.add_constructor("tag:yaml.org,2002:int", _number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _number)
 
@@ -82,7 +93,9 @@ def _parse(text: str, source: object) -> Any:
         if (budget := budget - 1) < 0:
             raise InputError(f"{source} holds more than {MAX_CONFIG_VALUES:,} values, counting aliases")
         if isinstance(value, dict):
-            return {key: unshared(item) for key, item in value.items()}
+            return {str(key) if isinstance(key, Word) else key: unshared(item) for key, item in value.items()}
+        if isinstance(value, Word):
+            return Word(value)
         return [unshared(item) for item in value] if isinstance(value, list) else value
 
     try:
@@ -276,4 +289,5 @@ def dump_config(values: Mapping[str, Any]) -> str:
             ours = _Loader("").resolve(kind, value, implicit)
             return super().resolve(kind, value, implicit) if ours.endswith(":str") else ours
 
+    Dumper.add_representer(Word, lambda dumper, word: dumper.represent_scalar("tag:yaml.org,2002:word", str(word)))
     return yaml.dump(dict(values), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=120)

@@ -22,6 +22,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import Dataset
 
 from accel_train.config.describing import JsonObject, Rebuildable, describe, is_opaque, is_spec
+from accel_train.config.files import Word
 from accel_train.errors import InputError, suggest
 from accel_train.runtime.stores import is_url
 from accel_train.schedules import Schedule
@@ -57,8 +58,8 @@ def import_class(path: Any, key: str, base: type | None = None, *, trusted: bool
     module_name, _, name = path.rpartition(".")
     module_name = module_name or _SHORT_NAMES.get(base or object, "accel_train")
     refusal = InputError(
-        f"{key}: a checkpoint may only name a Task, dataset, schedule or optimizer, not {path}. "
-        "If you trust the run, pass --config RUN/config.yaml, or in Python build the Task yourself."
+        f"{key}: a checkpoint that you did not train here may only name a Task, dataset, schedule or optimizer, not "
+        f"{path}. If you trust the run, pass --config RUN/config.yaml, or in Python build the Task yourself."
     )
     if not trusted and (module_name.split(".")[0] in sys.stdlib_module_names or module_name.endswith(".__main__")):
         raise refusal
@@ -135,7 +136,7 @@ def build_resolved(spec: Any, key: str, base: type | None = None, *, trusted: bo
         elif isinstance(value, Path):
             resolved[name] = value
         elif is_opaque(plain):
-            resolved[name] = given[name]
+            resolved[name] = _map_words(lambda word: word.meaning, given[name], within_specs=True)
         else:
             resolved[name] = plain
     spec = {"class_path": path, "init_args": resolved}
@@ -199,10 +200,38 @@ def check_arguments(
         if name in given and not isinstance(p.default, str) and repr(given[name]) == repr(describe(p.default))
     }
     hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
-    return {
-        name: unchanged[name] if name in unchanged else convert(value, hints.get(name, Any), prefix + name, trusted)
-        for name, value in given.items()
-    }
+
+    def converted(name: str) -> Any:
+        """A yes or no that no annotation has settled is a switch, as in other programs' YAML, unless text is wanted."""
+        value = convert(given[name], hints.get(name, Any), prefix + name, trusted)
+        return _map_words(lambda word: str(word) if _takes_text(target, name) else _as_switch(word), value)
+
+    return {name: unchanged[name] if name in unchanged else converted(name) for name in given}
+
+
+def _takes_text(target: Any, name: str) -> bool:
+    """By the argument's annotation or default. One that goes into **kwargs is looked for in the base classes."""
+    for owner in getattr(target, "__mro__", [target]):
+        if parameter := _parameters(owner)[0].get(name):
+            return isinstance(parameter.default, str) or str in (
+                parameter.annotation,
+                *typing.get_args(parameter.annotation),
+            )
+    return False
+
+
+def _as_switch(word: Word) -> bool:
+    word.meaning = _BOOLEANS[word.lower()]
+    return word.meaning
+
+
+def _map_words(change: Callable[[Word], object], value: Any, within_specs: bool = False) -> Any:
+    """The words of a spec belong to its own class."""
+    if type(value) is dict and (within_specs or not is_spec(value)):
+        return {key: _map_words(change, item, within_specs) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_words(change, item, within_specs) for item in value)
+    return change(value) if isinstance(value, Word) else value
 
 
 class _Mismatch(Exception):
@@ -249,7 +278,7 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
         return _convert_scalar(value, origin)
     if origin is Literal:
         if value in inner:
-            return value
+            return str(value) if isinstance(value, Word) else value
     elif origin in (list, tuple, Sequence):
         has_any_length = origin is not tuple or inner[-1:] == (...,)
         if isinstance(value, str) and has_any_length:

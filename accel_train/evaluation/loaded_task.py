@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from accel_train.config.describing import JsonObject, is_spec
 from accel_train.config.files import override, read_config
 from accel_train.config.settings import TrainConfig, config_from
 from accel_train.config.specs import check_arguments, import_class
+from accel_train.config.trust import configured_task, was_asked_for
 from accel_train.data.datasets import Collate, IndexedDataset, named_sets
 from accel_train.data.reader import ReadOptions
 from accel_train.errors import InputError
@@ -61,13 +63,14 @@ class LoadedTask:
             values.pop("precision", None)
         config = config_from(override(values, options))
         distributed = Distributed(accelerator, config.precision)
+        trusts_data = was_asked_for(checkpoint.manifest.config.get("val_data")) or file is not None
+        trusts_data |= "val_data.class_path" in options or "val_data" in options
         if file is None:
-            _check_overrides(config, options)
+            _check_overrides(config, options, trusts_data)
             task = rebuild_task(config.task, checkpoint)
         else:
             task = build_from(config, "task").value
         restore(checkpoint, task.to(distributed.device))
-        trusts_data = file is not None or "val_data.class_path" in options or "val_data" in options
         return cls(task, config, distributed, checkpoint, trusts_data)
 
     def sets(self, data: Any = None) -> dict[str, IndexedDataset]:
@@ -133,10 +136,10 @@ def _stored_settings(manifest: Manifest) -> JsonObject:
     values = {key: manifest.config[key] for key in _STORED_KEYS if key in manifest.config}
     if values.get("precision") == "fp16" and not torch.cuda.is_available():
         values["precision"] = "fp32"
-    return values | {"task": manifest.task, "steps": 1}
+    return copy.deepcopy(values | {"task": configured_task(manifest) or manifest.task, "steps": 1})
 
 
-def _check_overrides(config: TrainConfig, options: JsonObject) -> None:
+def _check_overrides(config: TrainConfig, options: JsonObject, trusts_data: bool) -> None:
     """A checkpoint's own arguments are taken as they are, but those that the user typed must have the right type."""
     for key in ("task", "val_data"):
         spec = getattr(config, key)
@@ -144,5 +147,5 @@ def _check_overrides(config: TrainConfig, options: JsonObject) -> None:
         if typed and is_spec(spec) and "class_path" not in typed and key not in options:
             arguments = spec.get("init_args") or {}
             given = {name: value for name, value in arguments.items() if name in typed}
-            cls = import_class(spec["class_path"], key, trusted=False)
+            cls = import_class(spec["class_path"], key, trusted=trusts_data and key == "val_data")
             check_arguments(cls, given, key, supplied=list(arguments.keys() - typed))

@@ -1,7 +1,5 @@
 """Nothing hangs: a collective that cannot succeed fails by name, and a rank that waits says for which."""
 
-import itertools
-import multiprocessing
 import os
 import re
 import signal
@@ -238,23 +236,3 @@ def test_a_hung_worker_ends_with_a_job_that_is_killed():
     while not has_ended(worker):
         assert time.monotonic() < deadline or worker.kill()
         time.sleep(0.01)
-
-
-def lose_a_worker():
-    """It dies in the middle of the update of step 3."""
-    task, calls = Regression(), itertools.count(1)
-
-    def kill_the_worker():
-        if next(calls) == 3:
-            [worker] = multiprocessing.active_children()
-            worker.kill()
-            worker.join()
-
-    task.after_update = kill_the_worker
-    with pytest.raises(at.RunError, match=r"^a loader worker was killed by signal 9.* out of memory: lower workers"):
-        fit(task, workers=1)
-
-
-def test_a_killed_worker_is_told_of_in_one_line_and_costs_no_step():
-    Job(lose_a_worker).results()
-    assert saved_steps() == [3]

@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import sys
-import time
 import traceback
 
 import pytest
@@ -121,17 +120,19 @@ def lose_a_worker_after_an_update():
     def update_and_kill():
         update()
         if next(calls) == 2:
-            multiprocessing.active_children()[0].kill()
-            time.sleep(60)  # until torch's handler of SIGCHLD raises
+            [worker] = multiprocessing.active_children()
+            worker.kill()
+            worker.join()
 
     running.task.after_update = update_and_kill
     multiprocessing.set_start_method("fork", force=True)
-    with pytest.raises(RuntimeError, match="DataLoader worker"):
+    with pytest.raises(at.RunError, match=r"^a loader worker was killed by signal 9.* out of memory: lower workers"):
         running.fit()
 
 
-def test_a_worker_that_dies_just_after_an_update_does_not_get_those_weights_saved_under_the_step_before():
+def test_a_worker_that_dies_within_an_update_is_told_of_in_one_line_and_costs_no_step():
     Job(lose_a_worker_after_an_update).results()
+    assert at.Run("run").step == 2
     for run_dir in ("run", "unbroken"):
         start("a save that is due", run_dir).fit()
     assert_same_run("run", "unbroken")
