@@ -14,12 +14,11 @@ from accel_train.config.describing import JsonObject, describe
 from accel_train.config.files import dump_config
 from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
-from accel_train.debug.retrace import ROUNDING, Comparison, Retracer, StoredRun
+from accel_train.debug.retrace import ROUNDING, Retracer, StoredRun
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
 from accel_train.runtime.files import naming_failure, write_file, writing
-from accel_train.train.state import TrainState
 
 _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that rounding does not explain
 
@@ -35,10 +34,14 @@ def branch(sandbox: Sandbox, step: int, config: TrainConfig) -> None:
         raise InputError(f"the branch would end before step {step}. Its steps count from the start of the old run.")
     try:
         distributed.on_main(lambda: _copy_checkpoints(old, staging, saved))
+        is_in_doubt = saved is None and sandbox.config.task is None  # whether the starting weights are the run's
         for leg in stored.legs(saved, step):
-            with leg.sandbox.with_config(allow_changes=True).open(saved, min(step, leg.stop)) as (state, batches):
+            with leg.sandbox.with_config(allow_changes=True).open(saved, leg.stop) as (state, batches):
                 retracer = Retracer(state, batches, old, keeps_scores=bool(sandbox.config.best_metric))
                 _arrive(retracer, store, saved, min(step, leg.stop))
+                is_in_doubt &= not retracer.comparisons
+                if is_in_doubt and step <= leg.stop:
+                    _prove_the_start(retracer, leg.stop)
                 before = state.stored_config() | {"max_nonfinite_steps": sandbox.config.max_nonfinite_steps}
             if leg.stop < step:
                 saved = store.read(staging.checkpoint(leg.stop))
@@ -82,23 +85,32 @@ def _arrive(retracer: Retracer, store: RunStore, saved: format.Contents | None, 
     state.load_scores(saved.manifest if saved else None, store.steps())
     retracer.catch_up()  # with an evaluation that the checkpoint owes
     for _ in retracer.steps_up_to(step):
-        if retracer.comparisons[:1] and retracer.comparisons[0].difference > _OTHER_RUN:
-            raise InputError(
-                f"these are not the old run's steps: {retracer.comparisons[0]}. Its code, data or settings have "
-                "changed, or the Task was built from another seed. Branch from a step that has a checkpoint."
-            )
+        _refuse_other_run(retracer)
         if state.best.current and state.best.current.step == state.step < step:
             save()
     save()
-    _say_how_it_went(state, retracer.comparisons, is_from_start=saved is None)
+    if retracer.comparisons:
+        lead = "warning: " if retracer.comparisons[-1].difference > ROUNDING else ""
+        state.engine.distributed.say(f"{lead}{retracer.comparisons[-1]}")
 
 
-def _say_how_it_went(state: TrainState, comparisons: list[Comparison], is_from_start: bool) -> None:
-    if comparisons:
-        lead = "warning: " if comparisons[-1].difference > ROUNDING else ""
-        state.engine.distributed.say(f"{lead}{comparisons[-1]}")
-    elif is_from_start and state.config.task is None:
-        state.engine.distributed.warn("no report shows whether this Task was built with the old run's starting weights")
+def _prove_the_start(retracer: Retracer, last_step: int) -> None:
+    """Go on to the first report."""
+    for _ in retracer.steps_up_to(min((step for step in retracer.logged if step <= last_step), default=0)):
+        _refuse_other_run(retracer)
+    if not retracer.comparisons:
+        raise InputError(
+            "no report shows whether this Task was built with the old run's starting weights. "
+            "Branch from a step that has a checkpoint."
+        )
+
+
+def _refuse_other_run(retracer: Retracer) -> None:
+    if retracer.comparisons and retracer.comparisons[0].difference > _OTHER_RUN:
+        raise InputError(
+            f"these are not the old run's steps: {retracer.comparisons[0]}. Its code, data or settings have "
+            "changed, or the Task was built from another seed. Branch from a step that has a checkpoint."
+        )
 
 
 def _changes(old: TrainConfig, config: TrainConfig) -> JsonObject:

@@ -243,6 +243,18 @@ def test_dropped_samples_on_two_ranks():
     assert_trained_on_the_readable_samples(on_ranks(2, train_with_gaps, False, 3)[0])
 
 
+def test_a_collate_that_drops_samples_and_changes_the_rest_gives_the_whole_batchs_gradient():
+    def collate(samples):
+        x, y = default_collate([(x, y) for x, y in samples if not torch.equal(x, X[3])])
+        return 2 * x, y
+
+    task, net, kept = supervised(), seeded(), torch.arange(16) != 3
+    config = at.TrainConfig(optimizer="SGD", lr=0.1, steps=2, batch_size=16, micro_batch_size=4)
+    at.Trainer(task, PAIRS, config, collate_fn=collate).fit()
+    take_steps(net, torch.optim.SGD(net.parameters(), lr=0.1), 2, 2 * X[kept], Y[kept])
+    assert_close_state(task.model, net)
+
+
 def padded(samples):
     return {key: pad_sequence([sample[key] for sample in samples], batch_first=True) for key in samples[0]}
 

@@ -95,12 +95,13 @@ def test_the_command_takes_changes_and_the_branch_has_an_origin_and_a_wandb_run_
         assert "accel-train branch RUN NEW --step N" in capsys.readouterr().err
 
 
-def test_a_task_with_other_starting_weights_is_refused():
-    fit(Regression(), log_every=1)
+@pytest.mark.parametrize("log_every", [1, 5])
+def test_a_task_with_other_starting_weights_is_refused(log_every):
+    fit(Regression(), log_every=log_every)
     other = Regression()
     other.net[4].bias.data += 1
     with pytest.raises(at.InputError, match="not the old run's steps"):
-        trainer(other, log_every=1).branch("new", 3)
+        trainer(other, log_every=log_every).branch("new", 3)
     assert [path.name for path in Path().iterdir()] == ["run"]
-    trainer(other, log_every=1).branch("new", 6)
+    trainer(other, log_every=log_every).branch("new", 6)
     assert_identical(saved("new"), saved("run"))
