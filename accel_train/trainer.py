@@ -20,7 +20,7 @@ from accel_train.checkpoint.opening import choose_folder, folder_to_read, folder
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.collating import MicroBatch
-from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets
+from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets, walk
 from accel_train.data.seeds import undisturbed
 from accel_train.debug.branch import branch
 from accel_train.debug.check import check
@@ -97,6 +97,7 @@ class Trainer:
         self._train_data, self._collate = train_data, collate_fn
         self._val_sets = named_sets(val_data, self._distributed)
         _check_config(config, self._val_sets)
+        _let_data_check_itself(train_data, self._val_sets)
         self.accelerator = self._distributed.accelerator
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
@@ -547,6 +548,12 @@ def _refuse_epochs(config: TrainConfig) -> None:
     for key in ("eval_every", "save_every"):
         if getattr(config, f"{key}_epochs"):
             raise InputError(f"train_data is only iterable, so the length of an epoch is unknown. Give {key} instead.")
+
+
+def _let_data_check_itself(train_data: Any, val_sets: dict[str, IndexedDataset]) -> None:
+    """A recipe's dataset may know which samples are the same, but not whether it is trained on or scored."""
+    for check_sets in filter(None, {getattr(type(member), "_check_sets", None) for member in walk(train_data)}):
+        check_sets(train_data, val_sets)
 
 
 def _check_config(config: TrainConfig, val_sets: dict[str, IndexedDataset]) -> None:

@@ -28,7 +28,7 @@ from accel_train.checkpoint.lease import Lease
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import warn, warn_once
-from accel_train.runtime.files import WRITING, fsync, naming_failure, write_file
+from accel_train.runtime.files import WRITING, fsync, naming_failure
 from accel_train.runtime.stores import Store
 
 T = TypeVar("T")
@@ -251,10 +251,6 @@ class RunFolder:
     def adopt(self, finished: Path) -> None:
         """Move a finished run here from a folder beside this one. This one must be empty or absent."""
         os.replace(finished, self.path)
-
-    def write_text(self, path: Path, text: str) -> None:
-        """Replace a small file in one step."""
-        write_file(path, text)
 
 
 def _delete(path: Path) -> None:

@@ -11,8 +11,9 @@ from PIL import Image
 from recipes.vision import write_chairs
 from scipy.ndimage import map_coordinates
 
+import accel_train as at
 from accel_train import InputError
-from accel_train.recipes.flow import FlyingChairs2, MovingLayers
+from accel_train.recipes.flow import DCEIFlow, FlyingChairs2, MovingLayers
 from accel_train.recipes.flow.events import simulate, voxelize
 from accel_train.recipes.io.events import Events, read_events
 from accel_train.recipes.io.flow import read_flow, write_flo
@@ -189,14 +190,14 @@ def test_augmentation_keeps_images_flow_and_events_together():
     np.random.seed(0)
     for _ in range(40):
         sample = data[0]
-        assert {value.shape[1:] for value in sample.values()} == {(40, 48)}
+        assert {value.shape[1:] for key, value in sample.items() if key != "simulated_events"} == {(40, 48)}
         assert_consistent(sample)
         directions.append(sample["flow_gt"].mean((1, 2)) * plain["flow_gt"].mean((1, 2)) < 0)
     sideways, upside_down = torch.stack(directions).sum(0)
     assert 12 < sideways < 28 and 0 < upside_down < 10
 
 
-def test_frames_and_flow_alone_get_simulated_events(capsys):
+def test_frames_and_flow_alone_get_simulated_events_on_request_and_the_scores_say_so():
     write_chairs("train", 2, (24, 32))
     recorded = FlyingChairs2(".")[0]
     Path("events_train/0000000-event.hdf5").unlink()
@@ -204,8 +205,11 @@ def test_frames_and_flow_alone_get_simulated_events(capsys):
         FlyingChairs2(".")
     for path in (*Path("events_train").iterdir(), *Path("train").glob("*flow_10.flo")):
         path.unlink()
-    simulated = FlyingChairs2(".")[0]
-    assert "simulated" in capsys.readouterr().err
+    with pytest.raises(InputError, match="there are no events"):
+        FlyingChairs2(".")
+    simulated = FlyingChairs2(".", events="simulate")[0]
+    task = DCEIFlow(width=0.1, iterations=1)
+    assert [at.evaluate(task, [sample])["val/simulated_events"] for sample in (recorded, simulated)] == [0, 1]
     assert torch.allclose(simulated["event_voxel"], recorded["event_voxel"], atol=1e-4) and "flow10_gt" not in simulated
     with pytest.raises(InputError, match="too small for the crop"):
         FlyingChairs2(".", events="none", crop=(25, 8))[0]

@@ -118,9 +118,10 @@ def test_strided_quantized_sparse_and_morphed_positions():
     assert np.array_equal(scene.read().vertices, CUBE * [1, 1, 3])
 
 
-def test_a_skinned_mesh_follows_its_joints_and_not_its_node():
+@pytest.mark.parametrize("totals", [[1] * 8, [0, 0.5, 2, 1, 0.25, 4, 1, 0.5]])
+def test_a_skinned_mesh_follows_its_joints_and_not_its_node_whatever_its_weights_add_up_to(totals):
     scene = Scene()
-    weights = np.float32([[1 - z / 2, z / 2, 0, 0] for z in CUBE[:, 2]])
+    weights = np.float32([[1 - z / 2, z / 2, 0, 0] for z in CUBE[:, 2]]) * np.float32(totals)[:, None]
     scene.primitive["attributes"] |= {
         "JOINTS_0": scene.add(np.uint8([[0, 1, 0, 0]] * 8)),
         "WEIGHTS_0": scene.add(weights),
@@ -240,13 +241,13 @@ def test_nothing_that_a_file_holds_is_dropped_or_shifted(name, content, message)
         *(("My first scan\nx y z", None), ("2", None), ("# 1 foo bar", None), ("Scan 3", None)),
     ],
 )
-def test_a_title_that_may_be_a_row_is_warned_of(tmp_path, capsys, above, doubtful_line):
-    assert read_geometry(write(tmp_path / "a.xyz", f"{above}\n1 2 3\n4 5 6")).vertices.tolist() == [
-        [1, 2, 3],
-        [4, 5, 6],
-    ]
-    printed = capsys.readouterr().err
-    assert f"line {doubtful_line} is taken for a title" in printed if doubtful_line else not printed
+def test_a_title_that_may_be_a_row_is_refused(tmp_path, above, doubtful_line):
+    path = write(tmp_path / "a.xyz", f"{above}\n1 2 3\n4 5 6")
+    if doubtful_line:
+        with pytest.raises(InputError, match=f"line {doubtful_line} may be a title"):
+            read_geometry(path)
+    else:
+        assert read_geometry(path).vertices.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_a_split_list_is_also_looked_for_under_the_root(tmp_path, capsys):

@@ -160,11 +160,12 @@ def test_other_differences_from_a_config_json(narrow, capsys):
         at.load_weights(small(), "hub")
 
 
-def test_a_checkpoints_constructor_call_is_not_run(narrow, capsys):
+def test_a_checkpoints_constructor_call_is_not_run(narrow):
     call = "Model(enc_num_heads=open('ran', 'w'))"
     torch.save({"model": small().state_dict(), "args": argparse.Namespace(model=call)}, "old.pth")
-    at.load_weights(small(), "old.pth")
-    assert "cannot be read" in capsys.readouterr().err and not Path("ran").exists()
+    with pytest.raises(at.InputError, match="cannot be read"):
+        at.load_weights(small(), "old.pth")
+    assert not Path("ran").exists()
 
 
 def write_two_datasets():

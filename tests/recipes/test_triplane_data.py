@@ -31,7 +31,7 @@ def as_set(points):
 
 @pytest.mark.parametrize("layout", ["vecset", "lasa", "onet", "labelled"])
 def test_every_layout_gives_the_stored_shape(tmp_path, layout):
-    data = Shapes(write_layout(tmp_path / "data", layout, SHAPES), partial_points=50, **SMALL)
+    data = Shapes(write_layout(tmp_path / "data", layout, SHAPES), partial_points=50, stored_scans=False, **SMALL)
     alone = Shapes(write_layout(tmp_path / "one", "labelled", {"x": SHAPES["é"]}), partial_points=50, **SMALL)[0]
     samples = {data.sample_name(i).removeprefix("chair/"): data[i] for i in range(len(data))}
     assert samples.keys() == SHAPES.keys()
@@ -87,15 +87,17 @@ def test_a_bad_file_is_named(tmp_path, change, message):
     assert str(path) in str(error.value)
 
 
-def test_surfaces_are_estimated_only_if_there_are_none_at_all(tmp_path, capsys):
+def test_surfaces_are_estimated_only_if_there_are_none_at_all_and_on_request(tmp_path):
     shapes = {name: box_shape(number, 30_000) for number, name in enumerate("ab")}
     write_layout(tmp_path, "onet", shapes)
     (tmp_path / "chair/b/pointcloud.npz").unlink()
     with pytest.raises(InputError, match=r"b/pointcloud\.npz is missing"):
         Shapes(tmp_path)
     (tmp_path / "chair/a/pointcloud.npz").unlink()
-    distances = (np.abs(Shapes(tmp_path)[0]["surface"].numpy()) - shapes["a"]["half"]).max(1)
-    assert np.abs(distances).mean() < 0.025 and "estimated" in capsys.readouterr().err
+    with pytest.raises(InputError, match="set estimate_surfaces"):
+        Shapes(tmp_path)
+    distances = (np.abs(Shapes(tmp_path, estimate_surfaces=True)[0]["surface"].numpy()) - shapes["a"]["half"]).max(1)
+    assert np.abs(distances).mean() < 0.025
 
 
 def test_stored_normals_stay_with_their_points(tmp_path):

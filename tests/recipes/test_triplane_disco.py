@@ -104,7 +104,7 @@ def assert_goes_on(folder, config, state, lead=""):
     keys = "exp_avg", "exp_avg_sq"
     torch.testing.assert_close(moments(3), [torch.cat([s[key].flatten() for s in state.values()]) for key in keys])
     before, (old_mean, old_square) = saved(folder), moments(3)
-    run("train", config, "--run_dir", folder, "--weight_decay", 0)
+    run("train", config, "--run_dir", folder, "--weight_decay", 0, "--val_data", "null")
     after, (mean, square) = saved(folder), moments(4)
     gradient = (mean - 0.9 * old_mean) / 0.1
     assert_near(square, 0.999 * old_square + 0.001 * gradient**2, 1e-4)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from accel_train import InputError
 from accel_train.cli import main
 from accel_train.mesh import area_vectors
 from accel_train.recipes.io.meshes import read_geometry
+from accel_train.recipes.triplane import Shapes
 from accel_train.recipes.triplane.label import label_folder
 
 HALF, CENTRE = np.array([2, 1, 0.5]), np.array([10, -20, 30])
@@ -194,6 +196,28 @@ def test_the_command_mirrors_folders_and_goes_on_past_broken_files(tmp_path, cap
         entry["mesh"]: entry["status"] for entry in json.loads((tmp_path / "out/report.json").read_bytes())["meshes"]
     }
     assert statuses == dict.fromkeys(good, "ok") | dict.fromkeys(broken, "unreadable") | {"thin.obj": "too_thin"}
+
+
+@pytest.mark.parametrize("is_old_report", [False, True])
+def test_labels_whose_mesh_is_gone_are_never_read_and_those_from_elsewhere_stay(is_old_report):
+    def label_and_read(meshes):
+        label_folder(Path(meshes), Path("out"), points=1000, workers=1)
+        shapes = Shapes("out")
+        return [shapes.sample_name(index) for index in range(len(shapes))]
+
+    for name in ("in/broken", "in/good", "in/removed", "more/other"):
+        write(Path(f"{name}.off"), TEXTS["off"])
+    assert label_and_read("in") == ["broken", "good", "removed"]
+    if is_old_report:
+        write(
+            Path("out/report.json"), json.dumps({"meshes": json.loads(Path("out/report.json").read_text())["meshes"]})
+        )
+    Path("in/removed.off").unlink()
+    write(Path("in/broken.off"), "OFF\n")
+    assert label_and_read("in") == ["good"] and Path("out/removed.npz.stale").exists()
+    assert label_and_read("more") == label_and_read("more/other.off") == ["good", "other"]
+    write(Path("in/good.obj"), obj_text(CORNERS, QUADS))  # which changes the name of good.off's labels
+    assert label_and_read("in") == ["good.obj", "good.off", "other"]
 
 
 def test_it_fails_only_if_nothing_is_left(tmp_path):

@@ -97,12 +97,9 @@ def test_a_doubtful_mesh_is_warned_of_at_every_read_and_can_be_left_out(capsys):
 
     entry = label("--skip_doubtful", "true")["tray.off"]
     assert (entry["status"], entry["output"]) == ("doubtful", None)
-    assert "tray.npz is from an earlier run" in capsys.readouterr().err
-    Path("out/tray.npz").unlink()
-    label("--skip_doubtful", "true")
-    assert not Path("out/tray.npz").exists()
-    Shapes("out", open_surfaces="shell")
-    assert "open_surfaces changes nothing" in capsys.readouterr().err
+    assert len(Shapes("out")) == 1
+    with pytest.raises(InputError, match="open_surfaces changes nothing"):
+        Shapes("out", open_surfaces="shell")
 
 
 @pytest.mark.parametrize(

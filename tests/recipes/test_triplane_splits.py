@@ -1,6 +1,5 @@
 """The field's dataset folders: which shapes a split reads, their categories, and what is said of those left out."""
 
-import gc
 import json
 import re
 import shlex
@@ -20,19 +19,17 @@ from recipes.triplane_files import (
     write,
     write_layout,
 )
+from torch.utils.data import Subset
+from toys import Regression, trainer
 
+import accel_train as at
 from accel_train import InputError
 from accel_train.cli import main
-from accel_train.recipes.triplane import Shapes, leaks
+from accel_train.recipes.triplane import GeneratedShapes, Shapes
 from accel_train.recipes.triplane.samples import category_id
 
 SHAPES = {name: box_shape(number) for number, name in enumerate("abc")}
 MODELNET = ["chair/train/chair_0.off", "chair/test/chair_1.off", "desk/train/desk_2.off", "desk/test/desk_3.off"]
-
-
-@pytest.fixture(autouse=True)
-def _no_datasets_of_other_tests():
-    leaks._IN_USE.clear()
 
 
 def boxes(*paths, root="data"):
@@ -91,9 +88,9 @@ def test_a_category_called_train_is_no_split():
 def test_a_split_that_the_folder_does_not_have(capsys):
     boxes("held/a.off", "val/b.off", "only/chair/train/c.off")
     assert names("data/val", split="val") == ["b.off"] and "warning" not in capsys.readouterr().err
-    assert names("data/held", split="val") == ["a.off"] and "all its shapes are read" in capsys.readouterr().err
-    with pytest.raises(InputError, match="no folder or list for the split 'vla'"):
-        shapes("data/held", split="vla")
+    for split in ("val", "vla"):
+        with pytest.raises(InputError, match=f"no folder or list for the split '{split}'"):
+            shapes("data/held", split=split)
     with pytest.raises(InputError, match="none for 'test'"):
         shapes("data/only", split="test")
 
@@ -153,35 +150,34 @@ def test_occupancy_networks_without_lists(capsys):
     assert all(words in printed for words in ("c/pointcloud.npz", "new.off", "volume queries take their place"))
 
 
-def test_a_shape_in_both_sets_is_warned_of(capsys):
+def test_a_run_never_trains_on_a_shape_that_it_is_scored_on():
+    def assert_refused(train_data, val_data, message):
+        with pytest.raises(InputError, match=message):
+            trainer(Regression(), train_data, val_data)
+
     boxes("one/a.off", "one/b.off", "other/c.off")
     trained = shapes("data/one", training=True)
-    shapes("data/other")
-    assert "warning" not in capsys.readouterr().err
-    shapes("data/one")
-    assert "2 of the 2 validation shapes" in capsys.readouterr().err
+    trainer(Regression(), trained, shapes("data/other"))
+    trainer(Regression(), Subset(trained, [0]), Subset(trained, [1]))
+    assert_refused(trained, shapes("data/one"), "2 of the 2 shapes in val_data ")
+    assert_refused(shapes("data/one"), None, "Set `training: true`")
     shutil.copy("data/one/b.off", "data/other/renamed.off")
-    scored = shapes("data/other")
-    assert re.search(r"1 of the 2 validation shapes .*: renamed\.off", capsys.readouterr().err)
-    del trained, scored
-    gc.collect()
-
+    assert_refused(at.Mix({"a": trained}), {"new": shapes("data/other")}, r"1 of the 2 .*val_data/new .*renamed\.off")
     write_layout(Path("listed"), "vecset", SHAPES)
     write(Path("listed/ShapeNetV2_point/chair/train.lst"), "a\nc")
-    both = shapes("listed"), shapes("listed", training=True)
-    assert f"2 of the {len(both[0])} validation shapes" in capsys.readouterr().err
+    assert_refused(shapes("listed", training=True), shapes("listed"), "2 of the 3 shapes")
+    assert_refused(GeneratedShapes(count=3, training=True), GeneratedShapes(count=5), "3 of the 5 shapes")
 
 
-def test_training_on_one_root_for_both_sets_warns(capsys):
+def test_training_on_one_root_for_both_sets_is_refused(capsys):
     boxes("a.off", "b.off")
     command = "train triplane-vae-meshes --steps 1 --batch_size 2 --task.surface_metrics false --task.resolution 16"
     command += " --task.mesh_resolution 9 --task.unet_depth 0"
     for key in ("train_data", "val_data"):
         command += f" --{key}.root data --{key}.label_points 1000 --{key}.surface_points 200"
-        command += f" --{key}.category_map '{{data: box, 03001627: chair}}'"
-    assert main(shlex.split(command)) == 0
-    printed = capsys.readouterr().err
-    assert printed.count("are also training shapes") == 1 and "category_map names '03001627'" in printed
+    assert main(shlex.split(command)) == 2 and "are also in train_data" in capsys.readouterr().err
+    with pytest.raises(InputError, match="category_map names '03001627'"):
+        shapes(category_map={"data": "box", "03001627": "chair"})
 
 
 def lasa(*folders):
@@ -204,7 +200,9 @@ def test_lasa_rows_that_lack_what_is_asked_for_are_left_out_and_counted(capsys):
         assert names(**options) == [f"arkit_chair/{name}" for name in kept]
         assert re.search(warning, capsys.readouterr().err)
     write(path, json.dumps([{"model_id": "a"}]))
-    assert len(names(partial_points=9)) == 1 and "simulated from the true surfaces" in capsys.readouterr().err
+    with pytest.raises(InputError, match="lists no scans"):
+        shapes(partial_points=9)
+    assert len(names(partial_points=9, stored_scans=False)) == 1
     with pytest.raises(InputError, match="set views to 0"):
         shapes(views=1)
     write(path, json.dumps([{"model_id": "a", "partial_filenames": "scan.ply"}]))
@@ -212,10 +210,11 @@ def test_lasa_rows_that_lack_what_is_asked_for_are_left_out_and_counted(capsys):
         shapes()
 
 
-def test_an_augmented_scan_does_not_stand_in_silently(capsys):
+def test_an_augmented_scan_never_stands_in_for_a_scored_one():
     lasa("arkit_chair")
     (scan := Path("data/other_data/arkit_chair/5_partial_points/a/scan.ply")).rename(scan.with_name("aug7_scan.ply"))
-    assert (shapes(partial_points=9)[0]["par_points"][:, 0] > 0).all() and "aug7_" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"a/scan\.ply"):
+        shapes(partial_points=9)[0]
 
 
 def test_lasa_folders_make_up_its_categories():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset
 
 from accel_train.errors import InputError
@@ -19,7 +20,6 @@ from accel_train.recipes.io.events import read_events
 from accel_train.recipes.io.flow import read_flow
 from accel_train.recipes.io.folders import files_under
 from accel_train.recipes.io.images import SUFFIXES, read_image
-from accel_train.runtime.console import warn
 
 _KINDS = {
     "img_0": SUFFIXES,
@@ -88,6 +88,8 @@ class FilePairs(Dataset[samples.Sample]):
         for component, probability in enumerate((0.5, 0.1)):
             if self.augment and random.random() < probability:
                 sample = samples.mirror(sample, component)
+        if voxels is not None:
+            sample[samples.SIMULATED] = torch.tensor(float(self.events == "simulate"))
         return sample
 
 
@@ -100,7 +102,7 @@ class FlyingChairs2(FilePairs):
         root: the folder that holds the splits.
         split: the subfolder to read.
         events: `files` reads `events_<split>/<id>-event.hdf5`; `simulate` makes them from the frames and the flow;
-            `auto` simulates only if there is no such file at all; `none` is for RAFT.
+            `none` is for RAFT. `auto` is `files`.
         threshold: for simulated events, the change of log brightness that makes one.
         crop: [height, width] of a window, which lies at random with `augment` and otherwise in the middle.
         augment: for training: flips (half the time sideways, a tenth upside down) and colour jitter.
@@ -139,10 +141,12 @@ class FlyingChairs2(FilePairs):
         if not self.items:
             raise InputError(f"{folder} has no samples. Name their files <id>-img_0.png, -img_1.png and -flow_01.flo.")
         present = {kind for files in found.values() for kind in files}
-        if events == "auto":
-            events = "files" if "event" in present else "simulate"
-            if events == "simulate":
-                warn(f"there are no events in {event_folder}, so they are simulated from the flow")
+        events = "files" if events == "auto" else events
+        if events == "files" and "event" not in present:
+            raise InputError(
+                f"there are no events in {event_folder}. Put them there, or set events: `none` for RAFT, or `simulate` "
+                "to make them from the true flow, which flatters the scores."
+            )
         self.directions = ["flow_01", "flow_10"] if "flow_10" in present else ["flow_01"]
         needed = dict.fromkeys(["img_0", "img_1", *self.directions], folder)
         if events == "files":

@@ -21,6 +21,7 @@ class FlowKeys(NamedTuple):
 FORWARD = FlowKeys("flow_gt", "flow_valid")
 BACKWARD = FlowKeys("flow10_gt", "flow10_valid")
 BY_FRAME = "score_by_frame"  # samples with this key have their scores averaged over frames, and not over pixels
+SIMULATED = "simulated_events"  # 1 in a sample whose events were made from its true flow, and a score of that name
 
 
 def make_sample(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from accel_train.errors import InputError
 from accel_train.recipes.flow.events import simulate, voxelize
-from accel_train.recipes.flow.samples import Sample, make_sample
+from accel_train.recipes.flow.samples import SIMULATED, Sample, make_sample
 from accel_train.recipes.generated import Generated
 
 _TEXELS = 48
@@ -72,7 +72,7 @@ class MovingLayers(Generated[Sample]):
         images = _paint(rng, seen * np.exp(draw((-2.1, -1.2), (0, 7))).ravel()[front], front, layers)
         flows = [(np.stack([flow.real, flow.imag]), np.ones(self.size, bool)) for flow in (forward, backward)]
         voxels = voxelize(simulate(images, flows[0][0], rng.uniform(0.08, 0.2)), *self.size) if self.events else None
-        return make_sample(images, flows, voxels)
+        return make_sample(images, flows, voxels) | ({SIMULATED: torch.tensor(1.0)} if self.events else {})
 
 
 def _paint(rng: np.random.Generator, texels: np.ndarray, front: np.ndarray, layers: int) -> np.ndarray:

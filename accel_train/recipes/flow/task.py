@@ -15,7 +15,7 @@ from accel_train.mean import Mean
 from accel_train.recipes.flow import events, scores
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
-from accel_train.recipes.flow.samples import BACKWARD, BY_FRAME, FORWARD, FlowKeys
+from accel_train.recipes.flow.samples import BACKWARD, BY_FRAME, FORWARD, SIMULATED, FlowKeys
 from accel_train.recipes.io.events import READERS as EVENT_READERS
 from accel_train.recipes.io.events import read_events
 from accel_train.recipes.io.flow import write_flo
@@ -108,6 +108,8 @@ class _RecurrentFlow(Task):
         for lead, mask in masks.items():
             results |= {lead + name: mean for name, mean in scores.flow_scores(flow, truth, mask, by_frame).items()}
             results[f"{lead}epe_one_vector"] = scores.one_vector_error(truth, mask, by_frame)
+        if SIMULATED in batch:
+            results[SIMULATED] = Mean(batch[SIMULATED].sum(), len(flow))
         return results
 
     def preview(self, batch: Tensors) -> dict[str, Tensor]:

@@ -146,10 +146,14 @@ class _File:
         joints = np.stack([world[joint] for joint in skin["joints"]])
         if "inverseBindMatrices" in skin:
             joints = joints @ self._array(skin["inverseBindMatrices"]).reshape(-1, 4, 4)[: len(joints)].swapaxes(1, 2)
-        blend = np.zeros((len(points), 3, 4))
+        blend, total = np.zeros((len(points), 3, 4)), np.zeros((len(points), 1, 1))
         for name in (name for name in attributes if name.startswith("JOINTS_")):
             weights = self._array(attributes[name.replace("JOINTS", "WEIGHTS")])
             blend += np.einsum("vj,vjab->vab", weights, joints[self._array(attributes[name]), :3])
+            total += weights.sum(1)[:, None, None]
+        # Old exporters leave weights that do not add up to 1. A vertex with none follows its first joint.
+        first = joints[self._array(attributes["JOINTS_0"])[:, 0], :3]
+        blend = np.divide(blend, total, out=first.astype(float), where=total > 0)
         return np.einsum("vab,vb->va", blend[..., :3], points) + blend[..., 3]
 
     def _array(self, index: int) -> np.ndarray:

@@ -11,7 +11,6 @@ import numpy as np
 
 from accel_train.errors import InputError
 from accel_train.recipes.io.text import MAX_TEXT_BYTES, numbered_lines, plain_numbers, read_text
-from accel_train.runtime.console import warn_once
 
 Cell = int | float | str
 
@@ -106,7 +105,9 @@ def _parse(path: Path, text: str, names: Sequence[str], aliases: Mapping[str, st
         if len(row.cells) == width and (isinstance(row.cells[0], float) or all(map(_is_meant_as_number, row.cells))):
             damaged.append(row)  # to be refused by its line
         elif row.line != header_line and _may_be_data(row.cells, width, is_below_header=row.line > header_line):
-            warn_once(f"{path}, line {row.line} is taken for a title. Correct it if it is data, or start it with #.")
+            raise InputError(
+                f"{path}, line {row.line} may be a title or a damaged row. Start it with #, or correct it."
+            )
     return headers, damaged + rows
 
 

@@ -1,6 +1,7 @@
 """What a checkpoint of the original says of its model, held against the Task that is to take its weights."""
 
 import ast
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -25,14 +26,17 @@ _FIXED = {
 
 def _arguments_of(call: str) -> dict[str, Any]:
     """Those of the constructor call that a pickle keeps as text. It is parsed, and never run."""
+    wanted = [*itertools.chain(*_SIZE_KEYS.values()), *_FIXED, "head_type"]
+    if not any(key in call for key in wanted):
+        return {}
     try:
         node = ast.parse(re.sub(r"""float\(['"](-?)inf['"]\)|\binf\b""", r"\g<1>1e999", call).strip(), mode="eval").body
-        return {word.arg: ast.literal_eval(word.value) for word in getattr(node, "keywords", []) if word.arg}
+        return {word.arg: ast.literal_eval(word.value) for word in getattr(node, "keywords", []) if word.arg in wanted}
     except (SyntaxError, ValueError):
-        warn(
-            f"the checkpoint's model, {call!r}, cannot be read. Check the Task's numbers of heads against it yourself."
-        )
-        return {}
+        raise InputError(
+            f"the checkpoint's model, {call!r}, cannot be read, so its numbers of heads are unknown. Check the Task "
+            "against it yourself, and save the weights again without `args`."
+        ) from None
 
 
 def check_stated(

@@ -13,10 +13,9 @@ from accel_train.recipes.io.meshes import check_points, is_mesh, read_geometry
 from accel_train.recipes.triplane.categories import LASA_FOLDERS
 from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, cached_labels
 from accel_train.recipes.triplane.layouts import Entry, companion, find_shapes, is_lasa, is_onet
-from accel_train.recipes.triplane.leaks import Contents, warn_of_leaks
 from accel_train.recipes.triplane.samples import Shape, ShapeSamples, category_id
 from accel_train.recipes.triplane.splits import Split
-from accel_train.runtime.console import warn, warn_once
+from accel_train.runtime.console import warn
 
 spatial = require("scipy.spatial", "triplane")
 
@@ -36,6 +35,7 @@ class Shapes(ShapeSamples):
         open_surfaces: for meshes. "fill" closes holes; "shell" takes sheets for thin walls.
         shell_thickness: how far such a wall reaches to either side of the surface.
         skip_doubtful: leave out the meshes that were too open to be filled with confidence.
+        estimate_surfaces: where the data has no surface points at all, take rough ones from the labels.
 
     Example:
         >>> from pathlib import Path
@@ -61,8 +61,10 @@ class Shapes(ShapeSamples):
     open_surfaces: OpenSurfaces = "fill"
     shell_thickness: float = SHELL_THICKNESS
     skip_doubtful: bool = False
+    estimate_surfaces: bool = False
     _merged: dict[str, str] = field(init=False, repr=False)
     _entries: list[Entry] = field(init=False, repr=False)
+    _checksums: list[int] = field(init=False, repr=False)
     _has_surfaces: bool = field(init=False, repr=False)
     _feature_shape: tuple[int, ...] = field(init=False, repr=False, default=())
 
@@ -78,7 +80,10 @@ class Shapes(ShapeSamples):
         folders = dict.fromkeys(entry.folder for entry in entries)
         for folder in self.category_map or ():
             if folder not in folders and not self.categories:
-                warn(f"category_map names {folder!r}, but no shape in {root} is from it. {suggest(folder, folders)}")
+                raise InputError(
+                    f"category_map names {folder!r}, but no shape in {root} is from it. Correct it or take it out. "
+                    + suggest(folder, folders)
+                )
         entries = self._labelled(self._complete(entries, root), root)
 
         # A file that is truncated or lacks a key is found now, and not hours into the run.
@@ -91,16 +96,25 @@ class Shapes(ShapeSamples):
         self._has_surfaces = len(missing) < len(surfaces)
         if missing and self._has_surfaces:
             raise InputError(f"{missing[0]} is missing. Restore it, or take that shape off the split list.")
-        if missing:
-            warn(f"found no surface points such as {missing[0]}, so they are estimated, roughly, from the labels")
+        if missing and not self.estimate_surfaces:
+            raise InputError(
+                f"found no surface points such as {missing[0]}. Add them, or set estimate_surfaces to take rough ones "
+                "from the labels, which the model is also scored against."
+            )
         first = self._entries[0]
         if self.training and "near_points" not in listings[first.path]:
             warn(f"{first.path} has no queries near the surface, so volume queries take their place")
         if self.views:
             self._feature_shape = _view(first, first.extras.images[0])[0].shape
         self._shape(0)
-        names = {_checksum(listings[entry.path]): entry.name for entry in self._entries}
-        warn_of_leaks(self, Contents(root, self.training or split.is_called("train"), names))
+        self._checksums = [_checksum(listings[entry.path]) for entry in self._entries]
+
+    @property
+    def _is_for_evaluation(self) -> bool:
+        return not self.training and not self.split
+
+    def _shape_key(self, index: int) -> int:
+        return self._checksums[index]
 
     def _complete(self, entries: list[Entry], root: Path) -> list[Entry]:
         """Those that have the scans and images that are asked for."""
@@ -108,7 +122,9 @@ class Shapes(ShapeSamples):
         if needs_scans and not any(entry.extras.scans for entry in entries):
             needs_scans = False
             if is_lasa(root):
-                warn(f"{root} lists no scans, so they are simulated from the true surfaces")
+                raise InputError(
+                    f"{root} lists no scans. To simulate them from the true surfaces, set stored_scans to false."
+                )
         if needs_scans:
             remedy = "Set stored_scans to false to simulate all scans."
             entries = _without(entries, [not entry.extras.scans for entry in entries], f"list no scan. {remedy}", root)
@@ -124,7 +140,7 @@ class Shapes(ShapeSamples):
         how = Labelling(self.label_points, self.open_surfaces, self.shell_thickness)
         meshes = [entry.path for entry in entries if is_mesh(entry.path)]
         if self.open_surfaces == "shell" and not meshes:
-            warn(f"open_surfaces changes nothing, as {root} holds labels. Give it to `accel-train label`.")
+            raise InputError(f"open_surfaces changes nothing, as {root} holds labels. Give it to `accel-train label`.")
         labelled = dict(zip(meshes, cached_labels(meshes, how), strict=True))
         entries = [entry._replace(path=path) for entry in entries if (path := labelled.get(entry.path, entry.path))]
         if not entries:
@@ -183,9 +199,7 @@ class Shapes(ShapeSamples):
             return None
         listed = _extras(entry, "5_partial_points") / scans[int(rng.integers(len(scans)))]
         augmented = listed.with_name(f"aug7_{listed.name}")
-        use_augmented = augmented.exists() and (not listed.exists() or (self.training and rng.random() < 0.5))
-        if use_augmented and not listed.exists():
-            warn_once(f"{listed.parent.parent} lacks listed scans, so their augmented copies (aug7_) are read")
+        use_augmented = self.training and augmented.exists() and (not listed.exists() or rng.random() < 0.5)
         file = augmented if use_augmented else listed
         return _points(read_geometry(file).vertices, file, "points") * _scale(entry.path)
 

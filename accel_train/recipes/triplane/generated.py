@@ -128,6 +128,9 @@ class GeneratedShapes(Generated[dict[str, Tensor]], ShapeSamples):
         Generated.__init__(self, self.count, self.seed)
         super().__post_init__()
 
+    def _shape_key(self, index: int) -> tuple[int, int]:
+        return self.seed, index
+
     def _category(self, index: int) -> str:
         return _FAMILIES[index % len(_FAMILIES)].__name__.lstrip("_")
 

@@ -24,7 +24,7 @@ from accel_train.recipes.triplane.geometry import BOUND, frame_of, near_queries
 from accel_train.recipes.triplane.repair import repair, winding_numbers
 from accel_train.recipes.triplane.shell import Shell
 from accel_train.runtime.cache import cache_folder
-from accel_train.runtime.console import warn
+from accel_train.runtime.console import say, warn
 from accel_train.runtime.files import write_file, writing
 
 MIN_FILL = 0.001
@@ -220,18 +220,54 @@ def label_folder(
         entries.append({"mesh": source.relative_to(folder).as_posix(), "output": output, **fields})
         if report.reason:
             warn(report.reason if output else f"left out: {report.reason}")
-        if target and not output and target.exists():
-            warn(f"{target} is from an earlier run, and would still be trained on. Delete it.")
+        if target and not output:
+            _set_aside(target)
+    earlier = _settle_earlier(out, folder, {*targets}, {source.resolve() for source in sources})
     written = sum(report.is_written for report in reports)
     doubtful = sum(report.status == "doubtful" for report in reports)
     totals = {"written": written, "doubtful": doubtful, "left_out": len(reports) - written}
-    write_file(out / "report.json", json.dumps({**totals, "meshes": entries}, indent=2, ensure_ascii=False))
+    described = {
+        **totals,
+        "folder": os.path.relpath(folder.resolve(), out.resolve()),
+        "meshes": entries,
+        "earlier": earlier,
+    }
+    write_file(out / "report.json", json.dumps(described, indent=2, ensure_ascii=False))
     if not written:
         raise InputError(f"no mesh in {meshes} could be labelled. The reasons are in {out / 'report.json'}.")
     return (
         f"Labelled {written} of {len(reports)} meshes ({doubtful} doubtful, {totals['left_out']} left out). "
         f"Details: {out / 'report.json'}"
     )
+
+
+def _settle_earlier(out: Path, folder: Path, targets: set[Path], sources: set[Path]) -> dict[str, str]:
+    """Set aside what earlier runs wrote for meshes that are gone or have new labels. Gives the mesh of each other file.
+
+    Both paths are relative to `out`.
+    """
+    if not (path := out / "report.json").exists():
+        return {}
+    with reading(path):
+        report = json.loads(path.read_bytes())
+    within = report.get("folder", folder.resolve())
+    listed = {
+        entry["output"]: str(Path(within, entry["mesh"])) for entry in report.get("meshes", ()) if entry["output"]
+    }
+    others = {name: mesh for name, mesh in (report.get("earlier", {}) | listed).items() if out / name not in targets}
+    kept = {
+        name: mesh for name, mesh in others.items() if (out / mesh).exists() and (out / mesh).resolve() not in sources
+    }
+    for name in sorted(others.keys() - kept.keys()):
+        _set_aside(out / name)
+    return kept
+
+
+def _set_aside(labels: Path) -> None:
+    """No dataset reads it then, and nothing is lost."""
+    if labels.exists():
+        say(f"{labels} no longer has its mesh, so it is renamed to {labels.name}.stale")
+        labels.replace(f"{labels}.stale")
 
 
 def cached_labels(sources: Sequence[Path], how: Labelling) -> list[Path | None]:

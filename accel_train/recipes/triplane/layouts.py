@@ -92,9 +92,9 @@ def _in_split(base: Path, split: Split) -> tuple[Path, list[Path]]:
     listing = [] if is_split_at_top else [place for place in places if place.is_dir() and place not in within]
     if not within and not listing:
         if not split.is_default and not any(map(split.is_called, base.parts)):
-            if not split.is_usual:
-                raise InputError(f"{base} has no folder or list for the split {split.name!r}. Leave `split` out.")
-            warn(f"{base} has no folder or list for the split {split.name!r}, so all its shapes are read")
+            raise InputError(
+                f"{base} has no folder or list for the split {split.name!r}. To read all its shapes, leave `split` out."
+            )
         return base, places
 
     chosen = [place for place, folder in within.items() if split.is_called(folder.name)]

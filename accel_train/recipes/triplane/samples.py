@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from accel_train.recipes.io.arrays import read_npy
 from accel_train.recipes.triplane.categories import category_code
 from accel_train.recipes.triplane.geometry import choose, partial_scan, pick
 from accel_train.recipes.triplane.label import MAX_POINTS
+from accel_train.recipes.triplane.leaks import refuse_leaks
 from accel_train.recipes.triplane.vae import TriplaneVAE, fingerprint, load_vae
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.files import writing
@@ -82,6 +84,8 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
     _vae: TriplaneVAE | None = field(init=False, repr=False, default=None)
     _vae_fingerprint: str = field(init=False, repr=False, default="")
 
+    _check_sets = staticmethod(refuse_leaks)  # which the Trainer calls
+
     def __post_init__(self) -> None:
         usual_queries = 2048 if self.training else 100_000
         self.query_count = usual_queries if self.queries is None else self.queries
@@ -101,6 +105,10 @@ class ShapeSamples(Dataset[dict[str, Tensor]]):
         raise NotImplementedError
 
     def _shape(self, index: int) -> Shape:
+        raise NotImplementedError
+
+    def _shape_key(self, index: int) -> Hashable:
+        """Equal for the same shape in any dataset."""
         raise NotImplementedError
 
     def _stored_scan(self, index: int, rng: np.random.Generator) -> np.ndarray | None:

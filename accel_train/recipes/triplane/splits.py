@@ -28,10 +28,6 @@ class Split(NamedTuple):
     def is_file(self) -> bool:
         return self.name.lower().endswith((".lst", ".txt", ".csv", ".json"))
 
-    @property
-    def is_usual(self) -> bool:
-        return _plain(self.name) in _USUAL_SPLITS
-
     def is_called(self, name: str) -> bool:
         return _plain(name) == _plain(self.name)
 
