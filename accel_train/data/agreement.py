@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,9 @@ def _columns(dataset: Any, name: str, depth: int = _DEPTH) -> Iterator[tuple[str
     for attribute, value in getattr(dataset, "__dict__", {}).items():
         if attribute.startswith("_"):
             continue
-        if _is_column(value) and len(value) == len(dataset):
+        if _is_column(value) and isinstance(dataset, Sized) and len(value) == len(dataset):
             yield f"{name}.{attribute}", _some_entries(value)
-        elif depth and isinstance(value, Dataset) and hasattr(value, "__len__"):
+        elif depth and isinstance(value, Dataset):
             yield from _columns(value, f"{name}.{attribute}", depth - 1)
 
 

@@ -96,7 +96,9 @@ class DataSource:
     def load_state_dict(self, state: JsonObject, step: int) -> None:
         """Stand after `step` finished steps. A new run has no state."""
         config, distributed = self._config, self._distributed
-        layout = with_lanes(self.dataset, stored_layout(config, state))
+        assert isinstance(config.micro_batch_size, int)
+        layout = Layout(config.seed, config.batch_size, config.micro_batch_size, lane_size=state.get("lane_size", 0))
+        layout = with_lanes(self.dataset, layout.after(state.get("stretches", ())))
         self.plan = Plan(layout, distributed.rank, distributed.world_size, lockstep=distributed.is_sharded)
         if not is_stream(self.dataset):
             _refuse_lost_orders(self.dataset)
@@ -171,13 +173,6 @@ class DataSource:
         return InputError(
             f"{cause}. That makes more than max_unreadable_samples ({limit}). Mend the files, or raise it."
         )
-
-
-def stored_layout(config: TrainConfig, state: JsonObject) -> Layout:
-    """That of a run which goes on from this state, with the config's sizes."""
-    size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
-    layout = Layout(config.seed, config.batch_size, size, lane_size=state.get("lane_size", 0))
-    return layout.after(state.get("stretches", ()))
 
 
 def _refuse_lost_orders(dataset: object) -> None:

@@ -104,6 +104,7 @@ def test_in_a_run_of_steps_only_a_warm_up_in_epochs_goes_by_samples():
     assert list(logged("train/lr").values()) == pytest.approx([0, 4 / 24, 8 / 24, 16 / 24, 1, 0.75, 0.5, 0.25])
 
 
+@pytest.mark.slow
 def test_replay_and_branch_take_each_step_at_the_size_that_it_had():
     def at_size(size, **settings):
         settings |= {"epochs": 2, "batch_size": size, "log_every": 1, "keep": 1, "allow_changes": True}
