@@ -15,6 +15,7 @@ from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import JsonObject, is_opaque
 from accel_train.config.settings import config_from, weight_sources
 from accel_train.config.specs import CannotImport, build
+from accel_train.config.trust import configured_task
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError
 from accel_train.runtime.console import warn
@@ -65,6 +66,8 @@ def open_weights(path: str | os.PathLike[str], best: bool, ema: bool) -> format.
 def rebuild_task(spec: JsonObject | None, contents: format.Contents) -> Task:
     """Where the checkpoint has left tensors out, the Task is built from the seed that the command line gave it."""
     checkpoint, manifest = contents.path, contents.manifest
+    configured = configured_task(manifest)
+    spec = configured if is_opaque(spec) else spec
     if not spec or is_opaque(spec) or "<locals>" in spec["class_path"]:
         raise InputError(
             f"{checkpoint} does not say how to build its Task: that takes an importable class and plain arguments. "
@@ -74,7 +77,7 @@ def rebuild_task(spec: JsonObject | None, contents: format.Contents) -> Task:
         with undisturbed(torch.device("cpu")) if manifest.left_out else contextlib.nullcontext():
             if manifest.left_out:
                 seed_all(derive_seed(manifest.config["seed"], "task"))
-            return build(spec, "task", Task, trusted=False)
+            return build(spec, "task", Task, trusted=configured is not None)
     except CannotImport as error:
         raise InputError(f"{error} Or pass the Task in: load(path, task=...).") from error
 
