@@ -27,7 +27,16 @@ if TYPE_CHECKING:
     from accel_train.optim.freezing import freeze
     from accel_train.optim.groups import parameter_groups
     from accel_train.reporting.runs import Run, plot_runs
-    from accel_train.schedules import Constant, Cosine, Linear, MultiStep, OneCycle, Schedule, apply_schedules
+    from accel_train.schedules import (
+        Constant,
+        Cosine,
+        Exponential,
+        Linear,
+        MultiStep,
+        OneCycle,
+        Schedule,
+        apply_schedules,
+    )
     from accel_train.task import Supervised, Task
     from accel_train.trainer import Trainer
 
@@ -35,6 +44,7 @@ __all__ = [
     "Buckets",
     "Constant",
     "Cosine",
+    "Exponential",
     "InputError",
     "Linear",
     "Mean",
@@ -90,7 +100,16 @@ _HOMES = {
     "optim.freezing": ["freeze"],
     "optim.groups": ["parameter_groups"],
     "reporting.runs": ["Run", "plot_runs"],
-    "schedules": ["Constant", "Cosine", "Linear", "MultiStep", "OneCycle", "Schedule", "apply_schedules"],
+    "schedules": [
+        "Constant",
+        "Cosine",
+        "Exponential",
+        "Linear",
+        "MultiStep",
+        "OneCycle",
+        "Schedule",
+        "apply_schedules",
+    ],
     "task": ["Supervised", "Task"],
     "trainer": ["Trainer"],
 }

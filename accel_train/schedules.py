@@ -188,6 +188,40 @@ class Cosine(_Ramp):
 
 
 @dataclass(frozen=True)
+class Exponential(_Ramp):
+    """An optional linear warm-up, then a value that changes by the same factor at each step.
+
+    Args:
+        start: the value after the warm-up.
+        end: the value at `total_steps`, which may lie above `start`. Both must be positive.
+        warmup_start: what the warm-up starts from.
+        warmup_steps, warmup_epochs, warmup_fraction: the length of the warm-up, in one of these units.
+        offset: added to the step.
+        stretch: multiplies the length. With 0.5, the value reaches `end` half-way through the run, and stays there.
+        decay_fraction: stay at `start` until this last part of the run.
+
+    Example:
+        >>> import accel_train as at
+        >>> [at.Exponential(1.0, 0.25)(step, 100) for step in (0, 50, 100)]
+        [1.0, 0.5, 0.25]
+    """
+
+    end: float = dataclasses.field()  # which takes away the default of 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.start, self.end) <= 0:
+            raise InputError(
+                f"Exponential needs a start and an end above 0, not {self.start} and {self.end}. "
+                "Linear and Cosine can reach 0."
+            )
+
+    def _along(self, elapsed: float, first: float, length: float) -> float:
+        progress = min(1.0, elapsed / max(length - first, 1e-9))
+        return self.start ** (1 - progress) * self.end**progress
+
+
+@dataclass(frozen=True)
 class MultiStep(_WarmedUp):
     """An optional linear warm-up, then a value that is multiplied by `factor` at each milestone.
 

@@ -35,6 +35,19 @@ def test_jepa_schedules(total, stretch):
         assert (lr(59, total), decay(59, total)) == pytest.approx((5.005e-4, 0.2756231), rel=1e-6)
 
 
+def test_exponential_equals_torch_after_its_warm_up():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    schedule = at.Exponential(0.1, 0.1 * 0.5**8, warmup_steps=2)
+    assert [schedule(step, 10) for step in (0, 1, 99)] == [0, 0.05, 0.1 * 0.5**8]
+    for step in range(2, 11):
+        assert schedule(step, 10) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-12)
+        optimizer.step()
+        scheduler.step()
+    with pytest.raises(at.InputError, match="above 0"):
+        at.Exponential(0.1, 0)
+
+
 @pytest.mark.parametrize("total", [2, 7, 100])
 def test_one_cycle_equals_torch(total):
     theirs, ours = (torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]) for _ in range(2))
