@@ -291,12 +291,7 @@ class Trainer:
     def _agree_to_stop(self, is_leaving: bool) -> bool:
         # A loop may be left by an exception on one process, while the others wait for it somewhere else.
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
-        mine = [
-            self._distributed.signals.poll(),
-            int(self._is_overdue()),
-            int(is_leaving),
-            int(self._store.has_failed()),
-        ]
+        mine = [self._distributed.signals.poll(), *map(int, (self._is_overdue(), is_leaving, self._store.has_failed()))]
         self._signal, is_overdue, has_left, has_failed = self._distributed.largest(mine, timeout_s)
         if has_failed:
             self._store.wait()  # which raises on every process

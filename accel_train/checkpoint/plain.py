@@ -82,9 +82,8 @@ def save_checkpoint(
     if not _background.is_awaited:
         wait_for_checkpoint()
     store = RunStore(folder_to_write(run_dir), buffers=_background.store.buffers if _background.store else None)
-    contents = collect(module, _by_name(optimizer), step, extra)
     with _sharing_failure():
-        store.append(contents, Retention(keep), background=background)
+        store.append(collect(module, _by_name(optimizer), step, extra), Retention(keep), background=background)
     if background:
         _background.store, _background.is_awaited = store, False
     return store.folder.checkpoint(step)

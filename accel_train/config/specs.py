@@ -213,10 +213,7 @@ def _takes_text(target: Any, name: str) -> bool:
     """By the argument's annotation or default. One that goes into **kwargs is looked for in the base classes."""
     for owner in getattr(target, "__mro__", [target]):
         if parameter := _parameters(owner)[0].get(name):
-            return isinstance(parameter.default, str) or str in (
-                parameter.annotation,
-                *typing.get_args(parameter.annotation),
-            )
+            return isinstance(parameter.default, str) or parameter.annotation in (str, str | None)
     return False
 
 

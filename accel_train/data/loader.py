@@ -128,7 +128,8 @@ class Loader(DevicePrefetcher):
         ahead: int = 0,
     ) -> None:
         self._on_read = on_read
-        self._peers = peers if workers and peers and peers.world_size > 1 else None
+        is_alone = peers is None or peers.world_size == 1
+        self._peers = peers if workers and not is_alone else None
         reader = Reader(dataset, options or ReadOptions())
         if workers:
             specs, awaited = itertools.tee(specs)
@@ -137,7 +138,9 @@ class Loader(DevicePrefetcher):
             pool = Workers(reader, specs, workers, pin_memory=device.type == "cuda", ahead=ahead, names=names)
             super().__init__(pool.results, lambda: pool.close(), device, channels_last)
         else:
-            super().__init__(map(functools.partial(_read, reader), specs), lambda: None, device, channels_last)
+            super().__init__(
+                map(functools.partial(_read, reader, is_alone), specs), lambda: None, device, channels_last
+            )
 
     def batches(self, count: int) -> Iterator[Iterator[MicroBatch]]:
         if self._peers is None:
@@ -152,8 +155,9 @@ class Loader(DevicePrefetcher):
         return batch
 
 
-def _read(reader: Reader, spec: MicroBatchSpec) -> MicroBatch | Exception:
-    with waiting_for(functools.partial(_name, spec, "the dataset")):
+def _read(reader: Reader, is_alone: bool, spec: MicroBatchSpec) -> MicroBatch | Exception:
+    """Other processes may be within the step already, and could not save unless this one finishes it."""
+    with waiting_for(functools.partial(_name, spec, "the dataset"), may_end=is_alone):
         return reader[spec]
 
 

@@ -55,7 +55,7 @@ class Workers:
             num_workers=count,
             pin_memory=pin_memory,
             prefetch_factor=max(2, -(-ahead // count)),
-            worker_init_fn=functools.partial(_start_worker, os.getpid(), _is_main_thread()),
+            worker_init_fn=functools.partial(_start_worker, _is_main_thread()),
             generator=torch.Generator().manual_seed(seed),
             multiprocessing_context="fork" if sys.platform == "linux" else None,  # classes defined in a cell
         )
@@ -78,15 +78,18 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _start_worker(parent: int, is_from_main_thread: bool, _: int) -> None:
-    """Ctrl-C and schedulers signal workers too, but the step that is being finished still needs their data.
-
-    So a worker ignores them, and ends with its parent instead, even while it is stuck in a sample.
-    """
+def _start_worker(is_from_main_thread: bool, _: int) -> None:
+    """Ctrl-C and schedulers signal workers too, but the step that is being finished still needs their data."""
     signal.set_wakeup_fd(-1)  # or the parent would take this worker's signals for its own
     for number in STOPPING:
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux" and is_from_main_thread:  # this needs no GIL, but goes by the thread that forked
+    end_with_parent(is_from_main_thread)
+
+
+def end_with_parent(has_lasting_thread: bool = True) -> None:
+    """Make this process end when its parent does, even while it is stuck."""
+    parent = os.getppid()
+    if sys.platform == "linux" and has_lasting_thread:  # this needs no GIL, but goes by the thread that forked
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
     def follow_parent() -> None:

@@ -33,7 +33,7 @@ class Wait:
 
     what: Callable[[], str]
     since: float
-    is_on_main_thread: bool
+    may_end: bool
     is_given_up: bool = False
 
 
@@ -42,9 +42,9 @@ waits: list[Wait] = []
 
 
 @contextlib.contextmanager
-def waiting_for(what: Callable[[], str]) -> Iterator[None]:
-    """For a block that may hang, and may be left at any point. Raises `Interrupted` if the watchdog ends it."""
-    wait = Wait(what, time.monotonic(), threading.current_thread() is threading.main_thread())
+def waiting_for(what: Callable[[], str], may_end: bool = True) -> Iterator[None]:
+    """For a block that may hang. If it `may_end` at any point, a signal can make it raise `Interrupted`."""
+    wait = Wait(what, time.monotonic(), may_end and threading.current_thread() is threading.main_thread())
     try:
         try:
             waits.append(wait)

@@ -78,7 +78,7 @@ class Watchdog:
             for wait in waits[-1:]:
                 last, tell_after_s = wait, tell_after_s if wait is last else TELL_AFTER_S
                 waited_s = time.monotonic() - wait.since
-                if waited_s > HUNG_AFTER_S and wait.is_on_main_thread and self._is_asked_to_stop():
+                if waited_s > HUNG_AFTER_S and wait.may_end and not wait.is_given_up and self._is_asked_to_stop():
                     say(f"process {self.rank} stops waiting for {wait.what()}, after {waited_s:.0f} s")
                     wait.is_given_up = True
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -22,9 +23,18 @@ class Base:
 
 
 class Options(Base):
-    def __init__(self, augment=False, pretrained=True, maybe=None, mode="on", split: str | None = None, **rest):
+    def __init__(
+        self,
+        augment=False,
+        pretrained=True,
+        maybe=None,
+        more: dict[str, Any] | None = None,
+        mode="on",
+        split: str | None = None,
+        **rest,
+    ):
         super().__init__(**{name: rest.pop(name) for name in ("language", "flip") if name in rest})
-        self.given = augment, pretrained, maybe, mode, split, rest
+        self.given = augment, pretrained, maybe, mode, split, rest | {"more": more}
 
 
 class Plain(torch.optim.SGD):

@@ -168,7 +168,7 @@ def test_a_diffusion_checkpoint_loads_is_scored_and_continues(vae, lasa, capsys)
 @pytest.mark.slow
 def test_a_disco_run_resumes_exactly_and_averages_its_batch_norms(vae):
     more = {"vae": "vae", "ema_momentum": 0.5, "image_dropout": 0.5, "categories": ["sofa", "chair"]}
-    write_config("dm.yaml", "TriplaneDiffusion", DIFFUSION | more, steps=2)
+    write_config("dm.yaml", "TriplaneDiffusion", DIFFUSION | more, steps=2, val_data=None)
     for words in ("unbroken", "run --stop_after 1", "run"):
         run("train", "dm.yaml", "--run_dir", *words.split())
     assert_same_run("run", "unbroken")

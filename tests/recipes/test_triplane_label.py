@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import struct
 from pathlib import Path
 
@@ -218,6 +220,18 @@ def test_labels_whose_mesh_is_gone_are_never_read_and_those_from_elsewhere_stay(
     assert label_and_read("more") == label_and_read("more/other.off") == ["good", "other"]
     write(Path("in/good.obj"), obj_text(CORNERS, QUADS))  # which changes the name of good.off's labels
     assert label_and_read("in") == ["good.obj", "good.off", "other"]
+
+
+def be_killed(*_, how):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_worker_is_told_of_in_one_line(monkeypatch, capsys):
+    monkeypatch.setattr("accel_train.recipes.triplane.label._label", be_killed)
+    for name in "ab":
+        write(Path(f"in/{name}.off"), TEXTS["off"])
+    assert main(["label", "in", "out", "--workers", "2"]) == 1
+    assert "error: a labelling worker was killed" in capsys.readouterr().err
 
 
 def test_it_fails_only_if_nothing_is_left(tmp_path):

@@ -92,7 +92,7 @@ def test_scores_depend_on_neither_batch_size_nor_layout_nor_order(runs, tmp_path
     tables = []
     for size, layout in enumerate(["vecset", "lasa", "onet"], 1):
         shapes = dict(reversed(SHAPES.items())) if layout == "onet" else SHAPES
-        spec = {"root": str(write_layout(tmp_path / layout, layout, shapes)), **SMALL}
+        spec = {"root": str(write_layout(tmp_path / layout, layout, shapes)), "stored_scans": False, **SMALL}
         spec = json.dumps({"class_path": "accel_train.recipes.triplane.Shapes", "init_args": spec})
         options = f"--eval_batch_size {size} --task.surface_metrics true --out {layout}"
         assert main(["eval", str(runs[1]), "--val_data", spec, *options.split()]) == 0
@@ -149,7 +149,7 @@ def test_scores_are_the_same_on_one_and_three_processes(runs):
 def test_the_documented_adapter_scores_a_model_with_the_original_protocol(runs, tmp_path):
     vae = at.load(runs[0])
     shapes = {name: box_shape(number) for number, name in enumerate("abc")}
-    write_layout(tmp_path / "data/lasa", "lasa", shapes)
+    add_lasa_extras(write_layout(tmp_path / "data/lasa", "lasa", shapes), shapes)
 
     class Model(torch.nn.Module):
         def prepare_sample_data(self, batch):
@@ -299,7 +299,8 @@ def test_samples_come_from_the_moving_average(runs, conditioned):
 
 
 def test_the_published_configs_take_steps_on_meshes_when_narrowed(tmp_path):
-    write(tmp_path / "meshes/a.obj", obj_text(CORNERS, QUADS))
+    write(tmp_path / "meshes/train/a.obj", obj_text(CORNERS, QUADS))
+    write(tmp_path / "meshes/val/b.obj", obj_text(CORNERS * [1, 1, 0.5], QUADS))
     common = "--epochs 2 --batch_size 1 --micro_batch_size 1 --workers 0 --precision bf16 --task.mesh_resolution 9"
     for key in ("train_data", "val_data"):
         common += f" --{key}.root meshes --{key}.label_points 1000 --{key}.surface_points 200"

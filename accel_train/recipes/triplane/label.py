@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -15,7 +15,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from accel_train.errors import InputError
+from accel_train.data.workers import end_with_parent
+from accel_train.errors import InputError, RunError
 from accel_train.mesh import Mesh, sample_cloud
 from accel_train.recipes.io.files import reading
 from accel_train.recipes.io.folders import files_under
@@ -156,8 +157,13 @@ def _in_parallel(
     interval = 0.1 if sys.stderr.isatty() else 10
     if workers <= 1:
         return list(progress(map(job, sources, targets), mininterval=interval))
-    with ProcessPoolExecutor(workers) as pool:
-        return list(progress(pool.map(job, sources, targets), mininterval=interval))
+    try:
+        with ProcessPoolExecutor(workers, initializer=end_with_parent) as pool:
+            return list(progress(pool.map(job, sources, targets), mininterval=interval))
+    except BrokenExecutor:
+        raise RunError(
+            "a labelling worker was killed, probably for lack of memory. Run `label` with fewer --workers."
+        ) from None
 
 
 def _distinct_stems(paths: Sequence[Path]) -> list[Path]:
