@@ -76,7 +76,6 @@ def train_from_parts():
     assert main(["train", "c.yaml", "--run_dir", "run"]) == 0
 
 
-@pytest.mark.skip  # PENDING
 def test_eval_builds_the_functions_and_classes_that_train_did(capsys):
     train_from_parts()
     capsys.readouterr()
