@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from accel_train.errors import InputError, require, suggest
+from accel_train.runtime.joined import refuse_unjoined
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -329,6 +330,7 @@ def apply_schedules(optimizer: Optimizer, step: int, total_steps: int, **schedul
         >>> [group["lr"] for group in optimizer.param_groups]
         [0.1, 0.05]
     """
+    refuse_unjoined()
     values = {name: value_at(schedule, step, total_steps) for name, schedule in schedules.items()}
     for name in values:
         if not is_optimizer_field(optimizer, name):

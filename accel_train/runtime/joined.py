@@ -1,0 +1,20 @@
+"""Refusing processes that were launched together, but of which each takes itself for the only one."""
+
+import os
+
+from accel_train.errors import InputError
+
+
+def refuse_unjoined(*, may_join_later: bool = True) -> None:
+    """A plain `Accelerator()` joins no processes on a CPU. Before there is an Accelerator, they may still be joined."""
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if launched == 1:
+        return
+    import torch.distributed as dist
+    from accelerate.state import is_initialized
+
+    if not (dist.is_available() and dist.is_initialized()) and (is_initialized() or not may_join_later):
+        raise InputError(
+            f"{launched} processes were launched, but no Accelerator has joined them, so each would train alone and "
+            "write over the others' checkpoints. Build the Accelerator first, and with cpu=True if there is no GPU."
+        )
