@@ -6,23 +6,13 @@ from typing import Any
 from torch import nn
 
 from accel_train.errors import InputError, abridged
+from accel_train.optim.layers import distances_from_output
 from accel_train.runtime.console import Rows, Tabular
-from accel_train.runtime.names import (
-    Patterns,
-    as_list,
-    blocks,
-    lineage,
-    matches,
-    matching,
-    named_parameters,
-    plain_namer,
-    select,
-    unwrap,
-)
+from accel_train.runtime.joined import refuse_unjoined
+from accel_train.runtime.names import Patterns, matching, named_parameters, plain_namer, select
 
 NOTHING_TO_TRAIN = "there is nothing to train: every parameter is frozen, or the module has none"
 COLUMNS = ["lr scale", "weight decay", "tensors", "values", "names"]
-_INPUT_TABLES = ("*_token", "*_tokens", "*pos_embed*", "*position_embed*", "*patch_embed*")
 
 
 class ParameterGroups(Tabular, list[dict[str, Any]]):
@@ -49,6 +39,7 @@ def parameter_groups(
     *,
     no_decay: Patterns = (),
     layer_decay: float | None = None,
+    layers: Patterns = (),
     lr_scales: Mapping[str, float] | None = None,
     weight_decay_scales: Mapping[str, float] | None = None,
 ) -> ParameterGroups:
@@ -58,8 +49,9 @@ def parameter_groups(
         module: any module, wrapped or not.
         weight_decay: for all but 1-D tensors, biases, `no_decay`, and what any submodule's `no_weight_decay()` names.
         no_decay: patterns. A pattern is a glob on a parameter's name or on that of a module above it.
-        layer_decay: of n layers, layer i learns at `layer_decay ** (n - 1 - i)`. They come from the module's
-            `layer_patterns()`, or else are: the input side with tokens and position tables, each block, and the rest.
+        layer_decay: each block of the backbone learns at this times the rate of the next, and its input side comes
+            before the first. All that follows the blocks or lies outside the backbone learns at the full rate.
+        layers: patterns of those blocks, from input to output, where they cannot be told from the module.
         lr_scales: factors by pattern, on top of layer decay. The last pattern that matches wins.
         weight_decay_scales: factors by pattern, in place of the exemptions. The last pattern that matches wins.
 
@@ -70,11 +62,16 @@ def parameter_groups(
         [(['weight'], 0.05), (['bias'], 0.0)]
         >>> optimizer = torch.optim.AdamW(groups)
     """
+    refuse_unjoined()
     every = named_parameters(module, aliases=True)
     exempt = {every[name] for name in select(every, no_decay, "no_decay") | _own_exemptions(module, every)}
     lr_factors = _by_pattern(every, lr_scales or {}, "lr_scales")
     decay_factors = _by_pattern(every, weight_decay_scales or {}, "weight_decay_scales")
-    depths = {} if layer_decay is None else _distances_from_output(module)
+    if layers and layer_decay is None:
+        raise InputError("layers only tells layer_decay the blocks. Set layer_decay too, or leave layers out.")
+    if not any(parameter.requires_grad for parameter in every.values()):
+        raise InputError(NOTHING_TO_TRAIN)
+    depths = {} if layer_decay is None else distances_from_output(module, layers)
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for name, parameter in named_parameters(module).items():
         if not parameter.requires_grad:
@@ -86,15 +83,14 @@ def parameter_groups(
         group = groups.setdefault((lr_scale, decay_scale), {"params": [], "param_names": [], **fields})
         group["params"].append(parameter)
         group["param_names"].append(name)
-    if not groups:
-        raise InputError(NOTHING_TO_TRAIN)
     return ParameterGroups(groups.values())
 
 
 def _by_pattern(every: dict[str, nn.Parameter], factors: Mapping[str, float], key: str) -> dict[nn.Parameter, float]:
     if not all(factor >= 0 for factor in factors.values()):
         raise InputError(f"{key} must hold factors of 0 or more, not {dict(factors)}")
-    return {every[name]: factor for pattern, factor in factors.items() for name in select(every, pattern, key)}
+    found = {pattern: names or select(every, pattern, key) for pattern, names in matching(every, factors).items()}
+    return {every[name]: factor for pattern, factor in factors.items() for name in found[pattern]}
 
 
 def _own_exemptions(module: nn.Module, every: dict[str, nn.Parameter]) -> set[str]:
@@ -106,47 +102,3 @@ def _own_exemptions(module: nn.Module, every: dict[str, nn.Parameter]) -> set[st
         for pattern in getattr(child, "no_weight_decay", tuple)()
     ]
     return set().union(*matching(every, patterns).values())
-
-
-def _distances_from_output(module: nn.Module) -> dict[str, int]:
-    """For each parameter, how many layers lie after its own."""
-    names = list(named_parameters(module, aliases=True))
-    owners = {path: child for path, child in unwrap(module).named_modules() if hasattr(child, "layer_patterns")}
-    if not owners:
-        return _distances_by_blocks(module, names)
-    trained = [path for path, owner in owners.items() if any(p.requires_grad for p in owner.parameters())]
-    path = (trained or list(owners))[0]
-    layers = list(owners[path].layer_patterns())
-    distances = dict.fromkeys(names, 0)
-    for index, patterns in enumerate(layers):
-        patterns = [f"{path}.{pattern}".lstrip(".") for pattern in as_list(patterns)]
-        distances |= dict.fromkeys(select(names, patterns, "layer_patterns()"), len(layers) - 1 - index)
-    return distances
-
-
-def _distances_by_blocks(module: nn.Module, names: list[str]) -> dict[str, int]:
-    """Layer 0 is the input side, each block is a layer, and the last layer is all that follows the blocks."""
-    stack = _trained_blocks(module)
-    numbers = {block: number for number, block in enumerate(stack, 1)}
-    last_layer = len(stack) + 1
-    distances, layer = {}, 0
-    for name in names:
-        own_block = next((numbers[above] for above in lineage(name) if above in numbers), None)
-        if own_block is not None:
-            layer = own_block
-        elif layer == len(stack):  # just past the last block; what lies between two blocks goes with the earlier
-            layer = last_layer
-        is_input_table = own_block is None and any(matches(name, pattern) for pattern in _INPUT_TABLES)
-        distances[name] = last_layer if is_input_table else last_layer - layer
-    return distances
-
-
-def _trained_blocks(module: nn.Module) -> list[str]:
-    """A frozen stack, such as an EMA's or a teacher's, does not stand between the trained one and its loss."""
-    every = blocks(module)
-    if not every:
-        raise InputError("layer_decay found no list of blocks in the module. Define layer_patterns() on it.")
-    trainable = [name for name, parameter in named_parameters(module).items() if parameter.requires_grad]
-    stack_of = {block: block.rpartition(".")[0] for block in every}
-    trained = {stack_of[block] for block, names in matching(trainable, every).items() if names}
-    return [block for block in every if stack_of[block] in trained] or every
