@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,14 +14,17 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import check_dataset, name_samples
 from accel_train.errors import InputError, suggest
 from accel_train.evaluation.passes import Pass, Result
-from accel_train.mesh import Cloud, Mesh
+from accel_train.mesh import Cloud, Mesh, as_array
 from accel_train.occupancy.extraction import check_resolution, extract_mesh
 from accel_train.occupancy.iou import Decode, Thresholds, count_in_chunks, scores_of
 from accel_train.occupancy.surfaces import check_distance, cloud_of_mesh, cloud_of_points, compare
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.joined import refuse_unjoined
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
+_MARGIN = 0.02  # the least room around a true surface, as a share of its longest side
 
 
 class _BatchResult(NamedTuple):
@@ -46,7 +50,7 @@ def evaluate_occupancy(
     group_by: str | None = None,
     surface_metrics: bool = False,
     mesh_resolution: int = 257,
-    bound: float = 1.1,
+    bound: float | None = None,
     distance: float = 0.01,
 ) -> dict[str, Any]:
     """Score every shape of a dataset once. Every process must call this, with unwrapped models in eval mode.
@@ -66,7 +70,7 @@ def evaluate_occupancy(
         surface_metrics: also compare each shape's mesh with its sample's `truth`, in the units of `points`. That is a
             `Mesh`, or points [N, 3] on the surface, whose normals are `truth_normals` or else estimated.
         mesh_resolution: points along each axis of the grid for those meshes.
-        bound: that grid spans ±bound.
+        bound: that grid spans ±bound. Default: it spans the sample's `points` and its `truth`.
         distance: of the F-score.
 
     Returns:
@@ -89,16 +93,18 @@ def evaluate_occupancy(
 
     def score_surface(latents: Any, shapes: Mapping[str, Any]) -> dict[str, float]:
         truth = _true_surface(shapes)
+        centre, reach = _box(shapes["points"][0], truth, bound)
+        shift, scale = (torch.from_numpy(each).float().to(shapes["points"].device) for each in (centre, reach))
         mesh = extract_mesh(
-            decode,
+            lambda latents, points: decode(latents, shift + scale * points),
             latents,
             resolution=mesh_resolution,
-            bound=bound,
+            bound=1.0,
             threshold=threshold,
             chunk_size=chunk_size,
-            device=shapes["points"].device,
+            device=shift.device,
         )
-        return compare(mesh, truth, distance)
+        return compare(Mesh(centre + reach * mesh.vertices, mesh.faces), truth, distance)
 
     def measure(batch: MicroBatch) -> _BatchResult:
         shapes = batch.data
@@ -111,6 +117,7 @@ def evaluate_occupancy(
             [] if group_by is None else _groups(shapes, group_by),
         )
 
+    refuse_unjoined()
     distributed = Distributed(accelerator)
     check_dataset(dataset, "the dataset", distributed)
     with distributed.active():
@@ -140,6 +147,18 @@ def _true_surface(shapes: Mapping[str, Any]) -> Cloud:
     if isinstance(truth[0], Mesh):
         return cloud_of_mesh(truth[0])
     return cloud_of_points(truth[0], shapes["truth_normals"][0] if "truth_normals" in shapes else ())
+
+
+def _box(points: Tensor, truth: Cloud, bound: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the half sides of the grid. It ends where the queries do, as a decoder is untrained beyond."""
+    low, high = truth.points.min(0), truth.points.max(0)
+    if bound is not None:
+        if not (reach := np.abs([low, high]).max()) <= bound < np.inf:
+            raise InputError(f"a true surface reaches {reach:.4g}, and does not fit bound={bound}. Leave bound out.")
+        return np.zeros(3), np.full(3, float(bound))
+    margin, queries = _MARGIN * (high - low).max(), as_array(points)
+    low, high = np.minimum(low - margin, queries.min(0)), np.maximum(high + margin, queries.max(0))
+    return (low + high) / 2, (high - low) / 2
 
 
 def _groups(shapes: Mapping[str, Any], key: str) -> Tensor | Sequence[str | int]:

@@ -184,3 +184,15 @@ def test_every_score_is_the_same_on_one_and_three_processes():
 def test_bad_options_are_named(options, message):
     with pytest.raises(at.InputError, match=message):
         score_balls(**options)
+
+
+@pytest.mark.parametrize(("radius", "centre"), [(2, 0), (0.01, 0), (0.5, 10)])
+def test_the_grid_follows_the_data(radius, centre):
+    points = centre + radius * (torch.rand(2000, 3, generator=torch.Generator().manual_seed(0)) * 3 - 1.5)
+    truth = centre + trimesh.creation.icosphere(4, radius).vertices
+    data = [{"points": points, "labels": (points - centre).norm(dim=1) < radius, "radius": radius, "truth": truth}]
+    options = {"surface_metrics": True, "mesh_resolution": 33, "distance": radius / 5}
+    scores = score_balls(lambda _, p: radius - (p - centre).norm(dim=2), data, **options)
+    assert scores["f_score"] > 0.999 and scores["chamfer_l1"] < radius / 20
+    with pytest.raises(at.InputError, match="Leave bound out"):
+        score_balls(data=data, bound=radius / 2, **options)
