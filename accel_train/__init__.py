@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from accel_train.checkpoint.weights import load_weights
     from accel_train.config.settings import TrainConfig
     from accel_train.data.mix import Mix
+    from accel_train.data.plain import batches
     from accel_train.data.sampling import Buckets, Weighted
     from accel_train.data.shards.dataset import Shards
     from accel_train.errors import InputError, RunError
@@ -62,6 +63,7 @@ __all__ = [
     "Trainer",
     "Weighted",
     "apply_schedules",
+    "batches",
     "ema_update",
     "evaluate",
     "evaluate_occupancy",
@@ -86,6 +88,7 @@ _HOMES = {
     "checkpoint.weights": ["load_weights"],
     "config.settings": ["TrainConfig"],
     "data.mix": ["Mix"],
+    "data.plain": ["batches"],
     "data.shards.dataset": ["Shards"],
     "data.sampling": ["Buckets", "Weighted"],
     "errors": ["InputError", "RunError"],
