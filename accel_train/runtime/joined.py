@@ -11,9 +11,13 @@ def refuse_unjoined(*, may_join_later: bool = True) -> None:
     if launched == 1:
         return
     import torch.distributed as dist
-    from accelerate.state import is_initialized
+    from accelerate.state import PartialState, is_initialized
 
-    if not (dist.is_available() and dist.is_initialized()) and (is_initialized() or not may_join_later):
+    if is_initialized():  # such an Accelerator does start torch's process group, but then makes no use of it
+        is_alone = PartialState().num_processes == 1
+    else:
+        is_alone = not (may_join_later or (dist.is_available() and dist.is_initialized()))
+    if is_alone:
         raise InputError(
             f"{launched} processes were launched, but no Accelerator has joined them, so each would train alone and "
             "write over the others' checkpoints. Build the Accelerator first, and with cpu=True if there is no GPU."

@@ -65,7 +65,6 @@ def test_a_plain_loop_resumes_bit_for_bit_in_mid_epoch(ranks):
 
 
 def launched_but_not_joined():
-    os.environ |= {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1"}
     os.environ.pop("ACCELERATE_USE_CPU", None)
     net = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(at.parameter_groups(net))  # an Accelerator may still join them
@@ -82,5 +81,6 @@ def launched_but_not_joined():
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_processes_that_a_plain_accelerator_has_not_joined_are_refused():
-    on_ranks(1, launched_but_not_joined)
+    on_ranks(2, launched_but_not_joined)
