@@ -72,11 +72,15 @@ class Progress:
 
 @dataclass(frozen=True)
 class Origin:
-    """The run and the step that this run was branched from, and the keys that the branch may change there."""
+    """The run and the step that this run was branched from, and the keys that the branch may change there.
+
+    A run that is no branch began at step 0, with a Task that the other had trained.
+    """
 
     run: str
     step: int
     changes: list[str]
+    is_branch: bool = True
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,7 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
     step: int
     extra: Any = None  # the user's, encoded
+    extra_is_by_rank: bool = False  # then it is a list of each process's
     module_state: JsonObject = field(default_factory=dict)
     helpers: JsonObject = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)
@@ -148,6 +153,7 @@ class Manifest:
     ema: SavedAverage | None = None
     progress: Progress | None = None
     origin: Origin | None = None
+    lr_scales: dict[str, float] = field(default_factory=dict)  # by name, in place of those that layer_decay now gives
 
     @property
     def every_optimizer(self) -> dict[str, SavedOptimizer]:

@@ -9,7 +9,7 @@ from typing import Any
 from accel_train.config.describing import CONTENTS, UNKNOWN, JsonObject
 
 # Older formats left these out of `settings` and of `config` while they had their defaults.
-_SETTINGS: JsonObject = {"optimizers": {}, "plateau": None, "ema": None, "skip_steps": []}
+_SETTINGS: JsonObject = {"optimizers": {}, "plateau": None, "ema": None, "skip_steps": [], "layers": []}
 _CONFIG: JsonObject = _SETTINGS | {
     "max_unreadable_samples": 0,
     "stream_splits": None,
@@ -38,6 +38,10 @@ def migrate(entries: JsonObject) -> JsonObject:
         entries["data_state"] = _layout(entries["settings"], entries["step"]) | entries.get("data_state", {})
         if processes := entries["data_state"].get("processes"):  # of a stream, whose own generators were not stored
             entries["data_state"].setdefault("generators", [None] * processes)
+        if entries["settings"]["layer_decay"]:  # which counted the layers in another way
+            optimizers = filter(None, [entries.get("optimizer"), *entries.get("optimizers", {}).values()])
+            groups = [group for optimizer in optimizers for group in optimizer["groups"]]
+            entries["lr_scales"] = {name: g["fields"].get("lr_scale", 1.0) for g in groups for name in g["names"]}
         if is_of_release_0_1:
             entries["settings"] = _map_dicts(_with_unknown_contents, entries["settings"])
     return entries

@@ -16,6 +16,7 @@ from accel_train.checkpoint.state import LeftOut, filled_in
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
 from accel_train.runtime.console import Rows, Tabular
+from accel_train.runtime.joined import refuse_unjoined
 from accel_train.runtime.names import (
     EXTRA_STATE,
     Patterns,
@@ -80,6 +81,7 @@ def load_weights(
         >>> at.load_weights(model, "trunk.pth", into="encoder", freeze=True).loaded
         ['encoder.weight', 'encoder.bias']
     """
+    refuse_unjoined()
     target = _submodule(module, into)
     current = plain_state(target)
     lead = f"{prefix.rstrip('.')}." if prefix else ""

@@ -27,6 +27,7 @@ MATHEMATICS = (
     "schedules",
     "no_decay",
     "layer_decay",
+    "layers",
     "lr_scales",
     "weight_decay_scales",
     "clip_norm",

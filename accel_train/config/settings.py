@@ -38,7 +38,7 @@ class WeightSource:
 
 @dataclass
 class WandbOptions:
-    """The config's `wandb`. What is left out comes from the WANDB_* variables."""
+    """The config's `wandb`: `upload_best`, and `wandb.init`'s arguments. What is left out comes from WANDB_*."""
 
     project: str | None = None
     entity: str | None = None
@@ -47,6 +47,33 @@ class WandbOptions:
     tags: list[str] | None = None
     mode: Literal["online", "offline", "disabled"] | None = None
     upload_best: bool = False
+    config: Any = None
+    notes: str | None = None
+    job_type: str | None = None
+    id: str | None = None
+    dir: Path | None = None
+    resume: bool | str | None = None
+    resume_from: str | None = None
+    fork_from: str | None = None
+    reinit: bool | str | None = None
+    force: bool | None = None
+    anonymous: str | None = None
+    save_code: bool | None = None
+    tensorboard: bool | None = None
+    sync_tensorboard: bool | None = None
+    monitor_gym: bool | None = None
+    allow_val_change: bool | None = None
+    config_include_keys: list[str] | None = None
+    config_exclude_keys: list[str] | None = None
+    settings: Any = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.settings, "model_fields_set"):  # a wandb.Settings
+            self.settings = {key: getattr(self.settings, key) for key in sorted(self.settings.model_fields_set)}
+        if self.settings and "api_key" in self.settings:
+            raise InputError("wandb.settings.api_key would be stored with the run. Set WANDB_API_KEY instead.")
+        if hasattr(self.config, "__dict__") and not isinstance(self.config, Mapping):  # such as argparse's
+            self.config = dict(vars(self.config))
 
 
 @dataclass
@@ -122,6 +149,8 @@ class TrainConfig:
     """Patterns of further parameters without weight decay."""
     layer_decay: float | None = None
     """Each layer's learning rate is this times that of the layer after it."""
+    layers: list[str] = field(default_factory=list)
+    """Patterns of the backbone's blocks, from input to output, where layer_decay cannot tell them."""
     lr_scales: dict[str, float] = field(default_factory=dict)
     """Factors on the learning rate, by pattern."""
     weight_decay_scales: dict[str, float] = field(default_factory=dict)
@@ -191,7 +220,7 @@ class TrainConfig:
     allow_changes: bool | list[str] = False
     """Continue a run although settings that alter its mathematics differ: true, or the keys that may."""
     wandb: bool | str | WandbOptions = False
-    """Log to W&B: true, a project name, or a mapping of project, entity, name, group, tags, mode, upload_best."""
+    """Log to W&B: true, a project name, or a mapping of upload_best and the arguments of wandb.init."""
     tensorboard: bool = False
     """Log to TensorBoard, under the run's folder."""
 

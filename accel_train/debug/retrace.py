@@ -110,7 +110,7 @@ def _newest_data_state(folder: RunFolder) -> JsonObject:
 
 def _refuse_other_beginning(folder: RunFolder, newest: Manifest, step: int) -> None:
     """A run that began with another's state and settings cannot be taken again from step 0."""
-    if (origin := newest.origin) and (origin.changes or step <= origin.step):
+    if (origin := newest.origin) and origin.is_branch and (origin.changes or step <= origin.step):
         raise InputError(
             f"{folder} keeps no checkpoint before step {step}, and was branched from step {origin.step} of "
             f"{origin.run}. Use that run, or branch it again with keep: null."

@@ -124,6 +124,7 @@ def _groups(module: nn.Module, config: TrainConfig, claim: Claim) -> ParameterGr
         module,
         no_decay=config.no_decay,
         layer_decay=config.layer_decay,
+        layers=config.layers,
         lr_scales=config.lr_scales,
         weight_decay_scales=config.weight_decay_scales,
     )

@@ -14,6 +14,7 @@ from accel_train.optim.freezing import has_running_statistics
 from accel_train.optim.scheduling import Schedules
 from accel_train.runtime.console import warn
 from accel_train.runtime.foreach import lerp_each
+from accel_train.runtime.joined import refuse_unjoined
 from accel_train.runtime.names import named_parameters, named_tensors, plain_namer
 from accel_train.runtime.sharding import local, sharded_like
 
@@ -38,6 +39,7 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
         >>> average.weight.item()
         0.25
     """
+    refuse_unjoined()
     targets, sources = named_tensors(target, buffers=buffers), named_tensors(source, buffers=buffers)
     if targets.keys() != sources.keys():
         odd = [name for name in targets | sources if name not in targets or name not in sources]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from accel_train.runtime.joined import refuse_unjoined
 from accel_train.runtime.names import Patterns, as_list, named_tensors, select, unwrap
 
 
@@ -24,6 +25,7 @@ def freeze(module: nn.Module, patterns: Patterns = "*", *, update_statistics: bo
         >>> at.freeze(net, "0")
         ['0.weight', '0.bias']
     """
+    refuse_unjoined()
     presets = getattr(unwrap(module), "freeze_presets", {})
     hint = f" The presets are: {', '.join(presets)}." if presets else ""
     expanded = [pattern for word in as_list(patterns) for pattern in as_list(presets.get(word, word))]
