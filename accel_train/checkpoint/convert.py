@@ -101,7 +101,7 @@ def convert_weights(source: ForeignCheckpoint, step: int | None) -> Contents:
     if source.optimizer:
         warn("the optimizer's state is stored by position, and needs the Task to get names. Pass --config to keep it.")
     if step is None and source.updates() is None and source.epochs:
-        warn(f"{source.epochs:g} epochs cannot be turned into steps without --config or --step, so the step is 0")
+        raise InputError(f"{source.path} counts {source.epochs:g} epochs, and no steps. Give --config or --step.")
     step = (source.updates() or 0) if step is None else step
     manifest = Manifest(step=step, converted=_origin(source))
     return Contents(manifest, {MODEL: source.weights, OPTIMIZER: {}, EXTRA: {}})

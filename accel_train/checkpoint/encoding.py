@@ -1,5 +1,6 @@
 """Any nesting of plain values and tensors as JSON, with the tensors set apart for a safetensors file."""
 
+import json
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import InputError
+from accel_train.runtime.tensors import KINDS, is_storable, put_together, taken_apart
+
+_OUTLINE = "/$outline"
 
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """`value` as JSON, with its tensors moved into `tensors` under names that start with `path`."""
-    if isinstance(value, Tensor) and value.is_sparse:
-        # Private names: the public ones need a coalesced tensor, and coalescing changes how later sums round.
-        entries = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
-        return {"$sparse": encode(entries, path, tensors)}
+    if isinstance(value, Tensor) and not is_storable(value):
+        kind, parts = taken_apart(value)
+        return {f"${kind}": encode(parts, path, tensors)}
     if isinstance(value, Tensor):
         tensors[path] = value.detach()
         return {"$tensor": path} | _layout(value)
@@ -46,8 +49,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 def _layout(tensor: Tensor) -> dict[str, list[int]]:
     """The order of the dimensions in memory, if unusual. A product with a transposed matrix rounds differently."""
-    is_usual = tensor.layout != torch.strided or tensor.is_contiguous()
-    if is_usual or tensor.is_contiguous(memory_format=torch.channels_last):  # which follows from the parameter's
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):  # as its parameter is
         return {}
     return {"dim_order": list(tensor.dim_order())}
 
@@ -62,9 +64,8 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
             return torch.empty_permuted(stored.shape, order, dtype=stored.dtype, device=stored.device).copy_(stored)
         case {"$tensor": name}:
             return tensors[name].clone()
-        case {"$sparse": entries}:
-            indices, values, shape, is_coalesced = decode(entries, tensors)
-            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
+        case dict() if kind := next((kind for kind in KINDS if f"${kind}" in value), None):
+            return put_together(kind, decode(value[f"${kind}"], tensors))
         case {"$array": name}:
             return tensors[name].numpy().copy()
         case {"$tuple": items}:
@@ -80,3 +81,18 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case dict():
             return {key: decode(item, tensors) for key, item in value.items()}
     return value
+
+
+def in_storable_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """For a file of tensors alone: the parts of one that is not storable, and as bytes the JSON that joins them."""
+    parts: dict[str, Tensor] = {}
+    outline = json.dumps(encode(tensor, name, parts)).encode()
+    copies = {key: part.clone(memory_format=torch.contiguous_format) for key, part in parts.items()}
+    return copies | {name + _OUTLINE: torch.tensor(list(outline), dtype=torch.uint8)}
+
+
+def with_parts_joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `in_storable_parts`, for a whole file."""
+    names = [name.removesuffix(_OUTLINE) for name in tensors if name.endswith(_OUTLINE)]
+    joined = {name: decode(json.loads(bytes(tensors[name + _OUTLINE].tolist())), tensors) for name in names}
+    return {name: tensor for name, tensor in tensors.items() if name.partition("/")[0] not in joined} | joined

@@ -35,6 +35,7 @@ class Best:
     step: int
     value: float
     data: str | None = None
+    is_of_ema: bool | None = None  # whether the config's average scored it, if that was recorded
 
     def compares_with(self, other: Best) -> bool:
         return (self.metric, self.mode, self.data) == (other.metric, other.mode, other.data)
@@ -126,11 +127,15 @@ class Manifest:
     extra_is_by_rank: bool = False  # then it is a list of each process's
     module_state: JsonObject = field(default_factory=dict)
     helpers: JsonObject = field(default_factory=dict)
+    attributes: list[Any] = field(default_factory=list)  # encoded, by rank: what differs from the Task as it was built
+    constants: dict[str, list[float]] = field(default_factory=dict)  # a few values of its other plain tensors
+    training: bool = True  # the mode that the module was in
     parameters: list[str] = field(default_factory=list)
     task: JsonObject | None = None
     optimizer: SavedOptimizer | None = None
     optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)  # all but the main one
     left_out: dict[str, str] = field(default_factory=dict)  # the hashes of tensors that are still as they were built
+    task_seed: int | None = None  # from which it is built with them, if not the command line's
     scaler: JsonObject | None = None
     converted: JsonObject | None = None
 

@@ -14,7 +14,8 @@ from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import EXTRA_STATE, lineage, members, named_tensors, plain_namer, plain_state
 from accel_train.runtime.sharding import is_sharded, sharded_like
-from accel_train.runtime.snapshot import TaskSnapshot, has_same_form, is_dense, writable
+from accel_train.runtime.snapshot import TaskSnapshot
+from accel_train.runtime.tensors import copy_of, has_same_form, is_dense, overwrite, writable
 
 
 class Comparison(NamedTuple):
@@ -26,6 +27,8 @@ class Comparison(NamedTuple):
     def differs_in_shape(self, name: str) -> bool:
         expected = self.expected[name]
         if not isinstance(expected, Tensor) or nn.parameter.is_lazy(expected) or name.endswith(EXTRA_STATE):
+            return False
+        if expected.is_nested:  # which has no one shape
             return False
         return getattr(self.values[name], "shape", None) != expected.shape
 
@@ -83,7 +86,7 @@ def _try_loading(module: nn.Module, values: dict[str, Any]) -> Comparison:
 def _undone(module: nn.Module) -> Iterator[None]:
     extra = {child: copy.deepcopy(child.get_extra_state()) for child in module.modules() if has_extra_state(child)}
     try:
-        with TaskSnapshot(module, parameters=True):
+        with TaskSnapshot(module, module.parameters()):
             yield
     finally:
         for child, state in extra.items():
@@ -101,12 +104,21 @@ def copy_into(module: nn.Module, values: Mapping[str, Any]) -> None:
     shards = {
         name: sharded_like(values[name], current[name]) for name in values if isinstance(current.get(name), Tensor)
     }
+    # torch cannot copy into a sparse, quantized or nested buffer that has another number of values or another scale.
+    odd = {name: each for name, each in named_tensors(module).items() if _is_odd_buffer(each)}
+    for name in odd.keys() & values.keys():
+        overwrite(odd[name], values[name])
+    state = {name: value for name, value in {**current, **values, **shards}.items() if name not in odd}
     with _broadcasts_expanded(module):
-        result = module.load_state_dict(_as_state_dict(module, {**current, **values, **shards}), strict=False)
+        result = module.load_state_dict(_as_state_dict(module, state), strict=False)
     if result is not None and result.unexpected_keys:
         raise InputError(f"the module does not take {abridged(result.unexpected_keys)}, which its own state dict has")
     if empty := [name for name, tensor in named_tensors(module).items() if tensor.is_meta]:
         warn(f"{abridged(empty)} are still on the meta device, with no values. Build or load them too.")
+
+
+def _is_odd_buffer(tensor: Tensor) -> bool:
+    return not (is_dense(tensor) or isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor))
 
 
 @contextlib.contextmanager
@@ -148,14 +160,18 @@ def changed_buffers(module: nn.Module, comparison: Comparison, parameters: Colle
     return names
 
 
-def register_buffers(module: nn.Module, values: Mapping[str, Tensor]) -> None:
-    """Make copies of these values its buffers, by plain name, on the device of its weights."""
-    owners, device = _owners(module), next(module.parameters(), torch.empty(0)).device
-    for name, value in values.items():
-        path, _, own_name = name.rpartition(".")
-        if own_name not in members(owners[path]).buffers:
-            vars(owners[path]).pop(own_name, None)  # a plain None that stood in for it
-        owners[path].register_buffer(own_name, value.to("cpu" if device.type == "meta" else device, copy=True))
+def set_buffer(module: nn.Module, name: str, value: Tensor | None, persistent: bool = True) -> None:
+    """Make a copy of this value the buffer of a plain name, on the device of the module's weights."""
+    path, _, own_name = name.rpartition(".")
+    owner, device = _owners(module)[path], next(module.parameters(), torch.empty(0)).device
+    present = members(owner).buffers.get(own_name)
+    if value is not None:
+        value = copy_of(value).to("cpu" if device.type == "meta" else device)
+    if present is not None and value is not None and has_same_form(present, value):
+        overwrite(present, value)  # which keeps its ties
+        return
+    vars(owner).pop(own_name, None)  # a plain None that stood in for it
+    owner.register_buffer(own_name, value, persistent)
 
 
 def _owners(module: nn.Module) -> dict[str, nn.Module]:

@@ -6,6 +6,7 @@ import enum
 import inspect
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
+from math import isclose
 from typing import Any
 
 import torch
@@ -123,6 +124,21 @@ def restore_optimizer(
             if name in weights:
                 parameter.copy_(sharded_like(weights[name], parameter))
     return warnings
+
+
+def changed_scales(
+    saved: SavedOptimizer, tensors: Mapping[str, Tensor], module: nn.Module, optimizer: Optimizer
+) -> list[str]:
+    """A sentence for each scheduled field of which some parameters now get another share than they had."""
+    then = {name: group.fields for group in saved.groups for name in group.names}
+    by_group = zip(optimizer.param_groups, _names_by_group(optimizer, parameter_names(module, optimizer)), strict=True)
+    now = {name: group for group, names in by_group for name in names if name in then}
+    sentences = []
+    for key in sorted(_SCALES):
+        shares = {name: (decode(then[name].get(key), tensors), group.get(key)) for name, group in now.items()}
+        if names := [name for name, (a, b) in shares.items() if a is not None and b is not None and not isclose(a, b)]:
+            sentences.append(f"{abridged(names)} get another share of {key.removesuffix('_scale')} than before")
+    return sentences
 
 
 def placed(state: dict[str, Any], parameter: Tensor, counts_on_host: bool) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from accel_train.checkpoint import format
+from accel_train.checkpoint.encoding import with_parts_joined
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.opening import open_checkpoint
 from accel_train.checkpoint.state import LeftOut, module_state
@@ -113,7 +114,7 @@ def _read_file(path: Path, prefix: str = "") -> dict[str, Any]:
     if not _is_safetensors(path):
         return weights_in(read_pickle(path), path, prefix)
     try:
-        return dict(load_file(path))
+        return with_parts_joined(load_file(path))
     except SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Copy or download it again.") from error
 

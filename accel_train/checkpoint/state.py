@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel_train.checkpoint.attributes import AsBuilt, Change
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
-from accel_train.checkpoint.modules import changed_buffers, compare, copy_into, register_buffers
+from accel_train.checkpoint.modules import changed_buffers, compare, copy_into, set_buffer
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
 from accel_train.config.describing import JsonObject, describe, digest
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged
 from accel_train.optim.wrappers import Modes
 from accel_train.runtime import nested
-from accel_train.runtime.console import warn_once
 from accel_train.runtime.names import (
     EXTRA_STATE,
     MODULE_BOOKKEEPING,
@@ -29,22 +30,36 @@ from accel_train.runtime.names import (
     plain_state,
     unwrap,
 )
+from accel_train.runtime.snapshot import in_mode
+from accel_train.runtime.tensors import copy_of, is_storable
 from accel_train.task import Task
 
+if TYPE_CHECKING:
+    from accel_train.runtime.distributed import Distributed
 
-def collect(module: nn.Module, optimizers: Mapping[str, Optimizer], step: int, extra: Any = None) -> Contents:
-    """The state as it is now. Its tensors are the live ones, not copies."""
+
+def collect(
+    module: nn.Module,
+    optimizers: Mapping[str, Optimizer],
+    step: int,
+    extra: Any = None,
+    distributed: Distributed | None = None,
+) -> Contents:
+    """The state as it is now. Its tensors are the live ones, not copies.
+
+    With `distributed`, every process must call this, and each one's plain attributes are kept.
+    """
     tensors: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}, EXTRA: {}}
     encoded_state = {}
     for name, value in plain_state(module).items():
-        if isinstance(value, Tensor) and not name.endswith(EXTRA_STATE):
+        if isinstance(value, Tensor) and is_storable(value) and not name.endswith(EXTRA_STATE):
             tensors[MODEL][name] = value
         else:
             encoded_state[name] = encode(value, name, tensors[EXTRA])
-    helpers, warnings = _collect_helpers(module, tensors[EXTRA])
-    for warning in warnings:
-        warn_once(warning)
+    helpers = _collect_helpers(module, tensors[EXTRA])
     parameters, task = named_parameters(module), unwrap(module)
+    attributes = _changes_by_rank(task, distributed)
+    changes = [Change(**change) for change in (attributes or [[]])[0]]
     saved = {
         name: _collect_with_average(module, optimizer, tensors, lead="" if name == MAIN else f"{name}:")
         for name, optimizer in optimizers.items()
@@ -54,6 +69,9 @@ def collect(module: nn.Module, optimizers: Mapping[str, Optimizer], step: int, e
         extra=encode(extra, "extra", tensors[EXTRA]),
         module_state=encoded_state,
         helpers=helpers,
+        attributes=encode(attributes, "$attributes", tensors[EXTRA]),
+        constants=AsBuilt.if_known(task).constants(changes) if isinstance(task, Task) else {},
+        training=task.training,
         parameters=list(parameters),
         task=describe(task) if isinstance(task, Task) else None,
         optimizer=saved.pop(MAIN, None),
@@ -64,6 +82,43 @@ def collect(module: nn.Module, optimizers: Mapping[str, Optimizer], step: int, e
             _check_storable(name, tensor)
     frozen = frozenset(name for name, parameter in parameters.items() if not parameter.requires_grad)
     return Contents(manifest, tensors, frozen)
+
+
+def attribute_changes(task: nn.Module) -> list[Change]:
+    """What differs from the Task as it was built, outside its state dict and its helpers."""
+    helpers = find_helpers(task)
+    return AsBuilt.if_known(task).changes(task, [helpers[name] for name in _collect_helpers(task, {})])
+
+
+def _changes_by_rank(task: nn.Module, distributed: Distributed | None) -> list[list[Any]]:
+    """A change that a process shares with the main one is given by its number there."""
+    mine: list[Change] = []
+
+    def find() -> list[str]:
+        mine.extend(attribute_changes(task))
+        return [_fingerprint(change) for change in mine] if distributed and distributed.world_size > 1 else []
+
+    fingerprints = distributed.together(find) if distributed else [find()]
+    main = [change._asdict() for change in mine]
+    if distributed is None or all(each == fingerprints[0] for each in fingerprints):
+        return [main] if main else []
+    numbers = {fingerprint: number for number, fingerprint in enumerate(fingerprints[0])}
+    own = [numbers.get(each, change) for each, change in zip(fingerprints[distributed.rank], main, strict=True)]
+    return [main, *distributed.gather(nested.map_tensors(lambda tensor: copy_of(tensor, on_host=True), own))[1:]]
+
+
+def _fingerprint(change: Change) -> str:
+    tensors: dict[str, Tensor] = {}
+    return digest([encode(list(change), "", tensors), *map(digest, tensors.values())])
+
+
+def _restore_attributes(contents: Contents, task: nn.Module, distributed: Distributed | None) -> list[str]:
+    """Each process gets its own, or all get the main one's if there is another number of them now."""
+    by_rank = decode(contents.manifest.attributes, contents.tensors[EXTRA]) or [[]]
+    own = by_rank[distributed.rank if distributed and distributed.world_size == len(by_rank) else 0]
+    changes = [Change(**(by_rank[0][each] if isinstance(each, int) else each)) for each in own]
+    built = AsBuilt.of(task) if isinstance(task, Task) else AsBuilt(nn.Module())
+    return built.apply(task, changes)
 
 
 def _collect_with_average(
@@ -88,11 +143,6 @@ def _collect_with_average(
 def _check_storable(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise InputError(f"{name} is on the meta device, and has no values to save. Build or load it first.")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype in (torch.complex128, torch.complex32):
-        raise InputError(
-            f"safetensors cannot hold {name} ({tensor.layout}, {tensor.dtype}). Store it in another form, "
-            "or if it is a constant buffer, register it with persistent=False."
-        )
 
 
 def module_state(contents: Contents) -> dict[str, Any]:
@@ -102,16 +152,17 @@ def module_state(contents: Contents) -> dict[str, Any]:
 
 
 def restore_module(contents: Contents, module: nn.Module) -> list[str]:
-    """Load all of the module's state, or fail without changing any. Returns warnings for the user.
+    """Load all of the module's state, or fail without changing any. Returns sentences on what finds no place.
 
     The very Task that was saved also takes the buffers that training has added or resized.
     """
-    check_left_out(contents, module)
-    return restore_checked(contents, module)
+    with in_mode(module, contents.manifest.training):
+        check_left_out(contents, module)
+        return restore_checked(contents, module)
 
 
-def restore_checked(contents: Contents, module: nn.Module) -> list[str]:
-    """`restore_module`, for a module whose values are known to be right for the tensors that were left out."""
+def restore_checked(contents: Contents, module: nn.Module, distributed: Distributed | None = None) -> list[str]:
+    """`restore_module`, for a module that is in the saved mode and has the tensors that were left out."""
     manifest, task = contents.manifest, unwrap(module)
     own = {name: value for name, value in plain_state(module).items() if name in manifest.left_out}
     comparison = compare(module, module_state(contents) | own)
@@ -130,12 +181,25 @@ def restore_checked(contents: Contents, module: nn.Module) -> list[str]:
             "To take the weights that do fit, start a new run with load_weights and strict: false."
         )
     del comparison, expected, own  # a tensor on the meta device cannot be filled while it has aliases
-    register_buffers(module, {name: saved[name] for name in changed})
+    unplaced = _restore_attributes(contents, task, distributed)  # first, as extra state may replace what it finds
+    for name in changed:
+        set_buffer(module, name, saved[name])
     copy_into(module, saved)
-    warnings = _restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
-    if changed:
-        warnings.append(f"the buffers {abridged(changed)} take the checkpoint's form, and not that of a new Task")
-    return warnings
+    unplaced += _restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
+    sentences = [f"the module has no place for the saved state of {abridged(unplaced)}"] if unplaced else []
+    if is_same_task and (distributed is None or distributed.is_main) and (others := _other_constants(manifest, task)):
+        sentences.append(
+            f"the Task's {abridged(others)}, which no checkpoint holds, have other values than in that run (a random "
+            "tensor needs a seed, or has to be a persistent buffer)"
+        )
+    return sentences
+
+
+def _other_constants(manifest: Manifest, task: nn.Module) -> list[str]:
+    """Beyond what another machine or dtype rounds."""
+    now = AsBuilt.of(task).constants([])
+    pairs = ((name, then, now.get(name, then)) for name, then in manifest.constants.items())
+    return [name for name, a, b in pairs if len(a) == len(b) and not np.allclose(a, b, rtol=0.02, atol=1e-3)]
 
 
 # Helpers
@@ -174,31 +238,24 @@ def _is_helper(value: object) -> bool:
     return has_methods and not isinstance(value, nn.Module)
 
 
-def _collect_helpers(module: nn.Module, into: dict[str, Tensor]) -> tuple[JsonObject, list[str]]:
-    """Each helper's state, encoded, and a warning for each that a checkpoint cannot hold."""
-    states, warnings = {}, []
+def _collect_helpers(module: nn.Module, into: dict[str, Tensor]) -> JsonObject:
+    """Each helper's state, encoded. One whose state dict holds other objects is saved as any attribute is."""
+    states = {}
     for name, helper in find_helpers(module).items():
         own: dict[str, Tensor] = {}
-        try:
+        with contextlib.suppress(InputError):
             states[name] = encode(helper.state_dict(), name, own)
-        except InputError as error:
-            warnings.append(f"{name} is left out of checkpoints, so a resumed run may differ: {error}")
-        else:
             into.update(own)
-    return states, warnings
+    return states
 
 
 def _restore_helpers(saved: JsonObject, saved_tensors: Mapping[str, Tensor], module: nn.Module) -> list[str]:
-    """Returns a warning for each helper that has no state, and for state that has no helper."""
-    helpers, warnings = find_helpers(module), []
+    """Returns the names of the states that have no helper."""
+    helpers = find_helpers(module)
     for name, helper in helpers.items():
         if name in saved:
             helper.load_state_dict(_placed_like(decode(saved[name], saved_tensors), helper.state_dict()))
-    if fresh := [name for name in helpers if name not in saved]:
-        warnings.append(f"the checkpoint holds no state for {abridged(fresh)}, which is left as it is")
-    if unused := [name for name in saved if name not in helpers]:
-        warnings.append(f"the saved state of {abridged(unused)} is dropped, as the module has no such attribute")
-    return warnings
+    return [name for name in saved if name not in helpers]
 
 
 def _placed_like(state: Any, current: Any) -> Any:
@@ -240,7 +297,8 @@ def check_left_out(contents: Contents, module: nn.Module) -> None:
     if names := differing(contents.manifest.left_out, module):
         raise InputError(
             f"{contents.path} was saved with save_frozen: false, so it takes {abridged(names)} from the Task, but this "
-            "one has other values than the run began with. Build it from the same pretrained weights, dtype and seed."
+            "one has other values than the run began with. Build it from the same pretrained weights, dtype and seed, "
+            "or leave it to load(run) to build."
         )
 
 

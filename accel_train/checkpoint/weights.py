@@ -28,6 +28,8 @@ from accel_train.runtime.names import (
     select,
     unwrap,
 )
+from accel_train.runtime.snapshot import in_mode
+from accel_train.runtime.tensors import is_dense
 
 
 @dataclass(repr=False)
@@ -83,13 +85,31 @@ def load_weights(
     """
     refuse_unjoined()
     target = _submodule(module, into)
+    with in_mode(target, training=True):  # as a new module is
+        report = _load(target, path, prefix, include, exclude, rename or {}, strict, copy)
+    if freeze:
+        freeze_names(target, set(report.loaded), update_statistics=False)
+    lead = f"{into}." if into else ""
+    return LoadReport(**{kind: [lead + name for name in names] for kind, names in vars(report).items()})
+
+
+def _load(
+    target: nn.Module,
+    path: str | os.PathLike[str],
+    prefix: str,
+    include: Patterns,
+    exclude: Patterns,
+    rename: Mapping[str, str],
+    strict: bool,
+    copy: bool,
+) -> LoadReport:
     current = plain_state(target)
     lead = f"{prefix.rstrip('.')}." if prefix else ""
     weights = strip_wrappers(read_weights(path, prefix), {lead + name for name in current})
     if prefix:
         chosen = select(weights, prefix, f"prefix for {path}")
         weights = strip_wrappers({n.removeprefix(lead): weights[n] for n in weights if n in chosen}, current)
-    weights = _renamed(weights, rename or {})
+    weights = _renamed(weights, rename)
     offered, weights = weights, filled_in(weights, current)
     if hasattr(target, "adapt_weights"):
         weights = target.adapt_weights(weights)  # type: ignore[operator]
@@ -127,10 +147,7 @@ def load_weights(
     if copy:
         _check_ties(loaded, weights, tied, path)
         copy_into(target, {name: weights[name] for name in loaded})
-    if freeze:
-        freeze_names(target, set(loaded), update_statistics=False)
-    lead = f"{into}." if into else ""
-    return LoadReport(*([lead + name for name in names] for names in (loaded, missing, unexpected, mismatched)))
+    return LoadReport(loaded, missing, unexpected, mismatched)
 
 
 def _submodule(module: nn.Module, name: str) -> nn.Module:
@@ -162,7 +179,7 @@ def _identities(module: nn.Module, state: dict[str, Any]) -> dict[str, object]:
     tensors = named_tensors(module)
 
     def identity(name: str, value: Any) -> object:
-        has_memory = type(value) is Tensor and value.numel() and not value.is_meta and value.layout == torch.strided
+        has_memory = type(value) is Tensor and is_dense(value) and value.numel() and not value.is_meta
         if has_memory:
             return value.data_ptr(), value.shape
         return id(tensors[name]) if name in tensors else name

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
-from accel_train.checkpoint.tasks import open_weights, rebuild_task, restore
+from accel_train.checkpoint.tasks import open_weights, portable_weights, rebuild_task, restore
 from accel_train.config.files import read_config
 from accel_train.config.settings import config_from
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.from_config import build_from
 from accel_train.runtime.console import show
 from accel_train.runtime.files import write_failure, writing, writing_into
-from accel_train.runtime.names import lineage, plain_namer, plain_state, unwrap
+from accel_train.runtime.names import lineage, plain_namer, unwrap
 from accel_train.task import Task
 
 
@@ -38,10 +37,8 @@ def _write_file(contents: format.Contents, target: Path, module: str, config: st
         raise InputError(f"{target} must be a file name that ends in .safetensors")
     if (target.parent / format.MANIFEST).exists():
         raise InputError(f"{target} lies inside a checkpoint, which would be damaged. Choose another folder.")
-    weights, lead = dict(contents.tensors[format.MODEL]), f"{module}." if module else ""
-    if lacking := [name for name in contents.manifest.left_out if name.startswith(lead)]:
-        state = plain_state(_trained_task(contents, config))
-        weights |= {name: _unshared(state[name]) for name in lacking}
+    lead = f"{module}." if module else ""
+    weights = portable_weights(contents, lead, lambda: _trained_task(contents, config))
     chosen = {name.removeprefix(lead): tensor for name, tensor in weights.items() if name.startswith(lead)}
     if not chosen:
         known = (".".join(name.split(".")[: lead.count(".")]) for name in [*weights, *contents.manifest.left_out])
@@ -84,7 +81,3 @@ def _trained_task(contents: format.Contents, config: str | None) -> Task:
         task = build_from(config_from(read_config(config)), "task").value
     restore(contents, task)
     return task.eval()
-
-
-def _unshared(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from accel_train.config.describing import CONTENTS, UNKNOWN, JsonObject, describe, digest, is_spec
 from accel_train.config.settings import TrainConfig, every_optimizer
 from accel_train.errors import InputError
+from accel_train.runtime.names import named_tensors
 
 MATHEMATICS = (
     "steps",
@@ -115,19 +116,43 @@ def check(old: JsonObject, new: JsonObject, config: TrainConfig, task: nn.Module
         elif key.endswith(CONTENTS):
             key = key.removesuffix(f".{CONTENTS}")
             note = f"{key} holds other values than before"
-            if _is_all_state(set(after or ()) - set(before or ()), task):
-                notes.append(f"warning: {note}, but they are in the Task's state, so the checkpoint's are used")
+            if _is_all_state(set(after or ()) - set(before or ()), task):  # which `new_constants` decides on
                 continue
         notes.append(f"continuing with a change: {note}")
         if not may_change(config, key) and not _is_within(key, locations):
             refused.append(note)
+    _refuse(refused, config)
+    return notes
+
+
+def new_constants(
+    old_task: JsonObject | None, saved: Mapping[str, Tensor], task: nn.Module, config: TrainConfig
+) -> dict[str, Tensor]:
+    """The Task's tensors that hold a changed argument which training leaves alone, such as class weights, by name.
+
+    A checkpoint must not put the old values back. Where training has moved them, the argument was only their start.
+    """
+    constants, refused = {}, []
+    for key, before, after in _differences(old_task, describe(task), "task") if old_task else ():
+        if not key.endswith(CONTENTS) or not isinstance(before, list) or not isinstance(after, list):
+            continue
+        key, own = key.removesuffix(f".{CONTENTS}"), named_tensors(task)
+        shared = (name for name in own.keys() & saved.keys() if not own[name].requires_grad)
+        for name in (name for name in shared if digest(own[name]) in set(after) - set(before)):
+            if digest(saved[name]) in before:
+                constants[name] = own[name].detach().clone()
+                refused += [f"{key} holds other values than the checkpoint's {name}"] * (not may_change(config, key))
+    _refuse(refused, config)
+    return constants
+
+
+def _refuse(refused: list[str], config: TrainConfig) -> None:
     if refused:
         listed = "; ".join(refused if len(refused) <= 12 else [*refused[:12], "..."])
         raise InputError(
             f"{config.run_dir} was trained with other settings ({listed}). "
             "Set allow_changes to continue it with the new ones, or choose another run_dir."
         )
-    return notes
 
 
 def may_change(config: TrainConfig, key: str) -> bool:

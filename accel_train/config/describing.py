@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from accel_train.runtime.tensors import as_bytes
 from accel_train.schedules import Schedule
 
 JsonObject = dict[str, Any]
@@ -148,12 +149,14 @@ def _digests(value: Any) -> list[str]:
 
 def digest(value: object) -> str:
     """A short hash of a tensor's or an array's values, or of anything else's `repr`."""
-    if isinstance(value, torch.Tensor) and not value.is_meta and not value.is_nested:
+    if isinstance(value, torch.Tensor) and (value.is_nested or value.is_mkldnn):
+        return digest([digest(part) for part in (value.unbind() if value.is_nested else [value.to_dense()])])
+    if isinstance(value, torch.Tensor) and not value.is_meta:
         dense = value.dequantize() if value.is_quantized else value.detach().cpu()
         if dense.layout != torch.strided:
             entries = dense.to_sparse_coo().coalesce()
             return digest([digest(entries.indices()), digest(entries.values())])
-        shape, data = tuple(dense.shape), dense.resolve_conj().reshape(-1).clone().view(torch.uint8).numpy()
+        shape, data = tuple(dense.shape), as_bytes(dense).numpy()
     elif isinstance(value, np.ndarray) and value.dtype != object:
         shape, data = value.shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     else:

@@ -161,6 +161,8 @@ class TrainConfig:
     """Patterns of parameters to freeze, or the Task's presets."""
     update_frozen_statistics: bool = False
     """Let frozen BatchNorm layers go on using and updating batch statistics."""
+    local_buffers: list[str] = field(default_factory=list)
+    """Patterns of buffers that may differ between processes. The main one's are kept. Norm layers need no entry."""
     load_weights: str | WeightSource | list[str | WeightSource] | None = None
     """Weights to start from: a path or Hub name, a mapping of load_weights' arguments, or a list of those."""
 

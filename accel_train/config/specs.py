@@ -34,6 +34,7 @@ _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 _SCHEDULER_EQUIVALENTS = {
     "ConstantLR": "MultiStep(start, milestones, factor)",
     "CosineAnnealingLR": "Cosine(start, end)",
+    "ExponentialLR": "Exponential(start, end)",
     "LinearLR": "Linear(start, end), or for a warm-up Constant(value, warmup_steps=...)",
     "MultiStepLR": "MultiStep(start, milestones, factor), with milestones as fractions of the run",
     "OneCycleLR": "OneCycle(peak)",

@@ -110,15 +110,11 @@ def _resume(sandbox: Sandbox, store: RunStore, first: Trace) -> Finding:
         resumed = trace(sandbox, store.read(path))
     except InputError as error:
         return Finding("resume", FAILED, described(error))
-    unsaved = abridged(first.changed_attributes)
-    remedy = "Keep such state in a buffer, or in get_extra_state(), or read it from `schedules`."
     if (difference := first.first_difference(resumed)) is not None:
-        cause = f"the Task's {unsaved}" if unsaved else "a Python counter, or a buffer with persistent=False"
+        cause, remedy = "state outside the Task, as in a global or a closure", "Make it an attribute of the Task."
         if any(first.batches[step] != batch for step, batch in resumed.batches.items()):
             cause, remedy = "a dataset that remembers what it has read", "Make each sample a function of its index."
         return Finding("resume", FAILED, f"{difference} after a resume. No checkpoint holds {cause}. {remedy}")
-    if unsaved:
-        return Finding("resume", NOTE, f"the same bits so far, but {unsaved} changed, which no checkpoint holds")
     return Finding("resume", OK, f"a fresh Task goes on from step {SAVED_STEP} to the same bits")
 
 

@@ -10,18 +10,15 @@ import numpy as np
 from torch import Tensor
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.state import find_helpers
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.describing import digest
 from accel_train.debug.findings import Finding, Outcome, described
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError, RunError, abridged
 from accel_train.reporting.pace import peak_memory_bytes
-from accel_train.runtime.names import EXTRA_STATE, named_parameters
+from accel_train.runtime.names import named_parameters
 from accel_train.runtime.nested import leaves
 from accel_train.runtime.sharding import unsharded
-from accel_train.runtime.snapshot import TaskSnapshot
-from accel_train.task import Task
 from accel_train.train.cuda_graph import WARMUP_CALLS, CapturedAccumulation
 from accel_train.train.model_selection import BestScores
 from accel_train.train.state import TrainState
@@ -40,7 +37,6 @@ class Trace:
     states: dict[int, dict[str, str]] = field(default_factory=dict)
     failed_steps: list[int] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    changed_attributes: list[str] = field(default_factory=list)
     step_s: float = 0.0
     peak_bytes: int = 0
     was_captured: bool = False
@@ -62,7 +58,6 @@ def trace(sandbox: Sandbox, saved: format.Contents | None = None, store: RunStor
     with sandbox.open(saved, last_step) as (state, batches):
         task, found = state.engine.task, Trace(state.data.plan.micro_batch_size)
         unused = {name: p for name, p in named_parameters(task).items() if p.requires_grad}
-        unsaved: _UnsavedState | None = None
         times_s = []
         for batch in batches:
             found.batches[state.step + 1] = distributed.gather(fingerprint([data for data, _ in batch]))
@@ -74,13 +69,11 @@ def trace(sandbox: Sandbox, saved: format.Contents | None = None, store: RunStor
             if any(tally.failures for tally in state.metrics.tallies.values()):
                 found.failed_steps.append(state.step)
             unused = {name: parameter for name, parameter in unused.items() if parameter.grad is None}
-            unsaved = unsaved or _UnsavedState(task)  # after a step, so that a cache has been filled
             if store is not None and state.step == SAVED_STEP:
                 found.findings.append(_try_saving(state, store))
-        changed = unsaved.changes() if unsaved else []
         figures = statistics.median(times_s[1:]), peak_memory_bytes(distributed.device)
         found.step_s, found.peak_bytes = (max(each) for each in zip(*distributed.gather(figures), strict=True))
-        found.unused, found.changed_attributes = distributed.on_main(lambda: (list(unused), changed))
+        found.unused = distributed.on_main(lambda: list(unused))
         accumulation = state.engine.phases[0].accumulation
         found.was_captured = isinstance(accumulation, CapturedAccumulation) and accumulation.is_on
         if store is not None:
@@ -101,27 +94,6 @@ def _fingerprints(state: TrainState) -> dict[str, str]:
         lead = "the average of " if file == format.EMA else ""
         found |= {lead + name: digest(unsharded(tensor)) for name, tensor in tensors.items()}
     return state.engine.distributed.on_main(lambda: found)
-
-
-class _UnsavedState:
-    """What no checkpoint holds: the modules' plain attributes, and their buffers outside the state dict."""
-
-    def __init__(self, task: Task) -> None:
-        self._task, self._snapshot, self._buffers = task, TaskSnapshot(task), _buffer_digests(task)
-
-    def changes(self) -> list[str]:
-        saved = {*self._task.state_dict(), *find_helpers(self._task)}
-        buffers = [name for name, now in _buffer_digests(self._task).items() if now != self._buffers.get(name)]
-        attributes = [
-            name
-            for name in self._snapshot.changed_attributes()
-            if f"{name.rpartition('.')[0]}.{EXTRA_STATE}".lstrip(".") not in saved
-        ]
-        return [name for name in buffers + attributes if name not in saved]
-
-
-def _buffer_digests(task: Task) -> dict[str, str]:
-    return {name: digest(buffer) for name, buffer in task.named_buffers()}
 
 
 def _try_saving(state: TrainState, store: RunStore) -> Finding:

@@ -18,11 +18,12 @@ from accel_train.data.order import MicroBatchSpec, evaluation_spec
 from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import seed_all, undisturbed
 from accel_train.errors import InputError
+from accel_train.runtime.buffers import take_main_buffers
 from accel_train.runtime.collectives import Evenness, refusing_collectives
 from accel_train.runtime.console import warn_once, with_progress
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_tensors
-from accel_train.runtime.snapshot import TaskSnapshot, is_dense, writable
+from accel_train.runtime.snapshot import TaskSnapshot, affordable_frozen, in_mode
 
 T = TypeVar("T")
 
@@ -199,27 +200,20 @@ class Pass:
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module, distributed: Distributed) -> Iterator[None]:
-    """In eval mode. Modes, buffers and generators are put back afterwards. Every process must call this."""
-    was_training = {child: child.training for child in module.modules()}
-    try:
-        with TaskSnapshot(module, attributes=False), undisturbed(distributed.device):
-            _take_main_buffers(module, distributed)
-            module.eval()
-            yield
-    finally:
-        module.train(was_training[module])
-        for child, training in was_training.items():
-            child.training = training
+    """In eval mode, with the buffers that a checkpoint holds. All is put back afterwards. Every process must call this.
 
-
-def _take_main_buffers(module: nn.Module, distributed: Distributed) -> None:
-    """What a checkpoint holds is what gets scored. A cache that has grown differently on each process is left."""
-    if distributed.world_size == 1:
-        return
-    mine = {name: writable(buffer) for name, buffer in module.named_buffers() if is_dense(buffer)}
-    by_rank = distributed.gather({name: buffer.shape for name, buffer in mine.items()})
-    shared = [name for name, shape in by_rank[0].items() if all(shapes.get(name) == shape for shapes in by_rank)]
-    distributed.copy_from_main([mine[name] for name in shared])
+    That includes the frozen weights that a mode may change, as where eval mode merges a LoRA into them.
+    """
+    trained: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    own_modes = (child for child in module.modules() if type(child).train is not nn.Module.train)
+    merged = [parameter for child in own_modes for parameter in child.parameters(recurse=False)]
+    with (
+        TaskSnapshot(module, [*merged, *affordable_frozen(module, trained)]),
+        undisturbed(distributed.device),
+        in_mode(module, training=False),
+    ):
+        take_main_buffers(module, distributed)
+        yield
 
 
 def dataset_order(results: Sequence[Result[T]]) -> Tensor | None:

@@ -77,11 +77,11 @@ def _probe(task: Task, one_pass: Pass, dataset: IndexedDataset, first: Result[An
         with evaluating(task, one_pass.distributed):
             probe = other.first(dataset, outputs, "predict")
     except (RuntimeError, ValueError) as error:
-        one_pass.distributed.warn(
-            f"a batch of {other.batch_size} failed ({error}), so a list or an axis of predict()'s outputs that is as "
-            f"long as the batch, {size}, is told from the samples by its looks alone. Check the result."
-        )
-        return None
+        raise InputError(
+            f"a list or an axis of predict()'s outputs is as long as the batch, {size}, and may or may not go by "
+            f"sample. A batch of {other.batch_size}, which would tell, failed: {error}. Return only tensors that have "
+            "the samples on their first axis, and choose an eval_batch_size that no other axis has."
+        ) from error
     return one_pass.distributed.on_main(lambda: probe)
 
 

@@ -93,9 +93,10 @@ class Evaluator:
         with metric_objects.reset():
             batches = self._pass.over(dataset, partial(self._score, tracer))
             rows = _rows_of(batches)
-            if self.distributed.is_main and metric_objects.were_updated() and not hasattr(self.task, "summarize"):
-                warn_once(
-                    "evaluation updates a torchmetrics object, but only compute() in summarize(rows) gives the whole "
+            is_unread = metric_objects.were_updated() and not has_default_scores and not hasattr(self.task, "summarize")
+            if any(self.distributed.gather(is_unread)):
+                raise InputError(
+                    "evaluate() updates a torchmetrics object, but only compute() in summarize(rows) gives the whole "
                     "set's value. Define summarize, or update a metric of training only if self.training."
                 )
             with metric_objects.synced():

@@ -93,7 +93,7 @@ def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Opt
     return optimizer
 
 
-def check_groups(optimizer: Optimizer, module: nn.Module, claim: Claim) -> list[str]:
+def check_groups(optimizer: Optimizer, module: nn.Module, claim: Claim, is_new_run: bool) -> list[str]:
     """Warnings about an optimizer that made groups of its own, just after it was built."""
     warnings = []
     held, parameters = set(parameters_of(optimizer)), named_parameters(module)
@@ -111,11 +111,14 @@ def check_groups(optimizer: Optimizer, module: nn.Module, claim: Claim) -> list[
         reference = default if default in values else max(values, default=None)
         if has_own and not callable(wanted) and reference != wanted:
             key = claim.settings.key(field)
-            warnings.append(
+            message = (
                 f"the optimizer's groups have their own {field} ({abridged(sorted(values))}). They keep their ratio, "
                 f"but {reference} becomes the config's {key}, {wanted}. Set {key} to {reference} to keep them as they "
                 "are."
             )
+            if is_new_run and wanted == getattr(TrainConfig, field):  # which nobody has asked for
+                raise InputError(message)
+            warnings.append(message)
     return warnings
 
 

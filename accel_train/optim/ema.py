@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -12,14 +11,16 @@ from torch import Tensor, nn
 from accel_train.errors import InputError, abridged
 from accel_train.optim.freezing import has_running_statistics
 from accel_train.optim.scheduling import Schedules
-from accel_train.runtime.console import warn
+from accel_train.optim.spectral import spectral_norms
 from accel_train.runtime.foreach import lerp_each
 from accel_train.runtime.joined import refuse_unjoined
 from accel_train.runtime.names import named_parameters, named_tensors, plain_namer
 from accel_train.runtime.sharding import local, sharded_like
+from accel_train.runtime.tensors import is_dense, is_storable, overwrite
 
 _STATISTICS = ("running_mean", "running_var")
-_checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+REMAINDERS = "_ema_remainders"
+"""The attribute in which `ema_update` keeps what a 16-bit average has lost to rounding. Checkpoints hold it."""
 
 
 @torch.no_grad()
@@ -48,34 +49,39 @@ def ema_update(target: nn.Module, source: nn.Module, momentum: float | Tensor, *
         raise InputError(f"ema_update's momentum must lie between 0 and 1, not {momentum}")
     weight, averages, learned = 1.0 - momentum, [], []
     for name in {id(tensor): name for name, tensor in targets.items()}.values():  # a tied tensor moves once
-        old, new = local(targets[name]), _shard_as(sources[name], targets[name].dtype)
-        if sources[name].requires_grad:
+        old, new = local(targets[name]), sources[name]
+        if not is_dense(old) or not (old.is_floating_point() or old.is_complex()) or old.element_size() == 1:
+            overwrite(old, local(new))
+        elif old.element_size() == 2:
+            _lerp_finely(old, local(new), weight, vars(target).setdefault(REMAINDERS, {}), name)
+        elif new.requires_grad:
             averages.append(old)
-            learned.append(new)
-        elif old.is_floating_point():  # a mask may hold infinities, and between two of those lies NaN
-            old.copy_(torch.where(old == new, old, old.lerp(new, weight)))
+            learned.append(_shard_as(new, old.dtype))
         else:
-            old.copy_(new)
+            old.copy_(_between(old, _shard_as(new, old.dtype), weight))
     if learned:
-        _warn_if_too_coarse(target, averages, weight)
         lerp_each(averages, learned, weight)
+    for norm in spectral_norms(targets):
+        for name, vector in norm.vectors(targets[norm.weight], sources, start=targets[norm.u]).items():
+            targets[name].copy_(vector)
 
 
 def _shard_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return local(tensor) if tensor.dtype == dtype else local(tensor).to(dtype)
 
 
-def _warn_if_too_coarse(target: nn.Module, averages: list[Tensor], weight: Tensor | float) -> None:
-    """An update that is small beside the gap between two 16-bit numbers is rounded away."""
-    if target in _checked:
-        return
-    for dtype in {average.dtype for average in averages} & {torch.bfloat16, torch.float16}:
-        if not isinstance(weight, Tensor) and not 0 < weight < 16 * torch.finfo(dtype).eps:
-            return  # a later call may have a higher momentum
-        warn(
-            f"an average in {dtype} barely moves, as its updates are rounded away. Keep it in float32: average.float()"
-        )
-    _checked.add(target)
+def _between(old: Tensor, new: Tensor, weight: Tensor | float) -> Tensor:
+    """A mask may hold infinities, and between two of those lies NaN."""
+    return torch.where(old == new, old, old.lerp(new, weight))
+
+
+def _lerp_finely(old: Tensor, new: Tensor, weight: Tensor | float, remainders: dict[str, Tensor], name: str) -> None:
+    """16 bits would round a small update away. So the average is in float32: `old`, plus what rounding has left out."""
+    if name not in remainders or remainders[name].shape != old.shape:
+        remainders[name] = torch.zeros_like(old, dtype=torch.float32)
+    remainder = remainders[name] = remainders[name].to(old.device)
+    exact = _between(old + remainder, new.float(), weight)
+    remainder.copy_((exact - old.copy_(exact)).nan_to_num_(0.0, 0.0, 0.0))
 
 
 class Average:
@@ -85,7 +91,7 @@ class Average:
     """
 
     def __init__(self, task: nn.Module, momentum: Schedules, device: torch.device) -> None:
-        self._momentum = momentum
+        self._task, self._momentum = task, momentum
         self._parameters = {name: p for name, p in named_parameters(task).items() if p.requires_grad}
         plain = plain_namer(task)
         self._norms = {plain(path): norm for path, norm in task.named_modules() if _moves_its_statistics(norm)}
@@ -93,11 +99,13 @@ class Average:
         self._names += [f"{path}.{name}".lstrip(".") for path in self._norms for name in _STATISTICS]
         self._averages = [live.detach().to(_widened(live.dtype), copy=True) for live in self._live()]
         self._local_averages = list(map(local, self._averages))
+        if odd := [name for name, average in self.tensors.items() if not is_storable(average)]:
+            raise InputError(f"safetensors cannot hold an average of {abridged(odd)}. Turn ema off, or use complex64.")
         first_names = dict(zip(self._live(), self._names, strict=True))
         every = named_tensors(task).items()
         self.aliases = {name: first_names[t] for name, t in every if first_names.get(t, name) != name}
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
-        self._set_aside: list[Tensor] = []  # the Task's own values, while it holds the average
+        self._set_aside: dict[Tensor, Tensor] = {}  # the Task's own values, while it holds the average
         for step in (0, momentum.total_steps - 1):
             self._momentum_at(step)
 
@@ -144,16 +152,18 @@ class Average:
 
     @torch.no_grad()
     def _swap_in(self) -> None:
-        self._set_aside = [local(live).clone() for live in self._live()]
-        for live, average in zip(self._live(), self._local_averages, strict=True):
-            local(live).copy_(average)
+        live, averages = named_tensors(self._task), self.tensors
+        averages |= averaged_vectors(averages, live)
+        self._set_aside = {live[name]: local(live[name]).clone() for name in averages}
+        for name, average in averages.items():
+            local(live[name]).copy_(local(average))
 
     @torch.no_grad()
     def swap_out(self) -> None:
         """Give the Task its own values back, if it does not have them."""
-        for live, own in zip(self._live(), self._set_aside, strict=False):
+        for live, own in self._set_aside.items():
             local(live).copy_(own)
-        self._set_aside = []
+        self._set_aside = {}
 
     def _live(self) -> list[Tensor]:
         """Looked up each time, as a buffer may be replaced."""
@@ -165,6 +175,12 @@ class Average:
         if not 0 <= momentum <= 1:
             raise InputError(f"the schedule gives ema = {momentum} at step {step}, but a momentum lies from 0 to 1")
         return momentum
+
+
+def averaged_vectors(averages: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Spectral norm's vectors for those weights that have an average, by name."""
+    norms = (norm for norm in spectral_norms(trained) if norm.weight in averages)
+    return {name: vector for norm in norms for name, vector in norm.vectors(averages[norm.weight], trained).items()}
 
 
 def _moves_its_statistics(module: nn.Module) -> bool:

@@ -35,6 +35,22 @@ def members(module: nn.Module) -> Members:
     return Members(module._parameters, module._buffers, module._modules)
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks that run before and after its forward pass."""
+    # Private names: a library may add hooks in a forward pass and note that in a flag, so the two are undone together.
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this is a wrapper that plain names see through."""
+    children = module._modules
+    if not children:
+        return None
+    if isinstance(module, _PARALLEL):
+        return module.module
+    return next((children[name] for name in WRAPPER_SEGMENTS if name in children), None)
+
+
 def all_members(module: nn.Module) -> list[Members]:
     """The tables of a module and of each one below it, once."""
     found, seen = [members(module)], {id(module)}
@@ -131,6 +147,17 @@ def named_tensors(module: nn.Module, *, buffers: bool = True) -> dict[str, Tenso
 
     visit(module, "")
     return found[0] | found[1] if buffers else found[0]
+
+
+def transient_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The buffers that are not persistent, by plain name."""
+    plain = plain_namer(module)
+    return {
+        plain(f"{path}.{name}".lstrip(".")): buffer
+        for path, owner in module.named_modules()
+        for name, buffer in members(owner).buffers.items()
+        if name in owner._non_persistent_buffers_set  # a private name: torch has no way to ask
+    }
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:

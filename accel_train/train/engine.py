@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from accel_train.checkpoint.format import EMA, EXTRA, OPTIMIZER, Contents
+from accel_train.checkpoint.attributes import AsBuilt
+from accel_train.checkpoint.format import EMA, EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import SavedAverage
-from accel_train.checkpoint.optimizers import Fields, restore_optimizer
-from accel_train.checkpoint.state import collect, find_helpers, restore_checked
+from accel_train.checkpoint.optimizers import Fields, changed_scales, restore_optimizer
+from accel_train.checkpoint.state import attribute_changes, collect, find_helpers, restore_checked
+from accel_train.config import changes
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
@@ -28,6 +30,8 @@ from accel_train.optim.building import Claim, build_optimizer, check_groups, cla
 from accel_train.optim.ema import Average
 from accel_train.optim.freezing import set_requires_grad
 from accel_train.optim.scheduling import ScheduledOptimizer, Schedules
+from accel_train.runtime.buffers import take_main_buffers
+from accel_train.runtime.cells import Cell
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.names import EXTRA_STATE, named_parameters
 from accel_train.runtime.sharding import unsharded
@@ -35,6 +39,7 @@ from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, enter_phase, has_batch_loss
 from accel_train.train import cuda_graph
 from accel_train.train.accumulation import Accumulation
+from accel_train.train.buffers import SharedBuffers
 from accel_train.train.compiling import InnerGradients, is_compiled, uncompiled
 from accel_train.train.metrics import MicroBatchResult, PhaseResult, SkipDecision
 from accel_train.train.nonfinite import NonFiniteGuard
@@ -89,7 +94,13 @@ class Engine:
         self._layout = ParameterLayout(task)
         self._compiled_phases: dict[str, bool] = {}
         self._untried_phases: list[Phase] = []
-        self._before: TaskSnapshot | None = None  # the buffers, from before the gradients that await their update
+        take_main_buffers(task, distributed)
+        self._built = AsBuilt.of(task)
+        self._buffers = SharedBuffers(task, config.local_buffers, distributed)
+        self._before: TaskSnapshot | None = None  # from before the gradients that await their update
+        self._before_step: list[Cell] | None = None
+        self._steps_taken = 0
+        self._is_new_run = True
         self._has_begun_update = True  # in the latest step
 
     # The step
@@ -105,7 +116,7 @@ class Engine:
 
         With a fused optimizer, nothing here waits for the device, unless the Task has an `after_update`.
         """
-        self._before, self._has_begun_update = None, False
+        self._before, self._before_step, self._has_begun_update = None, None, False
         self._check_parameters()
         if not self.task.training:
             self.task.train()
@@ -124,14 +135,23 @@ class Engine:
         self._has_begun_update = True
         if results:
             self._after_update(functools.reduce(torch.logical_and, (each.decision.skip for each in results)), step)
+            self._note_changes()
         return results
+
+    def _note_changes(self) -> None:
+        """State that cannot be saved shows in the second step, so that is when it is refused."""
+        self._built.note_step(self.task, self._before_step or [])
+        self._steps_taken += 1
+        if self._steps_taken == 2:
+            self._buffers.check()
+            self.distributed.together(lambda: len(attribute_changes(self.task)))
 
     def compute_gradients(
         self, batch: Iterable[MicroBatch], phase: Phase | None = None, step: int | None = None
     ) -> tuple[list[MicroBatchResult], Tensor]:
         """Leave the whole batch's gradient in the parameters of a phase (default: the first) that are due at `step`.
 
-        Given a list, this can be repeated until the update: each call sees the same batch, noise and buffers, so
+        Given a list, this can be repeated until the update: each call sees the same batch, noise and state, so
         BatchNorm's statistics move once. Returns each micro-batch's terms, and a scalar that is finite if this
         process's losses were.
         """
@@ -140,8 +160,9 @@ class Engine:
             batch = map(MicroBatch.copy, batch)  # a Task may change its batch
         self.distributed.watchdog.arrive()
         if self._before is None:
-            self.objective.broadcast_buffers()
-            self._before = TaskSnapshot(self.task, attributes=False)
+            self._buffers.follow_main()
+            self._before = phase.router.snapshot()
+            self._before_step = self._before_step or self._before.cells
         else:
             self._before.restore()
         with (
@@ -152,7 +173,7 @@ class Engine:
             return phase.router.run(batch, self._before)
 
     def _update(self, phase: Phase, loss: Tensor, step: int) -> SkipDecision[Tensor]:
-        """Clip, and then step the optimizers, or put the buffers back if anything is non-finite."""
+        """Clip, and then step the optimizers, or undo the passes if anything is non-finite."""
         before, scaler, optimizers = self._before, self.distributed.accelerator.scaler, phase.due(step)
         assert before is not None
         self._layout.check_shapes()
@@ -194,6 +215,7 @@ class Engine:
         """After `step` has raised: go back to the state before it. Returns whether that could be done."""
         has_host_state = find_helpers(self.task) or any(name.endswith(EXTRA_STATE) for name in self.task.state_dict())
         if self._has_begun_update or (self._before is not None and has_host_state):
+            self._built.note_step(self.task, self._before_step or [])  # for a load to undo
             return False
         if self._before is not None:
             self._before.restore()
@@ -247,7 +269,7 @@ class Engine:
         untried, self._untried_phases = self._untried_phases, []
         for phase in untried:
             if all(optimizer.settings.start_step > step for optimizer in phase.optimizers):
-                with TaskSnapshot(self.task, parameters=True):
+                with TaskSnapshot(self.task, self.task.parameters()):
                     self.compute_gradients(batch, phase)
                 self._before = None
                 self.task.zero_grad()
@@ -294,9 +316,10 @@ class Engine:
         if self.phases:
             self.phases = self._untried_phases = []
             distributed.release()
-        if list(claims) != [MAIN]:
-            enter_phase(task, next(iter(claims)))
-        self.phases = [self._build_phase(name, own) for name, own in claims.items()]
+        with self._built.ignoring(task):
+            if list(claims) != [MAIN]:
+                enter_phase(task, next(iter(claims)))
+            self.phases = [self._build_phase(name, own) for name, own in claims.items()]
         self.optimizers = [optimizer for phase in self.phases for optimizer in phase.optimizers]
         for optimizer in self.optimizers:
             if earlier := earlier_optimizers.get(optimizer.settings.name):
@@ -324,7 +347,7 @@ class Engine:
         optimizers = []
         for claim in claims:  # only now, as an optimizer may copy the weights, and FSDP has made new parameters
             inner = build_optimizer(task, config, claim)
-            self.warnings += check_groups(inner, task, claim)
+            self.warnings += check_groups(inner, task, claim, self._is_new_run)
             optimizers.append(ScheduledOptimizer(inner, claim.settings, config, self._clock, distributed.accelerator))
         kind = Accumulation
         if config.cuda_graph and cuda_graph.is_possible(task, config, distributed):
@@ -362,12 +385,16 @@ class Engine:
         A change to what trains is left out, so that the checkpoint resumes. A next step refuses that change.
         """
         self.objective.reshard()
+        if not self.task.training:  # as the next step would
+            self.task.train()
+        self._buffers.check()
         with contextlib.ExitStack() as stack:
             try:
                 self._check_parameters()
             except ParametersChanged:
                 stack.enter_context(self._layout.as_it_was())
-            contents = collect(self.task, {each.settings.name: each.inner for each in self.optimizers}, step)
+            optimizers = {each.settings.name: each.inner for each in self.optimizers}
+            contents = collect(self.task, optimizers, step, distributed=self.distributed)
         average, scaler = self.average, self.distributed.accelerator.scaler
         manifest = dataclasses.replace(
             contents.manifest,
@@ -382,21 +409,32 @@ class Engine:
 
     def load_state_dict(self, saved: Contents, has_same_settings: bool = True) -> None:
         """Take a checkpoint's state. With other settings, the optimizers' hyperparameters come from the config."""
-        manifest = saved.manifest
-        self.warnings += restore_checked(saved, self.task)
+        manifest, self._is_new_run = saved.manifest, False
+        constants = changes.new_constants(manifest.task, saved.tensors[MODEL], self.task, self.config)
+        saved = dataclasses.replace(saved, tensors=saved.tensors | {MODEL: saved.tensors[MODEL] | constants})
+        if constants:
+            self.distributed.say(f"continuing with a change: {abridged(constants)} hold other values than before")
+        lost = restore_checked(saved, self.task, self.distributed)
         if not self.phases:  # after the weights are in place, as an optimizer may copy them
             self.rebuild()
         fields = Fields.ALL_BUT_SCALES if has_same_settings else Fields.STATE
         tensors, states = saved.tensors[OPTIMIZER] | saved.tensors[EXTRA], dict(manifest.every_optimizer)
         for optimizer in self.optimizers:
             if (state := states.pop(optimizer.settings.name, None)) is None:
-                kind = type(optimizer.inner).__name__
-                self.warnings.append(f"the checkpoint holds no state for {kind}: it starts afresh")
+                lost.append(f"the checkpoint holds no state for {type(optimizer.inner).__name__}: it starts afresh")
             else:
-                self.warnings += restore_optimizer(state, tensors, self.task, optimizer.inner, fields)
+                if has_same_settings and manifest.format_version > 1:
+                    lost += changed_scales(state, tensors, self.task, optimizer.inner)
+                lost += restore_optimizer(state, tensors, self.task, optimizer.inner, fields)
         if states:
-            names = abridged(states)
-            self.warnings.append(f"the saved state of the optimizers {names} is dropped, as they no longer train")
+            lost.append(f"the saved state of the optimizers {abridged(states)} is dropped, as they no longer train")
+        lost = list(dict.fromkeys(sentence for share in self.distributed.gather(lost) for sentence in share))
+        if lost and manifest.settings and not self.config.allow_changes:
+            raise InputError(
+                f"{self.config.run_dir} cannot go on as it was: {'; '.join(lost)}. Build the Task and the optimizers "
+                "as that run did, or set allow_changes."
+            )
+        self.warnings += lost
         if self.average is not None and manifest.ema is not None:
             self.average.restore(saved.tensors[EMA], manifest.ema.updates)
         if (scaler := self.distributed.accelerator.scaler) is not None and manifest.scaler:

@@ -1,16 +1,13 @@
-"""Memory: the layout of weights, activation checkpointing, and the largest micro-batch that fits."""
+"""Memory: the layout of weights, and the largest micro-batch that fits."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
@@ -22,8 +19,7 @@ from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
 from accel_train.optim.building import claims_by_phase
 from accel_train.runtime.distributed import Distributed
-from accel_train.runtime.names import all_members, blocks, lineage, select
-from accel_train.runtime.snapshot import TaskSnapshot, refill
+from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, enter_phase, loss_terms
 
 
@@ -34,59 +30,6 @@ def lay_out(module: nn.Module, channels_last: bool) -> None:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         elif parameter.requires_grad:
             parameter.data = parameter.data.contiguous()
-
-
-def checkpoint_activations(task: nn.Module, wanted: bool | list[str]) -> None:
-    """Make every block, or the modules that match the patterns, recompute its activations in the backward pass."""
-    modules = {name: module for name, module in task.named_modules() if name}
-    for module in modules.values():  # from an earlier Trainer
-        if getattr(vars(module).get("forward"), "func", None) is _recomputed:
-            del module.forward
-    patterns = blocks(task) if wanted is True else wanted or []
-    if wanted and not patterns:
-        raise InputError("activation_checkpointing found no list of blocks in the Task. Name modules by pattern.")
-    chosen = select(modules, patterns, "activation_checkpointing")
-    done: set[str] = set()
-    for name, module in modules.items():
-        if name not in chosen or isinstance(module, torch.jit.ScriptModule):
-            continue
-        if type(module).forward is not nn.Module.forward and done.isdisjoint(lineage(name)):
-            module.forward = functools.partial(_recomputed, module)
-            done.add(name)
-
-
-def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    forward = functools.partial(type(module).forward, module)
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    contexts = (contextlib.nullcontext(), _BuffersForRecomputing(module))
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
-
-
-class _BuffersForRecomputing:
-    """Each time this is entered, a module has copies of the buffers that it had when this was built.
-
-    Recomputing must see what the forward pass saw, and must not update BatchNorm's statistics again. Restoring in place
-    would not do, as the backward pass reads what the recomputation has saved.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self._tables = [own.buffers for own in all_members(module) if own.buffers]
-        self._then = [dict(table) for table in self._tables]
-        self._values = {buffer: buffer.detach().clone() for buffer in module.buffers()}
-        self._now: list[dict[str, Any]] = []
-
-    def __enter__(self) -> None:
-        copies = {buffer: values.clone() for buffer, values in self._values.items()}
-        self._now = [dict(table) for table in self._tables]
-        for table, entries in zip(self._tables, self._then, strict=True):
-            refill(table, {name: None if buffer is None else copies[buffer] for name, buffer in entries.items()})
-
-    def __exit__(self, *_: object) -> None:
-        for table, entries in zip(self._tables, self._now, strict=True):
-            refill(table, entries)
 
 
 def find_micro_batch_size(
@@ -114,7 +57,7 @@ def find_micro_batch_size(
             task.zero_grad()
             snapshot.restore()
 
-    snapshot = TaskSnapshot(task, parameters=True)
+    snapshot = TaskSnapshot(task, task.parameters())
     size = min(distributed.gather(_largest_that_fits(attempt, at_most)))
     if size == 0:
         raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")

@@ -55,7 +55,9 @@ class BestScores:
         self.check_metric(metrics)
         if self.rule is None or math.isnan(metrics[self.rule.metric]):
             return None
-        return Best(self.rule.metric, self.rule.mode, step, metrics[self.rule.metric], self.rule.data)
+        metric, mode, data = self.rule
+        is_of_ema = metric.endswith("_ema") and f"{metric}_ema" not in metrics  # or else the key is the Task's own
+        return Best(metric, mode, step, metrics[metric], data, is_of_ema)
 
     def note(self, score: Best | None) -> bool:
         """Returns whether it is the best so far."""

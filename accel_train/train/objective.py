@@ -17,7 +17,7 @@ from accel_train.errors import InputError, abridged
 from accel_train.mean import Mean
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_tensors
-from accel_train.runtime.snapshot import is_dense, writable
+from accel_train.runtime.tensors import is_dense
 from accel_train.task import Task, call_method, has_batch_loss, loss_terms, outputs_of
 from accel_train.train.compiling import Compiled, compile_backend, is_compiled
 
@@ -83,14 +83,6 @@ class Objective:
             if reduces:
                 error.add_note("With several processes, torch.utils.checkpoint needs use_reentrant=False.")
             raise
-
-    def broadcast_buffers(self) -> None:
-        """Give every process the main one's buffers, which are those that a checkpoint holds."""
-        if self.distributed.world_size == 1:
-            return
-        handler = self.distributed.accelerator.ddp_handler
-        if handler is None or handler.broadcast_buffers:
-            self.distributed.copy_from_main([writable(buffer) for buffer in self.task.buffers() if is_dense(buffer)])
 
     def call(self, method: str | Compute, batch: Any) -> Any:
         """Any other method or function of the Task. A sharded one gathers its weights only inside its wrapper."""
@@ -189,7 +181,7 @@ def _shard(module: nn.Module, distributed: Distributed) -> nn.Module:
     if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
         raise InputError("FSDP's parameter offloading is not supported. Set fsdp_offload_params to false.")
     # Every process starts from the main one's weights, as under DDP.
-    for tensor in filter(is_dense, [*module.parameters(), *module.buffers()]):
+    for tensor in filter(is_dense, module.parameters()):
         shared = tensor.detach().to(distributed.device)
         distributed.copy_from_main([shared])
         tensor.data = shared.to(tensor.device)

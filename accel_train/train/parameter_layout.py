@@ -10,8 +10,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
+from accel_train.runtime.cells import refill
 from accel_train.runtime.names import all_members, named_parameters
-from accel_train.runtime.snapshot import refill
 
 _TRAITS = operator.attrgetter("shape", "dtype", "requires_grad")
 _SHAPE = operator.attrgetter("shape")

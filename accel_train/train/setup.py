@@ -1,24 +1,19 @@
-"""Making a Task ready to train: its starting weights, what is frozen, its device, and what checkpoints leave out."""
+"""Making a Task ready to train: its starting weights, what is frozen, and its device."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from accel_train.checkpoint.format import MODEL, Contents
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.modules import materialize
 from accel_train.checkpoint.state import check_left_out, differing
 from accel_train.checkpoint.weights import load_weights
-from accel_train.config.describing import describe, digest, is_opaque
 from accel_train.config.settings import TrainConfig, weight_sources
-from accel_train.config.specs import check_arguments
-from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError, abridged
 from accel_train.optim.freezing import (
     freeze,
@@ -30,14 +25,12 @@ from accel_train.optim.freezing import (
 )
 from accel_train.optim.groups import NOTHING_TO_TRAIN
 from accel_train.runtime.distributed import Distributed
-from accel_train.runtime.names import EXTRA_STATE, named_parameters, named_tensors, plain_state
+from accel_train.runtime.names import named_tensors
 from accel_train.runtime.sharding import is_sharded
 from accel_train.task import Task
-from accel_train.train.memory import checkpoint_activations, lay_out
-
-_MOSTLY = 2 / 3
-_MAX_REBUILT_BYTES = 2 * 2**30
-_SEED_IT = "To resume, the Task must be built with the same values, so seed torch first if any of them start random."
+from accel_train.train.leaving_out import choose_left_out, has_chosen
+from accel_train.train.memory import lay_out
+from accel_train.train.recomputing import checkpoint_activations
 
 
 class Frozen(NamedTuple):
@@ -46,6 +39,7 @@ class Frozen(NamedTuple):
     frozen_by_load: list[str]
     held_norms: list[str]  # those that the user left in eval mode
     left_out: dict[str, str]  # the hashes of the tensors that checkpoints leave out, unless they change
+    task_seed: int | None  # from which a new Task has those tensors
 
 
 def prepare_task(
@@ -71,8 +65,17 @@ def prepare_task(
     if not any(parameter.requires_grad for parameter in task.parameters()):
         raise InputError(NOTHING_TO_TRAIN)
     _place(task, config, distributed)
-    left_out = distributed.on_main(lambda: _choose_left_out(task, config, distributed.device, manifest, notes))
-    return Frozen(frozen_by_load, held, left_out)
+    left_out, seed = distributed.on_main(lambda: choose_left_out(task, config, distributed.device, manifest, notes))
+    return Frozen(frozen_by_load, held, left_out, seed)
+
+
+def _load_left_out(task: Task, config: TrainConfig, distributed: Distributed, saved: Manifest) -> None:
+    """On a resume, apply `load_weights` again if checkpoints are to lack its tensors. Every process must call this."""
+    if not config.load_weights:
+        return
+    is_new_choice = not config.save_frozen and not has_chosen(saved)
+    if is_new_choice or distributed.on_main(lambda: differing(saved.left_out, task)):
+        distributed.main_first(lambda: load_starting_weights(task, config, []))
 
 
 def _place(task: Task, config: TrainConfig, distributed: Distributed) -> None:
@@ -154,75 +157,3 @@ def _freezes_all_loaded(task: Task, config: TrainConfig) -> bool:
     """With `load_weights`, every Task has the preset "checkpoint", unless it uses that name itself."""
     is_taken = "checkpoint" in task.freeze_presets or "checkpoint" in dict(task.named_children())
     return "checkpoint" in config.freeze and bool(config.load_weights) and not is_taken
-
-
-# `save_frozen: false`
-
-
-def _load_left_out(task: Task, config: TrainConfig, distributed: Distributed, saved: Manifest) -> None:
-    """On a resume, apply `load_weights` again if checkpoints are to lack its tensors. Every process must call this."""
-    if not config.load_weights:
-        return
-    is_new_choice = not config.save_frozen and not _has_chosen(saved)
-    if is_new_choice or distributed.on_main(lambda: differing(saved.left_out, task)):
-        distributed.main_first(lambda: load_starting_weights(task, config, []))
-
-
-def _choose_left_out(
-    task: Task, config: TrainConfig, device: torch.device, saved: Manifest, notes: list[str]
-) -> dict[str, str]:
-    """The hashes of all that does not train. Call this before a checkpoint is restored."""
-    parameters = list(task.parameters())
-    trained_bytes = _bytes(parameter for parameter in parameters if parameter.requires_grad)
-    if config.save_frozen:
-        if (share := 1 - trained_bytes / _bytes(parameters)) > _MOSTLY:
-            notes.append(f"{share:.1%} of the weights are frozen. With save_frozen: false, checkpoints leave them out.")
-        return {}
-    if _has_chosen(saved):
-        return saved.left_out
-    trained = {name for name, p in named_parameters(task, aliases=True).items() if p.requires_grad}
-    frozen = {
-        name: value
-        for name, value in plain_state(task).items()
-        if isinstance(value, Tensor) and name not in trained and not name.endswith(EXTRA_STATE)
-    }
-    hashes, frozen_bytes = {name: digest(tensor) for name, tensor in frozen.items()}, _bytes(frozen.values())
-    random = (
-        _differing_when_rebuilt(task, config, device, hashes, notes) if frozen_bytes <= _MAX_REBUILT_BYTES else None
-    )
-    if random is None:
-        notes.append(f"checkpoints leave out {frozen_bytes / 2**20:,.1f} MiB that do not train. {_SEED_IT}")
-    elif _bytes(frozen[name] for name in random) <= min(trained_bytes, frozen_bytes / 10):
-        return {name: known for name, known in hashes.items() if name not in random}  # such as the head that peft keeps
-    else:
-        looks_seeded = torch.initial_seed() < 2**32  # left to itself, torch takes 64 random bits
-        lead = "" if looks_seeded else "warning: "
-        notes.append(f"{lead}checkpoints leave out {abridged(random, 2)}, which differ in a new Task. {_SEED_IT}")
-    return hashes
-
-
-def _has_chosen(saved: Manifest) -> bool:
-    return saved.config.get("save_frozen") is False
-
-
-def _differing_when_rebuilt(
-    task: Task, config: TrainConfig, device: torch.device, hashes: dict[str, str], notes: list[str]
-) -> list[str] | None:
-    """What another start of the run would not get back. None if the Task cannot be built from its arguments."""
-    arguments, kind = describe(task)["init_args"], type(task)
-    if is_opaque(arguments):
-        return None
-    with undisturbed(device):
-        # The command line builds a Task from the first of these seeds, and a script from one that we do not know.
-        seed_all(derive_seed(config.seed, "task" if config.task else "another task"))
-        try:
-            twin = kind(**check_arguments(kind, arguments, "task", trusted=False))
-            load_starting_weights(twin, config, [])
-        except Exception as error:
-            notes.append(f"a second Task could not be built to compare the frozen tensors with: {error!r}")
-            return None
-    return differing(hashes, twin)
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -23,7 +23,6 @@ from accel_train.losses import routes
 from accel_train.losses.formula import evaluate
 from accel_train.losses.routes import Route, TracedLoss
 from accel_train.mean import Mean, as_mean
-from accel_train.runtime.console import warn_once
 from accel_train.runtime.joining import Unjoinable, join, portable
 from accel_train.runtime.nested import graph_nodes, map_tensors, tensors
 from accel_train.runtime.snapshot import TaskSnapshot
@@ -31,9 +30,9 @@ from accel_train.task import has_batch_loss, terms_of
 from accel_train.train.accumulation import Accumulation, PassResult, Reroute
 from accel_train.train.metrics import MicroBatchResult, take_terms
 from accel_train.train.objective import Finish, Losses, require_gradient
+from accel_train.train.watching import Snapshots
 
 _MAX_RELATIVE_DRIFT = 0.02  # between the two passes, which leaves room for non-deterministic kernels in bf16
-_FROZEN_BYTES_TO_COPY = 2**28
 _Results = tuple[list[MicroBatchResult], Tensor]
 
 
@@ -42,28 +41,37 @@ class Router:
 
     def __init__(self, phase: str, accumulation: Accumulation) -> None:
         self.accumulation, self._task, self._phase = accumulation, accumulation.objective.task, phase
-        self._is_first_batch = True  # of this start, which shows what the forward pass changes
-        self._changes_attributes = False
-        self._written: list[Tensor] = []  # the parameters that it writes to
+        self._snapshots = Snapshots(self._task, accumulation.parameters)
         self._announced: routes.Choice | None = None
 
-    def run(self, batch: Iterable[MicroBatch], buffers: TaskSnapshot) -> _Results:
-        """As `Accumulation.run`. `buffers` is a snapshot of them as they are now."""
+    def snapshot(self) -> TaskSnapshot:
+        """Of all that `run` may change."""
+        return self._snapshots.take(with_frozen=self.route >= Route.SUMS)
+
+    def run(self, batch: Iterable[MicroBatch], start: TaskSnapshot) -> _Results:
+        """As `Accumulation.run`. `start` is a `snapshot` of the Task as it is now."""
+        results = self._rerouted(list(batch), start) if self._is_split else self.accumulation.run(batch)
+        self._snapshots.learn(start)
+        return results
+
+    @property
+    def route(self) -> Route:
+        return Route.JOINED if has_batch_loss(self._task) else (self.accumulation.choice or routes.Choice()).route
+
+    @property
+    def _is_split(self) -> bool:
+        return self.accumulation.objective.splits_loss
+
+    def _rerouted(self, batch: list[MicroBatch], start: TaskSnapshot) -> _Results:
         accumulation, distributed = self.accumulation, self.accumulation.distributed
-        if not accumulation.objective.splits_loss:
-            return accumulation.run(batch)
-        batch, start = list(batch), self._snapshot() or buffers
         while True:
             try:
                 results = self._by_route(batch, start)
                 break
             except Reroute:
-                start.restore()
                 accumulation.objective.reshard()
+                start.restore()
                 distributed.accelerator.step = 0
-        if self._is_first_batch:
-            self._changes_attributes, self._written = bool(start.changed_attributes()), start.changed_parameters()
-            self._is_first_batch = False
         if accumulation.choice != self._announced:
             self._announced = accumulation.choice
             distributed.say(
@@ -71,42 +79,18 @@ class Router:
             )
         return results
 
-    @property
-    def route(self) -> Route:
-        return Route.JOINED if has_batch_loss(self._task) else (self.accumulation.choice or routes.Choice()).route
-
-    def _snapshot(self) -> TaskSnapshot | None:
-        """None where only the buffers can change."""
-        if self._is_first_batch:
-            return TaskSnapshot(self._task, parameters=not self.accumulation.distributed.is_sharded)
-        if self.route >= Route.SUMS or self._changes_attributes or self._written:
-            return TaskSnapshot(self._task, parameters=self._may_be_written())
-        return None
-
-    def _may_be_written(self) -> list[Tensor]:
-        """A teacher that starts as a copy shows no change in the first batch, so all frozen parameters count.
-
-        That is unless they far outweigh those that train, as a frozen backbone does, which a copy would double.
-        """
-        every = [] if self.accumulation.distributed.is_sharded else list(self._task.parameters())
-        trained = set(self.accumulation.parameters)
-        frozen = [parameter for parameter in every if parameter not in trained]
-        limit = max(_FROZEN_BYTES_TO_COPY, 2 * sum(parameter.nbytes for parameter in trained))
-        return [*self._written, *(frozen if sum(parameter.nbytes for parameter in frozen) <= limit else ())]
-
     def _by_route(self, batch: list[MicroBatch], start: TaskSnapshot) -> _Results:
         @contextlib.contextmanager
         def from_the_start() -> Iterator[None]:
             """Leave the Task as the first pass left it."""
-            written = start.changed_parameters() if self._is_first_batch else self._may_be_written()
-            with TaskSnapshot(self._task, parameters=written):
+            with self.snapshot():
                 start.restore()
                 yield
 
         if self.route < Route.SUMS:
             return self.accumulation.run(map(MicroBatch.copy, batch))
-        passes = (PooledSums if self.route is Route.SUMS else JoinedOutputs)(self.accumulation, self._is_first_batch)
-        return passes.run(batch, from_the_start())
+        kind = PooledSums if self.route is Route.SUMS else JoinedOutputs
+        return kind(self.accumulation, self._snapshots.is_first_batch).run(batch, from_the_start())
 
 
 class TwoPasses:
@@ -287,7 +271,7 @@ class JoinedOutputs(TwoPasses):
         if spec.size:  # a process that has only padding has no part in the loss
             require_gradient(terms)
             if self._is_watched and self._is_batch_loss and len(shares) > 1:
-                _warn_if_no_samples_meet(terms["loss"].value, tensors(joined))
+                _check_samples_meet(terms["loss"].value, tensors(joined))
         self._terms = {name: as_mean(term.value, name) for name, term in terms.items()}  # nothing is left to add up
         whole = self._terms["loss"].value * (bool(shares) * distributed.accelerator.gradient_accumulation_steps)
         return Losses([whole], {})
@@ -301,11 +285,11 @@ class JoinedOutputs(TwoPasses):
         return tensor
 
 
-def _warn_if_no_samples_meet(loss: Tensor, outputs: list[Tensor]) -> None:
+def _check_samples_meet(loss: Tensor, outputs: list[Tensor]) -> None:
     nodes = graph_nodes([loss])
     used = [output for output in outputs if output.grad_fn in nodes]
     if used and not any(output.ndim for output in used):
-        warn_once(
-            "batch_loss() depends only on scalars that predict() has computed, so samples meet only within their "
-            "micro-batch. Return the embeddings from predict(), and compare them in batch_loss()."
+        raise InputError(
+            "batch_loss() depends only on scalars that predict() has computed, so samples would meet only within their "
+            "micro-batch. Return a row for each sample from predict(), and compare or reduce them in batch_loss()."
         )

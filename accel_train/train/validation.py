@@ -21,7 +21,6 @@ from accel_train.evaluation.scores import Evaluation, Evaluator, Scoring, is_pla
 from accel_train.reporting.previews import check_preview
 from accel_train.runtime.nested import leaves
 from accel_train.runtime.signals import Interrupted
-from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.train.engine import Engine
 from accel_train.train.model_selection import BestRule, BestScores
 
@@ -56,8 +55,7 @@ class Validation:
 
     def run_one_batch(self) -> Evaluation:
         """Of each set, with its previews, and leaving no trace."""
-        with TaskSnapshot(self._engine.task):
-            evaluation = self._run(dataclasses.replace(self._pass, is_trial=True))
+        evaluation = self._run(dataclasses.replace(self._pass, is_trial=True))
         self._distributed.on_main(lambda: list(map(check_preview, evaluation.previews.values())))
         return evaluation
 

@@ -166,9 +166,10 @@ def test_load_rebuilds_a_task_or_takes_one():
 
 def test_state_that_cannot_be_saved_is_refused_at_the_first_step():
     task = Regression()
-    task.register_buffer("laplacian", torch.eye(3).to_sparse())
-    with pytest.raises(ValueError, match=r"laplacian.*persistent=False"):
-        fit(task, steps=10**9, save_every=None)
+    task.numbers = iter(range(3))
+    with pytest.raises(ValueError, match=r"numbers is an iterator"):
+        fit(task, steps=1000, save_every=None)
+    del task.numbers
     assert not os.path.exists("run")
     task.register_buffer("laplacian", torch.eye(3).to_sparse(), persistent=False)
     task.register_buffer("counts", torch.zeros(3))

@@ -1,8 +1,5 @@
 """Whatever torch loads is loaded: through a module's own hooks, into meta tensors, and into helpers."""
 
-import random
-
-import numpy as np
 import pytest
 import torch
 from diffusers.training_utils import EMAModel
@@ -10,7 +7,7 @@ from plain import PAIRS, X, assert_same_state, mlp, seeded, supervised, take_ste
 from torch import nn
 from torch.ao import quantization
 from torch.utils.data import TensorDataset
-from toys import assert_identical, assert_same_run, fit, trainer
+from toys import assert_identical, assert_same_run, fit
 
 import accel_train as at
 
@@ -143,45 +140,49 @@ def test_diffusers_ema_is_saved_and_passes_over_skipped_steps():
         assert_identical(task.ema.shadow_params, unbroken.ema.shadow_params)
 
 
-def test_a_helper_with_no_saved_state_and_state_with_no_helper_are_reported(capsys):
+def test_state_with_no_helper_is_reported(capsys):
     at.save_checkpoint("with", supervised(kind=WithEma), step=1)
-    at.save_checkpoint("without", supervised(), step=1)
     at.load_checkpoint("with", supervised())
-    at.load_checkpoint("without", supervised(kind=WithEma))
-    said = capsys.readouterr().err
-    assert "the saved state of ema is dropped" in said and "no state for ema" in said
+    assert "no place for the saved state of ema" in capsys.readouterr().err
 
 
-def test_a_helper_that_cannot_be_saved_is_warned_of_by_the_first_step(capsys):
-    class Opaque:
-        def state_dict(self):
-            return {"handle": object()}
+class Merging(nn.Linear):
+    """Folds its update into the frozen weight in eval mode, as loralib's layers do."""
 
-        def load_state_dict(self, state):
-            raise AssertionError("there is nothing to load")
+    def __init__(self):
+        super().__init__(4, 2, bias=False)
+        self.weight.requires_grad_(False)
+        self.update, self.is_merged = nn.Parameter(torch.zeros(2, 4)), False
 
-    task = supervised()
-    task.tokenizer = Opaque()
-    for _ in trainer(task, PAIRS).steps():
-        assert "tokenizer is left out of checkpoints" in capsys.readouterr().err
-        break
-    assert fit(task, PAIRS).step == 6
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += -self.update.data if mode else self.update.data
+            self.is_merged = not mode
+        return super().train(mode)
 
-
-OWN_GENERATORS = {
-    "torch": (torch.Generator, lambda generator: torch.rand((), generator=generator)),
-    "NumPy": (np.random.default_rng, lambda generator: generator.random()),
-    "Python": (random.Random, lambda generator: generator.random()),
-}
+    def forward(self, x):
+        return x @ (self.weight if self.is_merged else self.weight + self.update).T
 
 
-@pytest.mark.parametrize("is_used", [True, False])
-@pytest.mark.parametrize("name", OWN_GENERATORS)
-def test_a_generator_that_the_task_draws_from_is_warned_of_by_the_first_step(name, is_used, capsys):
-    build, draw = OWN_GENERATORS[name]
-    task = supervised()
-    task.model.noise = build()
-    if is_used:
-        task.model.register_forward_hook(lambda net, _, outputs: outputs + draw(net.noise))
-    next(trainer(task, PAIRS).steps())
-    assert ("its own generator model.noise" in capsys.readouterr().err) == is_used
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_load_gives_the_stored_model_in_either_mode(loader):
+    fit(trained := supervised(Merging), PAIRS)
+    task = supervised(Merging)
+    for training in (False, False, True):
+        LOADERS[loader](task.train(training))
+        torch.testing.assert_close(task.model(X), trained.model(X))
+        assert task.training == (training and loader != "load")
+
+
+def test_a_checkpoint_that_was_saved_in_eval_mode_loads_in_either():
+    fit(trained := supervised(Merging), PAIRS)
+    at.save_checkpoint("merged", trained.eval(), step=1)
+    for training in (False, True):
+        at.load_checkpoint("merged", task := supervised(Merging).train(training))
+        torch.testing.assert_close(task.model(X), trained.model(X))
+
+
+def test_merging_for_an_evaluation_leaves_no_rounding_behind():
+    fit(scored := supervised(Merging), PAIRS, PAIRS, eval_every=1)
+    fit(unscored := supervised(Merging), PAIRS, run_dir="unscored")
+    assert_same_state(scored, unscored)

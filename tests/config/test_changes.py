@@ -58,13 +58,30 @@ def test_a_changed_argument_is_refused_and_an_equal_one_is_not(name):
     assert fit(Given(make(9.0)), PAIRS, allow_changes=["task.argument"]).step == 6
 
 
-def test_changed_class_weights_of_a_loss_module_are_never_silent(capsys):
+def test_changed_class_weights_of_a_loss_module_are_refused_or_used():
     def task(weight):
         return seeded(lambda: at.Supervised(mlp(), nn.CrossEntropyLoss(torch.tensor([weight, 1.0]))))
 
     fit(task(1.0), PAIRS, stop_after=1)
-    fit(task(9.0), PAIRS)
-    assert "task.loss_fn holds other values than before" in capsys.readouterr().err
+    with pytest.raises(at.InputError, match=r"task\.loss_fn holds other values"):
+        fit(task(9.0), PAIRS)
+    fit(allowed := task(9.0), PAIRS, allow_changes=["task.loss_fn"], stop_after=3)
+    fit(resumed := task(9.0), PAIRS)
+    assert allowed.loss_fn.weight.tolist() == resumed.loss_fn.weight.tolist() == [9.0, 1.0]
+
+
+def test_a_changed_ratio_between_an_optimizers_own_groups_is_refused():
+    def settings(ratio):
+        def optimizer(groups):
+            first, *rest = (parameter for group in groups for parameter in group["params"])
+            return torch.optim.SGD([{"params": [first], "lr": ratio * 0.05}, {"params": rest}], lr=0.05)
+
+        return {"optimizer": optimizer}
+
+    fit(supervised(), PAIRS, stop_after=1, **settings(0.1))
+    with pytest.raises(at.InputError, match=r"model\.0\.weight.*another share of lr"):
+        fit(supervised(), PAIRS, **settings(0.5))
+    assert fit(supervised(), PAIRS, **settings(0.1)).step == 6
 
 
 def split(seed):

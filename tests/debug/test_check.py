@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -46,14 +47,15 @@ class Centred(Regression):
         return self.net(batch["x"] - batch["x"].mean(0))
 
 
-class Counting(Regression):
-    calls = 0
+CALLS = weakref.WeakKeyDictionary()
 
+
+class Counting(Regression):
     def loss(self, outputs, batch):
-        return super().loss(outputs, batch) * (1 + self.calls)
+        return super().loss(outputs, batch) * (1 + CALLS.get(self, 0))
 
     def after_update(self):
-        self.calls += 1
+        CALLS[self] = CALLS.get(self, 0) + 1
 
 
 class Unseeded(Regression):
@@ -88,7 +90,7 @@ WHOLE = Points(40, noisy=True)
     ("arguments", "settings", "name", "cause"),
     [
         ([Centred(dropout=0.5, norm=True)], {}, "micro-batch size", "Samples may meet in predict()"),
-        ([Counting()], {}, "resume", "No checkpoint holds the Task's calls"),
+        ([Counting()], {}, "resume", "No checkpoint holds state outside the Task"),
         ([Unseeded()], {}, "same bits", "non-deterministic kernel: set deterministic"),
         ([Regression(), Clocked()], {}, "same batches", "reads the clock"),
         ([Regression(), ByWorker()], {}, "workers", "get_worker_info"),

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from plain import PAIRS, assert_same_state, logged, mlp, supervised
+from plain import PAIRS, X, Y, assert_same_state, logged, mlp, seeded, supervised
 from ranks import on_ranks
 from safetensors.torch import load_file
 from torch import nn
@@ -63,15 +63,59 @@ def score_and_resume():
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_it_is_scored_resumes_exactly_and_does_not_disturb_training(count, capsys):
+def test_it_is_scored_resumes_exactly_and_does_not_disturb_training(count):
     on_ranks(count, score_and_resume)
     assert_same_run("run", "unbroken")
     scores, data = logged("val/loss_ema"), Points(7)
     assert scores != logged("val/loss")
-    best = at.load("run", Regression(dropout=0.2, norm=True), best=True, ema=True)
+    best = at.load("run", Regression(dropout=0.2, norm=True), best=True)
     assert (best.net(data.x) - data.y).square().mean().item() == pytest.approx(min(scores.values()), rel=1e-5)
-    at.load("run", best, best=True)
-    assert "the best by val/loss_ema" in capsys.readouterr().err
+
+
+def test_the_best_by_a_key_of_the_tasks_own_is_not_the_average():
+    class Own(Regression):
+        def evaluate(self, batch):
+            return {"loss_ema": self.loss(self.predict(batch), batch)}
+
+    fit(task := Own(), None, Points(), ema=0.9, best_metric="val/loss_ema")
+    assert_same_state(at.load("run", Own(), best=True), task)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_average_moves_as_one_in_fp32_does_also_across_a_checkpoint(dtype):
+    def build():
+        return nn.ModuleDict({"average": nn.PReLU(init=1.0).to(dtype), "net": nn.PReLU(init=2.0).to(dtype)})
+
+    both, wide = build(), nn.PReLU(init=1.0)
+    for step in range(1, 301):
+        at.ema_update(both.average, both.net, 0.999)
+        at.ema_update(wide, both.net, 0.999)
+        if step % 101 == 0:
+            at.save_checkpoint("run", both, step=step)
+            at.load_checkpoint("run", both := build())
+        assert_identical(both.average.weight, wide.weight.to(dtype))
+    assert wide.weight.item() == pytest.approx(2 - 0.999**300, abs=1e-4)
+
+
+class Spectral(at.Supervised):
+    def __init__(self, normed):
+        layers = [nn.Unflatten(1, (4, 1)), normed(nn.ConvTranspose1d(4, 4, 3)), nn.Flatten(), normed(nn.Linear(12, 2))]
+        super().__init__(nn.Sequential(*layers), nn.functional.mse_loss)
+        self.own = copy.deepcopy(self.model).requires_grad_(False)
+
+    def after_update(self):
+        at.ema_update(self.own, self.model, 0.95)
+
+
+@pytest.mark.parametrize("normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_an_average_of_spectrally_normalised_layers_has_a_norm_of_one(normed):
+    run = fit(task := seeded(lambda: Spectral(normed)), PAIRS, PAIRS, ema=0.99, steps=40, lr=0.1)
+    loaded = at.load("run", Spectral(normed), ema=True)
+    assert nn.functional.mse_loss(loaded.model(X), Y).item() == pytest.approx(run.metrics["val/loss_ema"], rel=1e-5)
+    for net, tolerance in ((loaded.model, 1e-5), (task.own.eval(), 1e-2)):
+        net(X)
+        for matrix in (net[1].weight.transpose(0, 1).flatten(1), net[3].weight):
+            assert torch.linalg.matrix_norm(matrix, 2).item() == pytest.approx(1, abs=tolerance)
 
 
 def test_the_commands_take_the_average(capsys):

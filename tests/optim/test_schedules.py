@@ -139,7 +139,7 @@ def test_a_change_of_decay_fraction_is_noticed():
         (torch.optim.lr_scheduler.OneCycleLR, r"OneCycle\(peak\)"),
         (functools.partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=2), "plateau"),
         ({"class_path": "torch.optim.lr_scheduler.CosineAnnealingLR", "init_args": {"T_max": 9}}, r"Cosine\(start"),
-        ({"class_path": "ExponentialLR"}, r"function of \(step, total_steps\)"),
+        ({"class_path": "PolynomialLR"}, r"function of \(step, total_steps\)"),
     ],
 )
 def test_a_torch_scheduler_is_told_its_equivalent(given, equivalent):

@@ -170,19 +170,18 @@ class Seen(NamedTuple):
         return len(self.x) if self.gradients[0].any() else 0
 
 
+SEEN = []  # outside the Task, in which a skipped step leaves no trace
+
+
 class Watched(at.Supervised):
     """Notes the micro-batches that it trains on, for a plain loop to take again."""
-
-    def __init__(self, model, loss_fn):
-        super().__init__(model, loss_fn)
-        self.seen = []
 
     def predict(self, batch):
         seen = Seen(*batch, torch.get_rng_state(), gradients=[])
         outputs = super().predict(batch)
         if self.training:
             outputs.register_hook(seen.gradients.append)
-            self.seen.append(seen)
+            SEEN.append(seen)
         return outputs
 
     def loss(self, outputs, batch):
@@ -239,10 +238,11 @@ def check(seed):
         task = seeded(lambda: Watched(module.build(), None))
         return trainer(task, data.build(x, Y), TensorDataset(X[:2], Y[:2]), **settings, **more)
 
+    SEEN.clear()
     unbroken, batches = start(run_dir="unbroken"), []
     for _ in unbroken.steps():
-        batches.append(copy.copy(unbroken.task.seen))
-        unbroken.task.seen.clear()
+        batches.append(copy.copy(SEEN))
+        SEEN.clear()
 
     start(stop_after=chooser.randrange(1, STEPS)).fit()
     (resumed := start()).fit()

@@ -101,7 +101,7 @@ def first_passes(run_dir):
     settings = SETTINGS | {"batch_size": 14, "micro_batch_size": 2, "run_dir": run_dir}
     fit(Stateful(), SAMPLES, stop_after=1, **settings)
     fit(task := Stateful(), SAMPLES, stop_after=2, **settings)
-    return task.calls, task.order
+    return task.calls[len(task.calls) // 2 :], task.order  # the first step's have come from the checkpoint
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -220,16 +220,15 @@ def test_a_second_pass_that_differs_is_refused():
         fit(Returning(lambda z: [z * next(calls)]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
 
 
-def test_what_would_lose_the_other_micro_batches_is_warned_of(capsys):
+def test_what_would_lose_the_other_micro_batches_is_refused_or_named(capsys):
     class Scored(Clip):
         def evaluate(self, batch):
             return super().evaluate(batch)
 
-    fit(Returning(lambda z: [z.var(), z]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
+    with pytest.raises(at.InputError, match="depends only on scalars"):
+        fit(Returning(lambda z: [z.var(), z]), SAMPLES, micro_batch_size=8, batch_size=16, steps=1)
     fit(Scored(), SAMPLES, SAMPLES, run_dir="scored", micro_batch_size=8, batch_size=16, steps=1)
-    said = capsys.readouterr().err
-    assert "depends only on scalars" in said
-    assert "the batch_loss of one evaluation batch" in said
+    assert "the batch_loss of one evaluation batch" in capsys.readouterr().err
 
 
 def test_batch_loss_counts_only_where_loss_is_not_defined():

@@ -209,12 +209,33 @@ def test_a_model_that_arrives_in_eval_mode_trains_its_statistics():
     assert task.model[0].num_batches_tracked == 6
 
 
-@pytest.mark.parametrize(
-    ("dtype", "momentum", "warnings"), [(torch.bfloat16, 0.999, 1), (torch.bfloat16, 0.5, 0), (torch.float32, 0.999, 0)]
-)
-def test_an_average_moves_or_is_warned_of(dtype, momentum, warnings, capsys):
-    average, net = nn.PReLU(init=1.0).to(dtype), nn.PReLU(init=2.0).bfloat16()
-    for _ in range(100):
-        at.ema_update(average, net, momentum)
-    assert capsys.readouterr().err.count("barely moves") == warnings
-    assert (average.weight.item() == pytest.approx(2 - momentum**100, abs=0.01)) != bool(warnings)
+class Adapted(at.Supervised):
+    """A block whose `forward` is replaced, which counts, has its own generator, and whose hook notes its outputs."""
+
+    def __init__(self, model, loss_fn):
+        super().__init__(model, loss_fn)
+        self.noted, block = [], model[0]
+        block.calls, block.noise, inner = 0, torch.Generator(), block.forward
+
+        def forward(x):
+            block.calls += 1
+            return x + inner(x * block.calls) * torch.rand(x.shape, generator=block.noise)
+
+        block.forward = forward
+        block[0].register_forward_hook(lambda _, inputs, outputs: self.noted.append(outputs))
+
+    def loss(self, outputs, batch):
+        noted, self.noted = self.noted, []
+        return super().loss(outputs, batch) + sum(each.square().mean() for each in noted)
+
+
+def test_recomputed_activations_change_no_result():
+    def build():
+        return supervised(lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Linear(4, 2)), Adapted)
+
+    fit(plain := build(), PAIRS)
+    fit(task := build(), PAIRS, run_dir="recomputed", activation_checkpointing=["model.0"])
+    assert_same_state(task, plain)
+    for each in (plain, task):  # a later Trainer gives the block its own forward back
+        fit(each, PAIRS, run_dir=None)
+    assert_same_state(task, plain)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from plain import PAIRS, assert_same_state, mlp, seeded, supervised
+from plain import PAIRS, assert_same_state, mlp, seeded
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -138,10 +138,15 @@ def test_whatever_changes_is_saved(count):
     assert "net.0.weight" in late["left_out"] and "net.0.bias" not in late["left_out"]
 
 
+class Pretrained(at.Supervised):
+    def __init__(self):
+        super().__init__(seeded(mlp), nn.functional.mse_loss)
+
+
 def test_a_task_with_other_frozen_values_is_refused():
     settings = {"freeze": ["model.0"], "save_frozen": False}
-    fit(trained := supervised(), PAIRS, stop_after=2, **settings)
-    other = supervised()
+    fit(trained := Pretrained(), PAIRS, stop_after=2, **settings)
+    other = Pretrained()
     other.model[0].weight.data[1, 1] += 1e-6
     for load in (
         lambda: at.load("run", other),
@@ -171,15 +176,27 @@ def test_frozen_weights_come_from_load_weights_again():
     assert_same_state(at.load("run", Unseeded()), task)
 
 
-def test_random_frozen_weights_are_warned_of_at_once(capsys):
+@pytest.mark.parametrize("way", ["unseeded", "seeded", "of objects", "of objects and a file"])
+def test_only_what_can_be_had_again_is_left_out_and_every_run_exports(way, capsys):
+    torch.manual_seed(5) if way == "seeded" else torch.seed()
+    task, data, settings = Unseeded(), None, {"freeze": ["*.0"], "save_frozen": False}
+    if way.startswith("of objects"):
+        task, data = at.Supervised(nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 2)), nn.functional.mse_loss), PAIRS
+    if way.endswith("a file"):
+        save_file(nn.Linear(4, 64).state_dict(), "trunk.safetensors")
+        settings["load_weights"] = {"path": "trunk.safetensors", "into": "model.0"}
+    fit(task, data, **settings)
+    is_left_out = way in ("seeded", "of objects and a file")
+    assert len(saved("run")) == (2 if is_left_out else 4)
+    assert ("could not be had again" in capsys.readouterr().err) != is_left_out
     torch.seed()
-    fit(Unseeded(), freeze=["net.0"], save_frozen=False, steps=1)
-    assert "warning: checkpoints leave out net.0.weight, net.0.bias, which differ" in capsys.readouterr().err
+    assert main(["export", "run", "all.safetensors"]) == 0
+    assert_identical(load_file("all.safetensors"), dict(task.state_dict()))
 
 
 def test_the_key_may_change_within_a_run():
     for stop, save_frozen, tensors in ((2, True, 6), (4, False, 4), (6, True, 6)):
-        fit(supervised(mlp), PAIRS, freeze=["model.0"], save_frozen=save_frozen, stop_after=stop)
+        fit(Pretrained(), PAIRS, freeze=["model.0"], save_frozen=save_frozen, stop_after=stop)
         assert len(saved("run")) == tensors
-    fit(supervised(mlp), PAIRS, freeze=["model.0"], run_dir="unbroken")
+    fit(Pretrained(), PAIRS, freeze=["model.0"], run_dir="unbroken")
     assert_identical(saved("run"), saved("unbroken"))

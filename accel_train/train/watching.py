@@ -1,0 +1,42 @@
+"""The snapshot before each step, and which of the Task's large tensors and containers it has to copy."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from accel_train.runtime.snapshot import TaskSnapshot, affordable_frozen
+
+
+class Snapshots:
+    """Copying all that a forward pass might write to would take as long as an update, and few passes write to any.
+
+    So batches 1, 2, 4, 8 and so on are watched: they cover it, and show what the others have to cover. `trained` are
+    the parameters that the passes give a gradient.
+    """
+
+    def __init__(self, task: nn.Module, trained: list[Tensor]) -> None:
+        self._task, self._trained = task, trained
+        self._batches = 0
+        self._written: list[Tensor] = []
+        self._changing: set[str] = set()
+
+    @property
+    def is_first_batch(self) -> bool:
+        return self._batches == 0
+
+    def take(self, *, with_frozen: bool = False) -> TaskSnapshot:
+        """`with_frozen` covers the frozen parameters in any batch, as a teacher's may begin to move at any step."""
+        if self.is_first_batch:
+            return TaskSnapshot(self._task, self._task.parameters())
+        is_watched = (self._batches + 1).bit_count() == 1
+        frozen = affordable_frozen(self._task, self._trained) if with_frozen or is_watched else []
+        changing = None if is_watched else self._changing
+        return TaskSnapshot(self._task, [*self._written, *frozen], on_host=False, changing=changing)
+
+    def learn(self, snapshot: TaskSnapshot) -> None:
+        """After a batch's passes. The snapshot then covers only those parameters that they write to."""
+        self._batches += 1
+        if self._batches.bit_count() == 1:
+            self._changing |= snapshot.changed_cells()
+            self._written = list(dict.fromkeys([*self._written, *snapshot.changed_parameters()]))
+            snapshot.keep_parameters(self._written)
