@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel_train.checkpoint import format
-from accel_train.checkpoint.encoding import decode
+from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.folder import Retention
 from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
+from accel_train.checkpoint.manifest import SavedOptimizer
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write, open_checkpoint
 from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.store import RunStore
+from accel_train.config.describing import digest
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.wrappers import layers, unprepared
 from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import for_others
+from accel_train.runtime.joined import refuse_unjoined
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
@@ -67,7 +72,7 @@ def save_checkpoint(
         module: any module, wrapped or not. Put several networks in one `nn.ModuleDict`.
         optimizer: one over the module's parameters, or a dict or list of them. State is stored by parameter name.
         step: the number of finished steps. It must be later than any in the folder.
-        extra: any nesting of plain values and tensors, such as a GradScaler's state dict.
+        extra: any nesting of plain values and tensors, such as a GradScaler's state dict. Each process's is kept.
         keep: how many of the newest checkpoints remain. Default: all.
         background: return once the state is copied, and write on a thread. See `wait_for_checkpoint`.
 
@@ -79,14 +84,35 @@ def save_checkpoint(
     """
     if step < 0 or (keep is not None and keep < 1):
         raise InputError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
+    refuse_unjoined(may_join_later=False)
     if not _background.is_awaited:
         wait_for_checkpoint()
     store = RunStore(folder_to_write(run_dir), buffers=_background.store.buffers if _background.store else None)
+    extras = _differing_extras(extra)
     with _sharing_failure():
-        store.append(collect(module, _by_name(optimizer), step, extra), Retention(keep), background=background)
+        contents = collect(module, _by_name(optimizer), step, extra if extras is None else extras)
+        contents.manifest = dataclasses.replace(contents.manifest, extra_is_by_rank=extras is not None)
+        store.append(contents, Retention(keep), background=background)
     if background:
         _background.store, _background.is_awaited = store, False
     return store.folder.checkpoint(step)
+
+
+def _differing_extras(extra: Any) -> list[Any] | None:
+    """None if all processes have the same. Otherwise each one's, on the main process, which writes them."""
+    if not _is_distributed():
+        return None
+    tensors: dict[str, Tensor] = {}
+    with _sharing_failure():
+        encoded = encode(extra, "extra", tensors)
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        mine = digest([encoded, [(tensor.dtype, digest(tensor)) for tensor in tensors.values()]])
+    every: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(every, mine)
+    if len(set(every)) == 1:
+        return None
+    dist.gather_object(decode(encoded, tensors), every if dist.get_rank() == 0 else None)
+    return every
 
 
 def wait_for_checkpoint() -> None:
@@ -127,12 +153,29 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class Loaded(NamedTuple):
-    """What `load_checkpoint` found."""
+@dataclass(frozen=True)
+class Loaded:
+    """What `load_checkpoint` found. `extras` has each saving process's `extra`, or one entry if they were all equal."""
 
     step: int
-    extra: Any
+    extras: list[Any]
     path: Path | None
+
+    @property
+    def extra(self) -> Any:
+        """What this process saved."""
+        if len(self.extras) == 1:
+            return self.extras[0]
+        count = dist.get_world_size() if _is_distributed() else 1
+        if count != len(self.extras):
+            raise InputError(
+                f"{self.path} holds a different `extra` for each of {len(self.extras)} processes, but there are now "
+                f"{count}. Use as many as before, or choose from `extras`, which lists them by rank."
+            )
+        return self.extras[dist.get_rank()]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.step, self.extra, self.path))
 
 
 def load_checkpoint(
@@ -155,12 +198,13 @@ def load_checkpoint(
         >>> at.load_checkpoint("runs/mine", net).extra
         {'epoch': 3}
     """
+    refuse_unjoined()
     if _is_distributed() and not _background.is_awaited:
         raise InputError("a background save may still be under way. Call wait_for_checkpoint() on every process first.")
     _background.wait()
     folder, is_one = folder_to_read(path), format.is_checkpoint(Path(path).expanduser())
     if missing_ok and not is_one and not folder.checkpoints() and not folder.set_aside():
-        return Loaded(0, None, None)
+        return Loaded(0, [None], None)
     contents = open_checkpoint(path)
     manifest, saved = contents.manifest, contents.manifest.every_optimizer
     optimizers = _by_name(optimizer, list(saved))
@@ -170,12 +214,31 @@ def load_checkpoint(
     warnings = restore_module(contents, module)
     tensors = contents.tensors[OPTIMIZER] | contents.tensors[EXTRA]
     for name, each in optimizers.items():
+        _split_as_saved(each, saved[name], module)
         warnings += restore_optimizer(saved[name], tensors, module, each, Fields.ALL)
     if optimizers and (unused := [name for name in saved if name not in optimizers]):
         warnings.append(f"{contents.path} also holds the optimizers {abridged(unused)}, which were not asked for")
     for warning in warnings:
         warn(warning)
-    return Loaded(manifest.step, decode(manifest.extra, contents.tensors[EXTRA]), contents.path)
+    extra = decode(manifest.extra, contents.tensors[EXTRA])
+    return Loaded(manifest.step, extra if manifest.extra_is_by_rank else [extra], contents.path)
+
+
+def _split_as_saved(optimizer: Optimizer, saved: SavedOptimizer, module: nn.Module) -> None:
+    """A group has one `lr_scale`. Divide any whose parameters were saved with several, so each gets its own back."""
+    names, groups = parameter_names(module, optimizer), []
+    scales = {name: repr(group.fields.get("lr_scale")) for group in saved.groups for name in group.names}
+    for group in optimizer.param_groups:
+        own = [scales.get(names[parameter]) for parameter in group["params"]]
+        if len(set(own) - {None}) < 2:
+            groups.append(group)
+            continue
+        for scale in dict.fromkeys(own):
+            members = {key: group[key] for key in ("params", "param_names") if key in group}
+            groups.append(
+                group | {key: list(compress(each, [s == scale for s in own])) for key, each in members.items()}
+            )
+    optimizer.param_groups[:] = groups
 
 
 def _by_name(given: Optimizers, saved_names: Sequence[str] = ()) -> dict[str, Optimizer]:

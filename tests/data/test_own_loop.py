@@ -73,6 +73,10 @@ def launched_but_not_joined():
         lambda: at.parameter_groups(net),
         lambda: at.apply_schedules(optimizer, 0, 1, lr=0.1),
         lambda: at.batches(Points(), 8),
+        lambda: at.freeze(net),
+        lambda: at.ema_update(net, net, 0.9),
+        lambda: at.save_checkpoint("run", net, step=1),
+        lambda: at.load_checkpoint("run", net, missing_ok=True),
         lambda: at.evaluate_occupancy(None, None, Points()),
     ]
     for call in calls:
@@ -84,3 +88,22 @@ def launched_but_not_joined():
 @pytest.mark.slow
 def test_processes_that_a_plain_accelerator_has_not_joined_are_refused():
     on_ranks(2, launched_but_not_joined)
+
+
+def with_extras():
+    rank, net = Accelerator(cpu=True).process_index, torch.nn.Linear(1, 1)
+    mine = {"rng": torch.Generator().manual_seed(rank).get_state(), "rank": rank}
+    at.save_checkpoint("own", net, step=1, extra=mine)
+    at.save_checkpoint("equal", net, step=1, extra=[torch.ones(2), 3])
+    assert_identical(at.load_checkpoint("own", net).extra, mine)
+
+
+@pytest.mark.slow
+def test_each_process_gets_its_own_extra_back():
+    on_ranks(2, with_extras)
+    net = torch.nn.Linear(1, 1)
+    assert_identical(at.load_checkpoint("equal", net).extra, [torch.ones(2), 3])
+    loaded = at.load_checkpoint("own", net)
+    assert [extra["rank"] for extra in loaded.extras] == [0, 1]
+    with pytest.raises(at.InputError, match="each of 2 processes, but there are now 1"):
+        _ = loaded.extra
