@@ -16,7 +16,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from accel_train.checkpoint.format import Contents
-from accel_train.checkpoint.opening import choose_folder, folder_to_read, folder_to_write
+from accel_train.checkpoint.opening import folder_to_read, folder_to_write
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.collating import MicroBatch
@@ -29,9 +29,9 @@ from accel_train.debug.replay import Replay, replay
 from accel_train.debug.sandbox import Sandbox, TaskCopies
 from accel_train.errors import InputError, require, say_early
 from accel_train.evaluation.scores import Evaluation
-from accel_train.reporting import history
+from accel_train.reporting.logged import sort_out
 from accel_train.reporting.pace import Pace
-from accel_train.reporting.reporter import Reporter, SilentReporter
+from accel_train.reporting.reporter import Reporter, SilentReporter, log_afterwards
 from accel_train.reporting.runs import Run
 from accel_train.reporting.trackers import Ending
 from accel_train.runtime import launcher
@@ -44,6 +44,7 @@ from accel_train.task import Task
 from accel_train.train.compiling import compile_backend
 from accel_train.train.first_step import first_step_warnings
 from accel_train.train.metrics import TooManyFailures
+from accel_train.train.origins import Lineage
 from accel_train.train.state import TrainState
 
 _Steps = Generator[int, None, None]
@@ -102,7 +103,8 @@ class Trainer:
         if self.accelerator.gradient_accumulation_steps != 1:
             raise InputError("leave gradient_accumulation_steps at 1: it follows from batch_size and micro_batch_size")
         compile_backend(config.compile, self._distributed)
-        self.run_dir = self._distributed.on_main(lambda: choose_folder(config.run_dir, type(task).__name__.lower()))
+        self._lineage = Lineage(task, train_data, config)
+        self.run_dir = self._distributed.on_main(self._lineage.choose_folder)
         self.config = dataclasses.replace(config, run_dir=self.run_dir)
         self._store = RunStore(folder_to_write(self.run_dir), self._distributed)
         self._further_arguments: dict[str, Any] = {
@@ -120,7 +122,7 @@ class Trainer:
         self._is_save_due = False
         self._save_time = 0.0
         self._retention = Retention()
-        self._has_passed_first_step = False  # of this start
+        self._has_passed_first_step = self._is_writing = False  # of this start
         self._resumed_step: int | None = None
         self._scores_at_start: Evaluation | None = None
         self._signal = 0  # that any process has had
@@ -142,24 +144,22 @@ class Trainer:
         return steps
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Add your own numbers to the current step's row, under these very keys. Only the main process's are kept.
+        """Add your own values to the current step, under these very keys. Only the main process's are kept.
 
-        Within `steps()` they also go to the trackers. After it they go to metrics.jsonl alone.
+        Numbers go to metrics.jsonl, and pictures, meshes and text to previews/. Within `steps()` they also go to the
+        trackers, and W&B takes its own objects too.
         """
-        numbers = history.as_numbers(values)
-        if not numbers:
+        logged = sort_out(values)
+        if not any(logged):
             return
-        folder = self._store.folder
         if isinstance(self._reporter, Reporter):
-            self._reporter.log_users(self._state.step, numbers)
+            self._reporter.log_users(self._state.step, logged)
         elif self._built_with is None:
-            raise InputError("log() needs a step to add its numbers to. Call it within steps(), or after fit().")
+            raise InputError("log() needs a step to add its values to. Call it within steps(), or after fit().")
         elif self._distributed.is_main:
             if self._saved_step is None:
-                raise InputError("log() needs a saved step to add its numbers to, but this run has none.")
-            with folder.claim():
-                history.append(folder.metrics_file, {"step": self._state.step, **numbers})
-                folder.flush()
+                raise InputError("log() needs a saved step to add its values to, but this run has none.")
+            log_afterwards(self._store.folder, self._state.step, logged)
 
     def check(self) -> Findings:
         """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
@@ -194,9 +194,11 @@ class Trainer:
     # The loop
 
     def _loop(self) -> _Steps:
-        with self._holding_the_run():
+        with self._holding_the_run(), contextlib.ExitStack() as at_the_end:
+            before = self._lineage.fingerprints()
             self._restore_or_start()
             state = self._state
+            at_the_end.callback(self._lineage.note_training, before, self._store.folder, state)
             if not self._has_work():
                 return
             with self._saving_at_the_end(), contextlib.ExitStack() as stack:
@@ -364,6 +366,9 @@ class Trainer:
             distributed.say(f"resuming {folder} from step {state.step}")
         elif folder.metrics_file.exists():
             distributed.say(f"{folder} was stopped before its first checkpoint, so it starts from step 0")
+        self._is_writing = False
+        if distributed.is_main:
+            self._reporter = Reporter(folder, state, self._resumed_step, self.accelerator)
         if config.eval_at_start and self._resumed_step is None:
             with self._pace.paused():
                 self._scores_at_start = state.validation.run()
@@ -386,21 +391,11 @@ class Trainer:
         self._has_passed_first_step = True
 
     def _start_writing(self, owes_evaluation: bool) -> None:
-        state, folder = self._state, self._store.folder
-        if isinstance(self._reporter, Reporter):
+        if self._is_writing:
             return
-        folder.tidy(self._saved_step)
-        self._reporter = Reporter(
-            folder,
-            state.config,
-            state.stored_config(),
-            clock=state.clock,
-            resumed_step=self._resumed_step,
-            owes_evaluation=owes_evaluation,
-            wandb_id=state.wandb_id,
-            accelerator=self.accelerator,
-        )
-        state.wandb_id = self._reporter.wandb_id
+        self._is_writing = True
+        self._store.folder.tidy(self._saved_step)
+        self._reporter.start_writing(owes_evaluation)
         if self._scores_at_start and self._scores_at_start.metrics:
             self._reporter.log_evaluation(0, self._scores_at_start)
 

@@ -36,7 +36,7 @@ T = TypeVar("T")
 LOCK = ".accel_train.lock"
 _HAS_SAVED = ".accel_train.saved"
 _MAX_ATTEMPTS = 100
-_CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints"}
+_CLUTTER = {".DS_Store", ".gitkeep", ".ipynb_checkpoints", "wandb"}  # W&B starts before a first step
 
 
 class Retention(NamedTuple):

@@ -17,7 +17,7 @@ from accel_train.data.datasets import check_dataset
 from accel_train.errors import InputError
 from accel_train.from_config import build_from
 from accel_train.optim.building import Claim, build_optimizer
-from accel_train.reporting.runs import Run
+from accel_train.reporting.runs import Run, origin_row
 from accel_train.runtime.console import show, text_table
 from accel_train.runtime.names import named_parameters
 from accel_train.train.setup import apply_freezing
@@ -80,7 +80,7 @@ def _facts(contents: format.Contents) -> list[list[object]]:
         **{key: config.get(key) for key in ("steps", "epochs", "batch_size", "micro_batch_size", "precision", "seed")},
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
         "ended early": "yes" if manifest.progress and manifest.progress.has_stopped else None,
-        "branched from": manifest.origin and f"step {manifest.origin.step} of {manifest.origin.run}",
+        **origin_row(manifest.origin),
         "converted from": manifest.converted,
     }
     return [[key, value] for key, value in facts.items() if value is not None]

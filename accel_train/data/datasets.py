@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-from accel_train.config.describing import JsonObject, digest
+from accel_train.config.describing import JsonObject, describe, digest
 from accel_train.data.agreement import refuse_differences
 from accel_train.data.order import Layout, Order, Shuffle
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.stores import is_url, shown
 
 Collate = Callable[[list[Any]], Any]
 MAX_LANES = 32
@@ -242,6 +245,17 @@ def identity(dataset: IndexedDataset) -> JsonObject:
     elif inside := [member._identity() for member in walk(dataset) if isinstance(member, OrderedDataset)]:
         facts["inside"] = digest(inside)
     return facts
+
+
+def describe_dataset(dataset: Any) -> JsonObject:
+    """For people: its class, length and public settings, and those of the datasets inside it. It may be published."""
+    facts: JsonObject = {"class": type(dataset).__name__, "length": None if is_stream(dataset) else len(dataset)}
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        is_secret = isinstance(value, str) and re.search("token|key|secret|passw|auth|credential", name.lower())
+        if isinstance(value, int | float | str | os.PathLike) and not (name.startswith("_") or is_secret):
+            facts.setdefault(name, shown(value) if is_url(value) else describe(value))
+    inside = {str(number): describe_dataset(member) for number, member in enumerate(members(dataset))}
+    return facts | ({"datasets": inside} if inside else {})
 
 
 def versions(dataset: object) -> dict[str, str]:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel_train.errors import InputError
 from accel_train.runtime.console import warn
 from accel_train.runtime.files import naming_failure
 
@@ -21,19 +20,6 @@ Row = dict[str, Any]
 def as_json(row: Mapping[str, float]) -> str:
     """Strict JSON, in which a non-finite value is null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
-
-
-def as_numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    """A caller's values, fit for a row."""
-    if not isinstance(values, Mapping) or not all(isinstance(key, str) and key != "step" for key in values):
-        raise InputError('log() takes a dict of numbers by name, with any name but "step"')
-    numbers = {}
-    for key, value in values.items():
-        number = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
-        if not isinstance(number, int | float):
-            raise InputError(f"log(): {key} must be one number, not a {type(value).__name__}")
-        numbers[key] = number + 0  # which turns a bool into one
-    return numbers
 
 
 def append(path: Path, row: Mapping[str, float]) -> None:

@@ -1,9 +1,9 @@
-"""Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ."""
+"""Writing what `Task.preview` returns: pictures as PNG and meshes as OBJ. `Trainer.log` may add text."""
 
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from PIL import Image
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, as_array
-from accel_train.runtime.files import writing
+from accel_train.runtime.files import write_file, writing
 
 MAX_GRID_PICTURES = 64
 _CHANNELS = (1, 3, 4)
@@ -79,7 +79,7 @@ def write_previews(folder: Path, lead: str, previews: Mapping[str, Any]) -> dict
     """Each in a file of its own, whose name starts with `lead`. Names that would give the same file are numbered."""
     files, taken = {}, set()
     for name, item in previews.items():
-        suffix, write = (".obj", write_obj) if isinstance(item, Mesh) else (".png", write_png)
+        suffix, write = next((how for kind, how in _WRITERS.items() if isinstance(item, kind)), (".png", write_png))
         plain = re.sub(r"[^\w.-]+", "-", name.removeprefix("val/")).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
         endings = itertools.chain([suffix], (f"-{number}{suffix}" for number in itertools.count(2)))
         file = next(plain + ending for ending in endings if (plain + ending).casefold() not in taken)
@@ -102,3 +102,6 @@ def write_obj(path: Path, mesh: Mesh) -> None:
     with writing(path) as staging, staging.open("w") as file:
         np.savetxt(file, vertices, "v" + (" %.17g" if vertices.dtype == np.float64 else " %.9g") * 3)
         np.savetxt(file, as_array(mesh.faces).reshape(-1, 3) + 1, "f %d %d %d")
+
+
+_WRITERS: dict[type, tuple[str, Callable[[Path, Any], None]]] = {Mesh: (".obj", write_obj), str: (".txt", write_file)}

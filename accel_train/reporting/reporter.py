@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 from tqdm import tqdm
@@ -15,31 +16,33 @@ from tqdm import tqdm
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import folder_name
 from accel_train.checkpoint.manifest import Best
-from accel_train.config.describing import JsonObject
 from accel_train.config.files import dump_config
-from accel_train.config.settings import TrainConfig, WandbOptions
-from accel_train.data.clock import Clock
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
 from accel_train.evaluation.tables import csv_name, without_details, write_csv
 from accel_train.reporting import history
 from accel_train.reporting.history import Row
+from accel_train.reporting.logged import Logged
 from accel_train.reporting.previews import write_previews
-from accel_train.reporting.trackers import AcceleratorTrackers, Ending, TensorBoard, Tracker, Wandb, wandb_run_id
-from accel_train.runtime.console import in_notebook, is_terminal, printable, say, warn
+from accel_train.reporting.trackers import AcceleratorTrackers, Ending, TensorBoard, Tracker
+from accel_train.reporting.wandb_run import Wandb
+from accel_train.runtime.console import in_notebook, is_terminal, printable, say, warn, warn_once
 from accel_train.runtime.files import write_file
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle
+
+    from accel_train.train.state import TrainState
 
 _HIDDEN_IF_ZERO = r"train/(.+/)?skipped_steps|train/.+/weight_decay"
 _BAR = "{n}/{total} |{bar:12}| {elapsed}<{remaining}{postfix}"
 
 
 class SilentReporter:
-    """The Reporter of every process but the main one, and of that one until its first step has passed."""
+    """The Reporter of every process but the main one, and of that one between starts."""
 
-    wandb_id: str | None = None
+    def start_writing(self, owes_evaluation: bool) -> None:
+        """The start has shown that it can train."""
 
     def advance(self) -> None:
         """A step is done."""
@@ -50,8 +53,8 @@ class SilentReporter:
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         """An evaluation's numbers, previews and tables."""
 
-    def log_users(self, step: int, values: dict[str, float]) -> None:
-        """The caller's own numbers."""
+    def log_users(self, step: int, logged: Logged) -> None:
+        """The caller's own values."""
 
     def log_best(self, best: Best) -> None:
         """The best score so far."""
@@ -64,45 +67,47 @@ class SilentReporter:
 
 
 class Reporter(SilentReporter):
-    """Building one writes config.yaml, and cuts metrics.jsonl back to `resumed_step`, or to nothing if that is None."""
+    """Building one opens W&B's run, which the Task may use from its first step on. The folder stays as it is."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        config: TrainConfig,
-        stored_config: JsonObject,
-        *,
-        clock: Clock,
-        resumed_step: int | None,
-        owes_evaluation: bool,
-        wandb_id: str | None,
-        accelerator: Accelerator,
+        self, folder: RunFolder, state: TrainState, resumed_step: int | None, accelerator: Accelerator
     ) -> None:
-        self.folder, self.clock, self.total_steps = folder, clock, clock.total_steps
-        self.wandb_id = wandb_id
+        self.folder, self.clock, self.total_steps = folder, state.clock, state.total_steps
+        self._state, self._resumed_step, self._accelerator = state, resumed_step, accelerator
+        self._first_step = 0 if resumed_step is None else resumed_step + 1
         self._trackers: dict[str, Tracker] = {}
         self._reported: set[str] = set()
         self._own_keys = {"train/loss"}
         self._displayed: dict[str, DisplayHandle] = {}
+        self._bar: tqdm | None = None
+        if state.config.wandb:
+            self._open("W&B", lambda: Wandb(state.config, folder, state.described(), state.wandb_id, self._first_step))
 
-        first_new_step = 0 if resumed_step is None else resumed_step + 1
-        write_file(folder.config_file, dump_config(stored_config))
-        if resumed_step is None and folder.metrics_file.exists():
+    def start_writing(self, owes_evaluation: bool) -> None:
+        """Write config.yaml, and cut metrics.jsonl back to the resumed step, or to nothing if there is none."""
+        folder, state = self.folder, self._state
+        write_file(folder.config_file, dump_config(state.stored_config()))
+        if self._resumed_step is None and folder.metrics_file.exists():
             os.replace(folder.metrics_file, folder.path / "metrics-before-restart.jsonl")
-        history.cut_after(folder.metrics_file, first_new_step - 1, with_its_scores=owes_evaluation)
-        if config.wandb:
-            run_id = self.wandb_id = wandb_run_id(folder.path, wandb_id)
-            self._open("W&B", lambda: Wandb(_wandb_options(config), folder.path, run_id, stored_config))
-        if config.tensorboard:
-            self._open("TensorBoard", lambda: TensorBoard(folder.path, first_new_step))
-        if accelerator.trackers:
-            self._trackers["the Accelerator's tracker"] = AcceleratorTrackers(accelerator)
+        history.cut_after(folder.metrics_file, self._first_step - 1, with_its_scores=owes_evaluation)
+        if wandb := self._wandb:
+            state.wandb_id = wandb.note_id()
+            self._call_trackers("log", lambda _: wandb.catch_up(self._axes))
+        if state.config.tensorboard:
+            self._open("TensorBoard", lambda: TensorBoard(folder.path, self._first_step))
+        if self._accelerator.trackers:
+            self._trackers["the Accelerator's tracker"] = AcceleratorTrackers(self._accelerator, wandb and wandb.run)
         folder.upload()
-        self._bar = _progress_bar(resumed_step or 0, self.total_steps)
+        self._bar = _progress_bar(self._resumed_step or 0, self.total_steps)
+
+    @property
+    def _wandb(self) -> Wandb | None:
+        return next((tracker for tracker in self._trackers.values() if isinstance(tracker, Wandb)), None)
 
     def advance(self) -> None:
         if self._bar is not None:
             self._bar.update()
+        self._call_trackers("log", lambda tracker: tracker.advance())
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._record(step, values)
@@ -117,16 +122,27 @@ class Reporter(SilentReporter):
         for prefix, groups in evaluation.groups.items():
             say(f"{prefix}\n{groups}")
             write_csv(self.folder.path / "evaluations" / csv_name(folder_name(step), prefix, groups), groups)
-        files = write_previews(self.folder.path / "previews", folder_name(step), evaluation.previews)
-        self._call_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), evaluation, files))
+        self._show(step, folder_name(step), evaluation.previews)
+        self._call_trackers("log tables", lambda tracker: tracker.log_tables(self._axes(step), evaluation))
+
+    def log_users(self, step: int, logged: Logged) -> None:
+        if taken := sorted(self._own_keys.intersection(itertools.chain(*logged))):
+            raise InputError(f"log(): the run itself logs {abridged(taken)}. Choose another key.")
+        if logged.numbers:
+            self._append(step, logged.numbers)
+        self._show(step, _users_lead(step), logged.media)
+        if logged.for_wandb and (wandb := self._wandb):
+            wandb.log_media(self._axes(step), logged.for_wandb, {})
+        else:
+            _tell_of_dropped(logged)
+
+    def _show(self, step: int, lead: str, media: Mapping[str, Any]) -> None:
+        files = write_previews(self.folder.path / "previews", lead, media)
+        if files:
+            self._call_trackers("log media", lambda tracker: tracker.log_media(self._axes(step), media, files))
         for name, path in files.items():
             if path.suffix == ".png" and in_notebook():
                 self._display(name, path)
-
-    def log_users(self, step: int, values: dict[str, float]) -> None:
-        if taken := sorted(values.keys() & self._own_keys):
-            raise InputError(f"log(): the run itself logs {abridged(taken)}. Choose another key.")
-        self._append(step, values)
 
     def log_best(self, best: Best) -> None:
         self._call_trackers("log best", lambda tracker: tracker.log_best(best))
@@ -177,10 +193,23 @@ class Reporter(SilentReporter):
             self._displayed[name] = display(Image(str(path)), display_id=True)
 
 
-def _wandb_options(config: TrainConfig) -> WandbOptions:
-    if isinstance(config.wandb, WandbOptions):
-        return config.wandb
-    return WandbOptions(project=config.wandb if isinstance(config.wandb, str) else None)
+def log_afterwards(folder: RunFolder, step: int, logged: Logged) -> None:
+    """Add the caller's values to a run that has stopped."""
+    with folder.claim():
+        if logged.numbers:
+            history.append(folder.metrics_file, {"step": step, **logged.numbers})
+        write_previews(folder.path / "previews", _users_lead(step), logged.media)
+        folder.flush()
+    _tell_of_dropped(logged)
+
+
+def _users_lead(step: int) -> str:
+    return f"{folder_name(step)}-log"
+
+
+def _tell_of_dropped(logged: Logged) -> None:
+    if logged.for_wandb:
+        warn_once(f"log(): {abridged(logged.for_wandb)} is W&B's own, and is not kept while the Trainer has no W&B run")
 
 
 def _progress_bar(step: int, total_steps: int) -> tqdm | None:

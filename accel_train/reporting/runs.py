@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, retrying
+from accel_train.checkpoint.manifest import Manifest, Origin
 from accel_train.checkpoint.opening import folder_to_read
 from accel_train.config.describing import JsonObject
 from accel_train.config.files import read_config
@@ -92,12 +93,20 @@ class Run(Tabular):
 
     def _find_best(self) -> Path | None:
         checkpoints = self._folder.checkpoints()
+        best = self._newest(checkpoints).best
+        return self._folder.fetched(checkpoints[best.step]) if best and best.step in checkpoints else None
+
+    @property
+    def origin(self) -> Origin | None:
+        """The `run` and the `step` that this one was branched from, or at which it took over that run's Task."""
+        return retrying(lambda: self._newest(self._folder.checkpoints()).origin)
+
+    def _newest(self, checkpoints: dict[int, Path]) -> Manifest:
         if not checkpoints:
-            return None
+            return Manifest(step=0)
         last = self._folder.fetched(checkpoints[max(checkpoints)])
         with format.noticing_deletion(last):
-            best = format.read_manifest(last).best
-        return self._folder.fetched(checkpoints[best.step]) if best and best.step in checkpoints else None
+            return format.read_manifest(last)
 
     def plot(self, keys: str | Sequence[str] | None = None) -> Figure:
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""
@@ -111,7 +120,13 @@ class Run(Tabular):
             for key, row in without_details(rows).items()
             if _is_headline(key) and row[key] is not None
         ]
-        return ["run", str(self._folder)], [["step", step], *scores]
+        return ["run", str(self._folder)], [["step", step], *map(list, origin_row(self.origin).items()), *scores]
+
+
+def origin_row(origin: Origin | None) -> dict[str, str]:
+    if origin is None:
+        return {}
+    return {"branched from" if origin.is_branch else "started from": f"step {origin.step} of {origin.run}"}
 
 
 def _is_headline(key: str) -> bool:
@@ -143,6 +158,11 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
         raise InputError(f"no run has logged {key!r}. {suggest(key, known)}")
     names = [run._folder.path.name for run in opened]
     names = names if len(set(names)) == len(names) else [str(run._folder) for run in opened]
+    origins = [run.origin for run in opened]
+    names = [
+        f"{name}\nfrom step {o.step} of {Path(o.run).name}" if o else name
+        for name, o in zip(names, origins, strict=True)
+    ]
     columns = min(len(keys), 3)
     lines = math.ceil(len(keys) / columns)
     figure = pyplot.figure(figsize=(4 * columns, 3 * lines), layout="constrained")
@@ -153,7 +173,7 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
             for name, style in ((key, ".-"), (f"{key}_baseline", "--")):
                 if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                     ax.plot(*zip(*points, strict=True), style, color=f"C{index}", markersize=3)
-    if len(opened) > 1:
+    if len(opened) > 1 or any(origins):
         handles = [pyplot.Line2D([], [], color=f"C{index}") for index in range(len(opened))]
         for text in figure.axes[0].legend(handles, names).get_texts():
             text.set_parse_math(False)

@@ -18,7 +18,7 @@ from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
-from accel_train.data.datasets import Collate, IndexedDataset, is_stream
+from accel_train.data.datasets import Collate, IndexedDataset, describe_dataset, is_stream
 from accel_train.data.hooks import shares_hooks
 from accel_train.data.source import MAX_UNREAD_STEPS, DataSource
 from accel_train.errors import InputError
@@ -31,8 +31,11 @@ from accel_train.train.engine import Engine, Phase
 from accel_train.train.memory import find_micro_batch_size
 from accel_train.train.metrics import MetricBuffer, PhaseResult
 from accel_train.train.model_selection import BestScores, EarlyStopping
+from accel_train.train.origins import origin_of
 from accel_train.train.setup import prepare_task
 from accel_train.train.validation import Validation
+
+_DECIDE_LR_SCALES = ("layer_decay", "layers", "lr_scales", "trainable")
 
 
 class TrainState:
@@ -62,10 +65,15 @@ class TrainState:
         self.samples = None if is_stream(train_data) else len(train_data)  # in an epoch
         self.owes_evaluation = manifest.owes_evaluation and bool(val_sets)  # of this step
         self.wandb_id = manifest.wandb_id
-        self._origin = manifest.origin
         notes: list[str] = []
 
         self._frozen = prepare_task(task, config, distributed, saved, notes)
+        self._origin = manifest.origin if saved else origin_of(task)
+        if self._origin and not saved:
+            notes.append(
+                f"this Task is not new: it starts from the weights of step {self._origin.step} of {self._origin.run}. "
+                "To start afresh, build its networks again."
+            )
         task.scheduled.clear()
         task.scheduled.fill(Schedules(config.schedules, config, Clock(config, self.samples)).at(0), distributed.device)
         self.config = config = _resolved(config, task, train_data, distributed, collate, manifest)
@@ -81,6 +89,12 @@ class TrainState:
         self.settings = changes.settings(config, task, self.data.identity(), trainable)  # for a resume to compare
         changed = distributed.on_main(lambda: changes.check(manifest.settings, self.settings, config, task))
 
+        self._lr_scales = manifest.lr_scales
+        if any(manifest.settings.get(key) != self.settings[key] for key in _DECIDE_LR_SCALES):
+            self._lr_scales = {}
+        if self._lr_scales:
+            config = dataclasses.replace(config, layer_decay=None, lr_scales=self._lr_scales)
+            notes.append("an earlier release began this run, so it keeps the LR scales that layer_decay gave it then")
         self.engine = engine = Engine(task, config, distributed, self.data.plan, self.clock, self.data.may_drop_samples)
         if saved:
             engine.load_state_dict(saved, has_same_settings=bool(manifest.settings) and not changed)
@@ -100,7 +114,8 @@ class TrainState:
         self.metrics.load_state_dict(vars(manifest))
         self.set_schedules_back()
 
-        groups = [groups_table(engine.optimizers)] if config.optimizers else []
+        scales = {group.get("lr_scale", 1) for each in engine.optimizers for group in each.inner.param_groups}
+        groups = [groups_table(engine.optimizers)] if config.optimizers or scales - {1} else []
         warnings = [f"warning: {text}" for text in engine.warnings]
         distributed.say("\n".join([self.headline(), *groups, *notes, *changed, *warnings]))
 
@@ -167,6 +182,7 @@ class TrainState:
             config=self.stored_config(),
             settings=self.settings,
             origin=self._origin,
+            lr_scales=self._lr_scales,
             wandb_id=self.wandb_id,
             owes_evaluation=self.owes_evaluation,
         )
@@ -187,6 +203,15 @@ class TrainState:
         """Enough to repeat the run. Where to stop and what may change were said of one start only."""
         config = describe(self.config)
         return config | {"stop_after": None, "allow_changes": False, "task": config["task"] or self.settings["task"]}
+
+    def described(self) -> JsonObject:
+        """The stored config for people to read, with the run's origin and the datasets that were built in Python."""
+        config = self.stored_config()
+        sets = {prefix.removeprefix("val/"): describe_dataset(each) for prefix, each in self.validation.sets.items()}
+        config["train_data"] = config["train_data"] or describe_dataset(self.data.dataset)
+        config["val_data"] = config["val_data"] or (sets["val"] if list(sets) == ["val"] else sets or None)
+        del config["wandb"]
+        return config | ({"origin": {"run": self._origin.run, "step": self._origin.step}} if self._origin else {})
 
     def headline(self) -> str:
         """The device, processes, precision and batch arithmetic."""

@@ -1,10 +1,14 @@
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from toys import Regression, assert_same_run, fit
 
 import accel_train as at
+from accel_train.checkpoint.format import _checksum
 
 
 def depths(module, **options):
@@ -90,3 +94,27 @@ def test_transformers_models_with_heads(name, backbone, first, last, blocks):
         [1],
     ]
     assert {depth for name, depth in found.items() if not name.startswith(backbone)} == {0}
+
+
+def test_a_run_prints_its_groups_and_one_of_an_earlier_release_keeps_its_rates(capsys):
+    fit(Regression(), run_dir="new", layer_decay=0.5, layers=["net.0"])
+    assert "lr scale" in capsys.readouterr().err
+    as_it_was = {"lr_scales": {"net.0": 0.25, "net.4": 0.5}}  # what release 0.2 made of layer_decay=0.5 here
+    fit(Regression(), run_dir="unbroken", **as_it_was)
+    file = Path(fit(Regression(), stop_after=2, **as_it_was).last_checkpoint, "manifest.json")
+    manifest = json.loads(file.read_text()) | {"format_version": 2}
+    manifest["settings"] |= {"layer_decay": 0.5, "lr_scales": {}}
+    file.write_text(json.dumps(manifest | {"sha256": _checksum(manifest)}))
+    for stop in (4, None):
+        fit(Regression(), layer_decay=0.5, stop_after=stop)
+    assert_same_run("run", "unbroken")
+
+
+def test_a_plain_loop_gets_each_parameters_saved_rate_back_though_it_is_now_grouped_otherwise():
+    net = mlp()
+    before, now = (torch.optim.AdamW(at.parameter_groups(net, layer_decay=decay)) for decay in (0.5, None))
+    at.save_checkpoint("run", net, before, step=1)
+    at.load_checkpoint("run", net, now)
+    at.apply_schedules(now, 1, 2, lr=1.0)
+    rates = {name: group["lr"] for group in now.param_groups for name in group["param_names"]}
+    assert rates == {name: 0.5**depth for name, depth in depths(net).items()}

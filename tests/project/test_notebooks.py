@@ -44,6 +44,7 @@ def test_the_quickstart():
 def test_your_own_model():
     text, shown = shipped("2-your-own-model")
     assert "identical: True" in text and shown.count("text/html") == 2
+    assert text.count("this Task is not new") == 1 and len(list(Path().glob("runs/*/previews/*-log-filters.png"))) == 2
     assert "val/loss_ema" in text and "predicted: (5, 1, 24, 24)" in text
 
 
@@ -95,23 +96,35 @@ notebook_launcher(lambda: make(run_dir="two").fit() and None, num_processes=2, u
     assert at.Run("two").config["micro_batch_size"] == 16
 
 
-def test_interrupting_the_kernel_saves_and_the_trainer_goes_on():
+def test_an_interrupted_cell_goes_on_when_run_again_and_a_changed_one_names_its_origin():
     manager, client = start_new_kernel()
-    try:
-        settings = "steps=600, save_every=None, batch_size=2"
-        code = f"{DEFINE}\ntorch.set_num_threads(1)\ntrainer = make(run_dir='run', {settings})"
-        assert client.execute_interactive(code, timeout=120)["content"]["status"] == "ok"
-        client.execute("trainer.fit()")
+
+    def run(code):
+        assert client.execute_interactive(code, timeout=300)["content"]["status"] == "ok"
+
+    def interrupt(code, step):
+        client.execute(code)
         deadline = time.monotonic() + 120
-        while not Path("run/metrics.jsonl").exists():
+        while not any(f'"step": {step},' in log.read_text() for log in Path().glob("runs/*/metrics.jsonl")):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         manager.interrupt_kernel()
         assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
-        assert 50 <= saved_steps()[-1] < 600
-        code = f"trainer.fit(); make(run_dir='unbroken', {settings}).fit()"
-        assert client.execute_interactive(code, timeout=300)["content"]["status"] == "ok"
+
+    settings = "steps=600, save_every=None, batch_size=2, workers=1"
+    line = f"at.Trainer(task, Data(), at.TrainConfig({settings}))"
+    try:
+        run(f"{DEFINE}\ntorch.set_num_threads(1)\ntask = Mine()")
+        interrupt(f"{line}.fit()", 50)
+        [folder] = Path("runs").iterdir()
+        stopped = saved_steps(folder)[-1]
+        assert 50 <= stopped < 550
+        interrupt(f"trainer = {line}; trainer.fit()", stopped // 50 * 50 + 50)
+        run(f"trainer.fit(); make(run_dir='unbroken', {settings}).fit()")
+        run("at.Trainer(task, Data(), at.TrainConfig(steps=1, lr=1e-5)).fit()")
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-    assert_same_run("run", "unbroken")
+    assert_same_run(folder, "unbroken")
+    [other] = set(Path("runs").iterdir()) - {folder}
+    assert at.Run(other).origin.run == str(folder.absolute())
