@@ -21,6 +21,8 @@ from accel_train.checkpoint.format import (
     Damaged,
     Vanished,
     folder_name,
+    noticing_deletion,
+    read_manifest,
     step_of,
     verify,
 )
@@ -96,6 +98,11 @@ class RunFolder:
     def fetched(self, checkpoint: Path) -> Path:
         """One of `checkpoints`, with its files in place."""
         return checkpoint
+
+    def manifest(self, checkpoint: Path) -> Manifest:
+        """That of one of `checkpoints`."""
+        with noticing_deletion(checkpoint):
+            return read_manifest(self.fetched(checkpoint))
 
     def upload(self, retention: Retention | None = None) -> None:
         """Start to upload what has been written, and then to prune the store."""

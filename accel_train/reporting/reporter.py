@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import itertools
 import os
@@ -92,7 +93,7 @@ class Reporter(SilentReporter):
         history.cut_after(folder.metrics_file, self._first_step - 1, with_its_scores=owes_evaluation)
         if wandb := self._wandb:
             state.wandb_id = wandb.note_id()
-            self._call_trackers("log", lambda _: wandb.catch_up(self._axes))
+            self._try("W&B", "log", lambda: wandb.catch_up(self._axes))
         if state.config.tensorboard:
             self._open("TensorBoard", lambda: TensorBoard(folder.path, self._first_step))
         if self._accelerator.trackers:
@@ -132,7 +133,7 @@ class Reporter(SilentReporter):
             self._append(step, logged.numbers)
         self._show(step, _users_lead(step), logged.media)
         if logged.for_wandb and (wandb := self._wandb):
-            wandb.log_media(self._axes(step), logged.for_wandb, {})
+            self._try("W&B", "log media", lambda: wandb.log_media(self._axes(step), logged.for_wandb, {}))
         else:
             _tell_of_dropped(logged)
 
@@ -173,15 +174,18 @@ class Reporter(SilentReporter):
             warn(f"{name} could not start, and training goes on without it: {type(error).__name__}: {error}")
 
     def _call_trackers(self, action: str, call: Callable[[Tracker], None]) -> None:
-        """A tracker's failure is reported once, and never ends training."""
         for name, tracker in self._trackers.items():
-            try:
-                call(tracker)
-            except Exception as error:
-                message = f"{name} failed to {action}: {type(error).__name__}: {error}"
-                if message not in self._reported:
-                    warn(message)
-                self._reported.add(message)
+            self._try(name, action, functools.partial(call, tracker))
+
+    def _try(self, name: str, action: str, call: Callable[[], None]) -> None:
+        """A tracker's failure is reported once, and never ends training."""
+        try:
+            call()
+        except Exception as error:
+            message = f"{name} failed to {action}: {type(error).__name__}: {error}"
+            if message not in self._reported:
+                warn(message)
+            self._reported.add(message)
 
     def _display(self, name: str, path: Path) -> None:
         """Show a picture in the notebook, in place of its last one."""

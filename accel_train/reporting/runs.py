@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder, retrying
 from accel_train.checkpoint.manifest import Manifest, Origin
 from accel_train.checkpoint.opening import folder_to_read
@@ -102,11 +101,7 @@ class Run(Tabular):
         return retrying(lambda: self._newest(self._folder.checkpoints()).origin)
 
     def _newest(self, checkpoints: dict[int, Path]) -> Manifest:
-        if not checkpoints:
-            return Manifest(step=0)
-        last = self._folder.fetched(checkpoints[max(checkpoints)])
-        with format.noticing_deletion(last):
-            return format.read_manifest(last)
+        return self._folder.manifest(checkpoints[max(checkpoints)]) if checkpoints else Manifest(step=0)
 
     def plot(self, keys: str | Sequence[str] | None = None) -> Figure:
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
+from orders import ORDERS, write_files
 from ranks import on_ranks
 from stored_runs import Shuffled
 from toys import Points, Regression, assert_identical, fit
@@ -15,8 +16,9 @@ from toys import Points, Regression, assert_identical, fit
 import accel_train as at
 
 
-@pytest.mark.parametrize("data", [lambda: Points(noisy=True), lambda: at.Weighted(Points(), range(1, 24)), Shuffled])
+@pytest.mark.parametrize("data", [lambda: Points(noisy=True), ORDERS["weighted"], ORDERS["mixed shards"], Shuffled])
 def test_the_samples_and_the_noise_are_the_trainers_from_any_step(data):
+    write_files()
     seen = []
 
     class Noting(Regression):

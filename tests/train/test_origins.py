@@ -39,3 +39,10 @@ def test_an_unfinished_run_goes_on_if_its_cell_is_unchanged(changes):
         assert run.run_dir == stopped.run_dir and run.origin is None
         assert_same_run(run.run_dir, fit(Regression(dropout=0.2)).run_dir)
         assert fit(task, run_dir=None).origin.run == str(run.run_dir)
+
+
+def test_the_origin_of_a_run_at_a_url():
+    task = Regression()
+    first = fit(task, run_dir="memory://origins/first")
+    fit(task, run_dir="memory://origins/second")
+    assert at.Run("memory://origins/second").origin.run == first.run_dir
