@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import shutil
+import tempfile
 from pathlib import Path
 
 import filelock
@@ -127,3 +128,15 @@ class FetchingFolder(RunFolder):
                     shutil.rmtree(path, ignore_errors=True)
             self._store.retrying("read", lambda: self._remote.fetch(folders[step], checkpoint))
         return checkpoint
+
+    def manifest(self, checkpoint: Path) -> format.Manifest:
+        """Without a download of its tensors."""
+
+        def fetch(copy: Path) -> format.Manifest:
+            folders, step = self._remote.checkpoints(), format.step_of(checkpoint)
+            if step not in folders or not self._store.download(f"{folders[step]}/{MANIFEST}", copy / MANIFEST):
+                raise format.Vanished(f"{self} no longer has {checkpoint.name}")
+            return format.read_manifest(copy)
+
+        with tempfile.TemporaryDirectory() as copy:
+            return self._store.retrying("read", lambda: fetch(Path(copy)))
