@@ -320,7 +320,7 @@ def test_train_in_micro_batches_and_infer(capsys):
     with torch.no_grad():
         expected = at.load("1").predict([{"img": image / 127.5 - 1} for image in images])[1]["pts3d_in_other_view"]
     assert np.allclose(cloud.vertices[32 * 48 :], expected.reshape(-1, 3), atol=1e-4)
-    assert "exactly two" in refusal(capsys, "infer", "1", "a.png", "--out", "out")
+    assert "two or more" in refusal(capsys, "infer", "1", "a.png", "--out", "out")
     assert "min_confidence" in refusal(capsys, "infer", "1", "a.png", "b.png", "--out", "out", "--min_confidence", 1e9)
 
 

@@ -37,20 +37,34 @@ class Rooms(Generated[tuple[View, View]]):
 
     def __getitem__(self, index: int) -> tuple[View, View]:
         rng = self.generator(index)
-        height, width = self.size[::-1] if rng.random() < self.portrait else self.size
-        focal = max(self.size) * rng.uniform(0.8, 1.0)
-        intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+        size, intrinsics = self._lens(rng)
         heading = rng.uniform(0, 2 * math.pi)
         poses = np.stack([_camera(rng, heading), _camera(rng, heading + math.radians(rng.uniform(-25, 25)))])
-
-        # A ray's z is 1 in its camera, so the distance along it is the depth.
-        rays = np.linalg.inv(intrinsics) @ views.pixel_grid(height, width).reshape(-1, 3).T
-        directions = np.hstack(list(poses[:, :3, :3] @ rays)).astype(np.float32)
-        origins = poses[:, :3, 3].T.repeat(height * width, 1).astype(np.float32)
-        depth, colors = _render(rng, origins, directions)
-        depth, pixels = depth.reshape(2, height, width), colors.T.reshape(2, height, width, 3)
-        first, second = (views.make_view(pixels[i], depth[i], intrinsics, poses[i], self.size) for i in range(2))
+        first, second = self._views(rng, size, intrinsics, poses)
         return first, second
+
+    def walk(self, index: int, count: int, degrees: float) -> list[View]:
+        """`count` views of one room, from cameras that are spread evenly over an arc of `degrees` around it."""
+        rng = self.generator(index)
+        size, intrinsics = self._lens(rng)
+        headings = rng.uniform(0, 2 * math.pi) + np.linspace(0, math.radians(degrees), count)
+        return self._views(rng, size, intrinsics, np.stack([_camera(rng, heading) for heading in headings]))
+
+    def _lens(self, rng: np.random.Generator) -> tuple[tuple[int, int], np.ndarray]:
+        height, width = self.size[::-1] if rng.random() < self.portrait else self.size
+        focal = max(self.size) * rng.uniform(0.8, 1.0)
+        return (height, width), np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+
+    def _views(
+        self, rng: np.random.Generator, size: tuple[int, int], intrinsics: np.ndarray, poses: np.ndarray
+    ) -> list[View]:
+        # A ray's z is 1 in its camera, so the distance along it is the depth.
+        rays = np.linalg.inv(intrinsics) @ views.pixel_grid(*size).reshape(-1, 3).T
+        directions = np.hstack(list(poses[:, :3, :3] @ rays)).astype(np.float32)
+        origins = poses[:, :3, 3].T.repeat(math.prod(size), 1).astype(np.float32)
+        depth, colors = _render(rng, origins, directions)
+        depth, pixels = depth.reshape(-1, *size), colors.T.reshape(-1, *size, 3)
+        return [views.make_view(pixels[i], depth[i], intrinsics, pose, self.size) for i, pose in enumerate(poses)]
 
 
 def _camera(rng: np.random.Generator, heading: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The DUSt3R Task."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from accel_train.errors import InputError
 from accel_train.mean import Mean
 from accel_train.recipes.io.folders import spare_inputs
-from accel_train.recipes.io.images import find_images, read_image
+from accel_train.recipes.io.images import find_images
 from accel_train.recipes.io.ply import write_ply
 from accel_train.recipes.pointmap import geometry, original, views
 from accel_train.recipes.pointmap.clouds import depth_colors
 from accel_train.recipes.pointmap.heads import DPT_PATCH_SIZE, DPTHead, LinearHead, transpose_patches
+from accel_train.recipes.pointmap.photos import read_photo, write_scene
 from accel_train.recipes.pointmap.views import View
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.transformer import Block, DecoderBlock, PatchEmbed, Rotary, grid_positions, layer_norm
@@ -159,6 +161,9 @@ class DUSt3R(Task):
         """`{pts3d, conf}` and `{pts3d_in_other_view, conf}`. In training with `swap`, the swapped pairs follow."""
         pair = self._views(batch, "img")
         one, two = (_Encoded(*fields) for fields in self._with_swapped(*map(self._encode, pair)))
+        return self._decode(one, two, pair)
+
+    def _decode(self, one: _Encoded, two: _Encoded, pair: tuple[View, View]) -> Outputs:
         rotary_x, rotary_y = (Rotary(view.positions, self.decoder_head_width) for view in (one, two))
         x, y = one.tokens, two.tokens
         layers_x, layers_y = [], []
@@ -230,24 +235,53 @@ class DUSt3R(Task):
         return {"depth": sheet(rows)}
 
     def infer(
-        self, inputs: list[Path], out: Path, size: tuple[int, int] | None = None, min_confidence: float = 0.0
+        self,
+        inputs: list[Path],
+        out: Path,
+        size: tuple[int, int] | None = None,
+        min_confidence: float = 0.0,
+        neighbours: int = 19,
     ) -> list[Path]:
-        """Write a coloured PLY of two images' points, in the first camera's frame and at an unknown scale.
+        """Write a coloured PLY of the images' points, in the first camera's frame and at an unknown scale.
+
+        More than two images are aligned into scene.ply, and cameras.json gives each one's pose and focal length.
 
         Args:
-            size: [height, width] to which both are cropped and scaled. Default: the Task's image_size.
+            size: [height, width] to which all are cropped and scaled. Default: the Task's image_size.
             min_confidence: leave out points with less. Confidences start at 1.
+            neighbours: each image is paired, in both orders, with this many that follow it.
         """
         paths, size = find_images(inputs), size or self.image_size
-        if len(paths) != 2:
-            raise InputError(f"a point cloud is made from exactly two images, but {len(paths)} were given")
+        if len(paths) < 2:
+            raise InputError(f"a point cloud is made from two or more images, but {len(paths)} was given")
+        if neighbours < 1:
+            raise InputError(f"neighbours must be 1 or more, not {neighbours}")
         views.check_size(size)
-        written = [out / f"{paths[0].stem}-{paths[1].stem}.{suffix}" for suffix in ("ply", "png")]
+        stem = f"{paths[0].stem}-{paths[1].stem}"
+        names = (f"{stem}.ply", f"{stem}.png") if len(paths) == 2 else ("scene.ply", "cameras.json")
+        written = [out / name for name in names]
         spare_inputs(written, paths)
-        pixels = []
-        for image in map(read_image, paths):
-            centred = np.array([[1, 0, (image.width - 1) / 2], [0, 1, (image.height - 1) / 2], [0, 0, 1]])
-            pixels.append(views.crop(image, centred, size)[0])
+        photos = [read_photo(path, size) for path in paths]
+        if len(photos) == 2:
+            self._write_pair(written, [photo.pixels for photo in photos], min_confidence)
+        else:
+            pairs = self.predict_pairs([views.as_input(photo.pixels) for photo in photos], neighbours)
+            write_scene(written, photos, pairs, min_confidence)
+        return written
+
+    @torch.no_grad()
+    def predict_pairs(self, images: Sequence[Tensor], neighbours: int = 19) -> dict[tuple[int, int], list[Tensor]]:
+        """The input of `align`, on the CPU, for images [3, H, W] from -1 to 1. Each is encoded once."""
+        singles = [{"img": image[None].to(self.mask_token.device)} for image in images]
+        encoded, pairs = [self._encode(view) for view in singles], {}
+        for i, j in permutations(range(len(images)), 2):
+            if abs(i - j) <= neighbours:
+                first, second = self._decode(encoded[i], encoded[j], (singles[i], singles[j]))
+                maps = first["pts3d"], second["pts3d_in_other_view"], first["conf"], second["conf"]
+                pairs[i, j] = [each[0].cpu() for each in maps]
+        return pairs
+
+    def _write_pair(self, written: list[Path], pixels: list[np.ndarray], min_confidence: float) -> None:
         pair = [{"img": views.as_input(image)[None].to(self.mask_token.device)} for image in pixels]
         outputs = self.predict(pair)
         points, confidence = _points(outputs), _join(outputs[0]["conf"], outputs[1]["conf"])
@@ -262,7 +296,6 @@ class DUSt3R(Task):
         images = [view["img"][0] / 2 + 0.5 for view in pair]
         rows = [[image, depth[:, half].view_as(image)] for image, half in zip(images, _halves(outputs), strict=True)]
         write_png(written[1], sheet(rows))
-        return written
 
 
 def _join(first: Tensor, second: Tensor) -> Tensor:
