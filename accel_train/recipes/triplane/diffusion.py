@@ -25,6 +25,7 @@ from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
 from accel_train.recipes.triplane.samples import category_id, shape_seed
+from accel_train.recipes.triplane.strays import without_strays
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.recipes.triplane.vae import (
     PREVIEW_SHAPES,
@@ -383,6 +384,8 @@ def _read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tu
     """`count` points of a cloud, or of an open mesh, in the model's frame; and that frame."""
     given, rng = read_geometry(path), np.random.default_rng(0)
     points = check_points(given.vertices, path)
+    if not len(given.faces):
+        points = without_strays(points, path, gap=0.25)  # one view leaves real patches far apart
     if normalized and np.abs(points).max() > 1.5 * BOUND:
         raise InputError(f"{path} reaches {np.abs(points).max():.3g}, far outside [-1, 1]. Leave out --normalized.")
     loc, scale = (np.zeros(3), 1.0) if normalized else frame_of(points, path)

@@ -11,6 +11,7 @@ from accel_train.recipes.io.folders import files_under, output_stems, spare_inpu
 from accel_train.recipes.io.meshes import is_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.render import PREDICTION, render
+from accel_train.recipes.triplane.strays import without_specks
 from accel_train.reporting.previews import write_obj, write_png
 from accel_train.runtime.console import warn
 
@@ -37,6 +38,7 @@ def write_outputs(
 ) -> None:
     """Write the meshes in the input's coordinates, and a picture of them beside the input, from two sides."""
     loc, scale = frame
+    meshes = [without_specks(mesh) for mesh in meshes]
     for path, mesh in zip(paths[:-1], meshes, strict=True):
         if not len(mesh.faces):
             warn(f"{path} is empty: the model found nothing inside. Train it longer, or on shapes more like this one.")

@@ -24,6 +24,7 @@ from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenS
 from accel_train.recipes.triplane.networks import FIRST_LOGVAR, Decoder, PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import UNet, resize, stack
 from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
+from accel_train.recipes.triplane.strays import without_strays
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.runtime.console import warn
 
@@ -269,8 +270,9 @@ class TriplaneVAE(at.Task):
                 shell, count = how.shell_of(truth), self.surface_points
                 surface = shell.sample(count, rng).points if shell else sample_surface(truth, count, rng)
             else:
-                loc, scale = frame_of(check_points(given.vertices, source), source)
-                truth = surface = (pick(given.vertices, self.surface_points, rng) - loc) / scale
+                cloud = without_strays(check_points(given.vertices, source), source)
+                loc, scale = frame_of(cloud, source)
+                truth = surface = (pick(cloud, self.surface_points, rng) - loc) / scale
             mean, _ = self.encode(torch.from_numpy(surface[None]).float().to(self.decoder.fc_out.weight.device))
             write_outputs(outputs, truth, TRUTH, [self.mesh(mean[0], resolution)], (loc, scale))
         return [path for _, outputs in jobs for path in outputs]
