@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from accel_train.config.describing import Rebuildable
 from accel_train.errors import InputError
 from accel_train.mean import Mean, as_scalar_mean
+from accel_train.optim.rows import edit_rows
 from accel_train.runtime.console import warn_once
+from accel_train.runtime.names import Patterns, members
 from accel_train.runtime.nested import map_tensors
 
 _NO_PARAMETER = torch.empty(0)
+GLOBAL_STEP = "global_step"
 EVALUATED_TERMS: ContextVar[Callable[[Task, Any], dict[str, Mean]]] = ContextVar("EVALUATED_TERMS")
 """What `Task.evaluate` calls in place of `loss_terms`, while an evaluation traces the loss."""
 
@@ -27,6 +30,7 @@ class Scheduled(dict[str, Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self.read: set[str] = set()  # so that a misspelt schedule does not go unnoticed
+        self.step: int | None = 0  # for `global_step`. None while the Task registers a buffer of that name
 
     def fill(self, values: Mapping[str, float], device: torch.device) -> None:
         """Hold these values, as new tensors."""
@@ -53,6 +57,23 @@ class Scheduled(dict[str, Tensor]):
         raise InputError(f"the Task reads scheduled[{name!r}], but the config's `schedules` has no {name!r}. Add it.")
 
 
+class _GlobalStep:
+    """Gives way to an attribute or a buffer of the Task's own."""
+
+    def __get__(self, task: Task | None, kind: type | None = None) -> Any:
+        if task is None:
+            return 0
+        if task.scheduled.step is None or GLOBAL_STEP in members(task).buffers:
+            raise AttributeError(GLOBAL_STEP)
+        # Compiled code would take the number for a constant, and be compiled again in each step.
+        return (torch.compiler.disable(_read_step) if torch.compiler.is_compiling() else _read_step)(task.scheduled)
+
+
+def _read_step(scheduled: Scheduled) -> int | None:
+    scheduled.read.add(GLOBAL_STEP)
+    return scheduled.step
+
+
 class Task(Rebuildable):
     """Subclass this, and define `predict` and `loss`. All else is optional.
 
@@ -77,6 +98,7 @@ class Task(Rebuildable):
     Attributes:
         freeze_presets: names for lists of patterns, which `freeze` accepts in place of a pattern.
         scheduled: the config's `schedules` at this step, as device scalars.
+        global_step: the number of finished steps: 0 throughout the first, `after_update` included.
         phase: the name of the phase that is running. It is set only in a run whose `optimizers` have phases.
         sample_indices: outside training, the dataset indices of the batch's samples.
         init_args: the constructor's arguments as plain values, from which `load` rebuilds the Task.
@@ -99,6 +121,7 @@ class Task(Rebuildable):
     freeze_presets: Mapping[str, Sequence[str]] = {}
     sample_indices: Sequence[int] = ()
     scheduled: Scheduled
+    global_step = _GlobalStep()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         task = super().__new__(cls, *args, **kwargs)
@@ -141,6 +164,34 @@ class Task(Rebuildable):
     def forward(self, batch: Any) -> Any:
         """The same as `predict`. The Trainer does not call it, so a subclass may give it any signature."""
         return self.predict(batch)
+
+    def edit_rows(self, names: Patterns, keep: Any = None, append: Mapping[str, Tensor] | None = None) -> None:
+        """Keep some rows of these tensors, and then append others. Call it between steps, or in `after_update`.
+
+        Optimizer state, gradients and the config's `ema` follow their rows, and new rows start with zero moments. The
+        tensors are new objects afterwards. Every process must make the same edit.
+
+        Args:
+            names: patterns of parameters and buffers, which all have the same number of rows.
+            keep: a boolean mask or the indices of the rows that stay. Default: all.
+            append: the new rows of each, by its full name. A buffer that is left out gets zeros.
+
+        Example:
+            >>> import torch, accel_train as at
+            >>> task = at.Supervised(torch.nn.Embedding(3, 2), torch.nn.functional.mse_loss)
+            >>> task.edit_rows("model.weight", keep=[0, 2], append={"model.weight": torch.zeros(4, 2)})
+            >>> len(task.model.weight)
+            6
+        """
+        edit_rows(self, names, keep, append)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """As in any module. `global_step` is free for a buffer of the Task's own."""
+        step, self.scheduled.step = self.scheduled.step, None
+        try:
+            super().register_buffer(name, tensor, persistent)
+        finally:
+            self.scheduled.step = step
 
     @contextlib.contextmanager
     def _looking_at(self, sample_indices: Sequence[int]) -> Iterator[None]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from torch.optim import Optimizer
 
 from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write
@@ -143,6 +144,13 @@ class Trainer:
         atexit.register(_close, self._open_loop)  # while there is still an interpreter to save with
         return steps
 
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """The torch optimizers by name, where the top-level one is "main". They stay these objects during a start."""
+        if self._built_with is None:
+            raise InputError("the optimizers are built when the run starts. Use them within steps(), or after fit().")
+        return {optimizer.settings.name: optimizer.inner for optimizer in self._state.engine.optimizers}
+
     def log(self, values: Mapping[str, Any]) -> None:
         """Add your own values to the current step, under these very keys. Only the main process's are kept.
 
@@ -205,14 +213,14 @@ class Trainer:
                 self._begin()
                 if state.owes_evaluation:  # the last start ended within it
                     self._evaluate()
-                    yield state.step
+                    yield state.hand_over()
                     if self._should_stop():
                         return
                 for batch in stack.enter_context(contextlib.closing(state.data.batches(state.step, state.last_step))):
                     self._take_step(batch)
                     if state.owes_evaluation:
                         self._evaluate()
-                    yield state.step
+                    yield state.hand_over()
                     if self._should_stop():
                         return
                     if self._is_save_due:
@@ -293,12 +301,24 @@ class Trainer:
     def _agree_to_stop(self, is_leaving: bool) -> bool:
         # A loop may be left by an exception on one process, while the others wait for it somewhere else.
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
-        mine = [self._distributed.signals.poll(), *map(int, (self._is_overdue(), is_leaving, self._store.has_failed()))]
-        self._signal, is_overdue, has_left, has_failed = self._distributed.largest(mine, timeout_s)
+        flags = self._is_overdue(), is_leaving, self._store.has_failed(), self._has_edits()
+        mine = [self._distributed.signals.poll(), *map(int, flags)]
+        self._signal, is_overdue, has_left, has_failed, has_edits = self._distributed.largest(mine, timeout_s)
+        if has_edits:
+            self._take_up_edits()
         if has_failed:
             self._store.wait()  # which raises on every process
         self._is_save_due |= bool(is_overdue)
         return bool(self._signal or has_left)
+
+    def _has_edits(self) -> bool:
+        """Whether the user's code has changed the parameters since the last step."""
+        return self._is_intact and self._state.engine.trained.has_changed()
+
+    def _take_up_edits(self) -> None:
+        self._is_intact = self._is_saved = False
+        self._state.engine.adapt(self._state.step)
+        self._is_intact = True
 
     # Starting
 
@@ -344,6 +364,8 @@ class Trainer:
         self._is_saved, self._is_save_due = self._saved_step == self._state.step, False
         if newest is not None and self._is_saved:
             self._state.owes_evaluation = newest.owes_evaluation and bool(self._val_sets)
+        if any(self._distributed.gather(self._has_edits())):
+            self._take_up_edits()
 
     def _has_work(self) -> bool:
         """Whether there is a step to take, to save or to evaluate. If there is none, say so."""

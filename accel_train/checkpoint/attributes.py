@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from accel_train.checkpoint.modules import has_extra_state, set_buffer
+from accel_train.checkpoint.outline import Outline
 from accel_train.checkpoint.values import Unsavable, Values
 from accel_train.errors import InputError
 from accel_train.optim.ema import REMAINDERS
@@ -60,6 +61,7 @@ class AsBuilt:
     def __init__(self, task: nn.Module) -> None:
         self._cells = [cell for cell in find_cells(task) if cell.role is not Role.TORCHS]
         self._buffers = {name: _copy(buffer) for name, buffer in transient_buffers(task).items()}
+        self.outline = Outline.of(task)
         self._before_step: list[Cell] = []
         self._trained: set[str] = set()  # what training or loading has changed, as against the user afterwards
         self._ignored: set[str] = set()
@@ -94,6 +96,7 @@ class AsBuilt:
         built = cls(nn.Module())
         tables = [cell for cell in find_cells(module, changing=()) if cell.role is Role.ATTRIBUTES]
         built._cells = [cell for cell in tables if cell.then.pop(REMAINDERS, None) is not None]
+        built.outline = Outline.of(module)
         built._buffers = transient_buffers(module)  # the very tensors, which therefore never differ
         return built
 
@@ -125,7 +128,8 @@ class AsBuilt:
 
     def changes(self, task: nn.Module, saved_apart: Collection[object] = ()) -> list[Change]:
         """All that differs by now. Refuses state that cannot be saved. `saved_apart` are objects to leave out."""
-        now, values = find_cells(task, changing=()), Values(task, _objects(task, self._cells))
+        self._follow(now := find_cells(task, changing=()))
+        values = Values(task, _objects(task, self._cells))
         apart = [cell.path for cell in self._cells if any(cell.owner is other for other in saved_apart)]
         owners = [cell for cell in now if isinstance(cell.owner, nn.Module) and has_extra_state(cell.owner)]
         self_saving = {cell.path_of(key) for cell in owners for key in cell.then} | set(apart)
@@ -182,6 +186,8 @@ class AsBuilt:
 
     def undo_training(self, task: nn.Module) -> None:
         """Put back what training or loading has changed, and leave what the user has set since."""
+        self._follow(find_cells(task, changing=()))
+        self._before_step = []
         undone = self._trained - {guard.flag for guard in self._guards if guard.made is None}  # as hooks stay
         for cell, key in self._differences():
             if key is ABSENT and cell.path in undone:
@@ -190,6 +196,17 @@ class AsBuilt:
                 _set_entry(cell, key, cell.then.get(key, ABSENT))
         for name in self._trained & transient_buffers(task).keys():
             set_buffer(task, name, self._buffers.get(name), persistent=False)
+
+    def _follow(self, now: list[Cell]) -> None:
+        """A module that has taken another's place is compared with that one, and a new one with itself from now on."""
+        modules = {
+            cell.path: cell for cell in now if cell.role is Role.ATTRIBUTES and isinstance(cell.owner, nn.Module)
+        }
+        for number, cell in enumerate(self._cells):
+            if cell.role is Role.ATTRIBUTES and (present := modules.pop(cell.path, None)):
+                self._cells[number] = present._replace(then=cell.then) if present.owner is not cell.owner else cell
+        added = [path for path in modules if path and path not in self.outline.modules]
+        self._cells += [cell for cell in now if cell.role is not Role.TORCHS and _is_within(cell.path, added)]
 
     def _differences(self) -> list[tuple[Cell, Any]]:
         """Each cell that has other contents, with ABSENT for a key, and each entry that has another value."""

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import EXTRA, MANIFEST, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.optimizers import placed
 from accel_train.checkpoint.sources import (
     WEIGHT_KEYS,
     read_pickle,
@@ -31,6 +30,7 @@ from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError
 from accel_train.optim.groups import parameter_groups
+from accel_train.optim.state import placed
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import matches, named_parameters, plain_state
 

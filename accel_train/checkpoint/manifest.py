@@ -96,6 +96,16 @@ class SavedAverage:
 
 
 @dataclass(frozen=True)
+class Edits:
+    """How what trains differs from what the config says, by the parameters' names."""
+
+    switches: dict[str, bool] = field(default_factory=dict)  # of `requires_grad`
+    held: list[str] = field(default_factory=list)  # which have joined the optimizers
+    groups: JsonObject = field(default_factory=dict)  # the optimizer and fields that the user has given one
+    by_loop: list[list[Any]] = field(default_factory=list)  # [step, switches or None] for each change between steps
+
+
+@dataclass(frozen=True)
 class SavedGroup:
     """The names of an optimizer group's parameters, and its other entries, encoded."""
 
@@ -129,6 +139,7 @@ class Manifest:
     helpers: JsonObject = field(default_factory=dict)
     attributes: list[Any] = field(default_factory=list)  # encoded, by rank: what differs from the Task as it was built
     constants: dict[str, list[float]] = field(default_factory=dict)  # a few values of its other plain tensors
+    outline: JsonObject = field(default_factory=dict)  # the parameters and modules that training has changed
     training: bool = True  # the mode that the module was in
     parameters: list[str] = field(default_factory=list)
     task: JsonObject | None = None
@@ -155,6 +166,7 @@ class Manifest:
     sums: Tally = field(default_factory=Tally)  # of the main phase
     phases: list[str] = field(default_factory=list)  # in their order, if there is any but the main one
     phase_sums: dict[str, Tally] = field(default_factory=dict)  # of the others
+    edits: Edits = field(default_factory=Edits)
     ema: SavedAverage | None = None
     progress: Progress | None = None
     origin: Origin | None = None

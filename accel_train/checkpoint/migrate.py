@@ -10,6 +10,7 @@ from accel_train.config.describing import CONTENTS, UNKNOWN, JsonObject
 
 # Older formats left these out of `settings` and of `config` while they had their defaults.
 _SETTINGS: JsonObject = {"optimizers": {}, "plateau": None, "ema": None, "skip_steps": [], "layers": []}
+_SETTINGS |= {"unfreeze": {}, "closure": False}
 _CONFIG: JsonObject = _SETTINGS | {
     "local_buffers": [],
     "max_unreadable_samples": 0,

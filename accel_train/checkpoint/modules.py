@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
-from accel_train.runtime.names import EXTRA_STATE, lineage, members, named_tensors, plain_namer, plain_state
+from accel_train.runtime.names import EXTRA_STATE, lineage, members, named_tensors, owners, plain_namer, plain_state
 from accel_train.runtime.sharding import is_sharded, sharded_like
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.runtime.tensors import copy_of, has_same_form, is_dense, overwrite, writable
@@ -142,15 +142,15 @@ def _broadcasts_expanded(module: nn.Module) -> Iterator[None]:
 
 def changed_buffers(module: nn.Module, comparison: Comparison, parameters: Collection[str]) -> list[str]:
     """Those of the values that look like buffers that have appeared, grown or turned to floats since it was built."""
-    owners, names = _owners(module), []
+    by_path, names = owners(module), []
     for name, value in comparison.values.items():
         path, _, own_name = name.rpartition(".")
-        if name in parameters or path not in owners or not isinstance(value, Tensor) or name.endswith(EXTRA_STATE):
+        if name in parameters or path not in by_path or not isinstance(value, Tensor) or name.endswith(EXTRA_STATE):
             continue
         built = comparison.expected.get(name)
         if built is None:
-            is_changed = getattr(owners[path], own_name, None) is None
-        elif own_name in members(owners[path]).buffers:
+            is_changed = getattr(by_path[path], own_name, None) is None
+        elif own_name in members(by_path[path]).buffers:
             has_turned_to_floats = value.is_floating_point() and not built.is_floating_point()
             is_changed = has_turned_to_floats or comparison.differs_in_shape(name)
         else:
@@ -163,7 +163,7 @@ def changed_buffers(module: nn.Module, comparison: Comparison, parameters: Colle
 def set_buffer(module: nn.Module, name: str, value: Tensor | None, persistent: bool = True) -> None:
     """Make a copy of this value the buffer of a plain name, on the device of the module's weights."""
     path, _, own_name = name.rpartition(".")
-    owner, device = _owners(module)[path], next(module.parameters(), torch.empty(0)).device
+    owner, device = owners(module)[path], next(module.parameters(), torch.empty(0)).device
     present = members(owner).buffers.get(own_name)
     if value is not None:
         value = copy_of(value).to("cpu" if device.type == "meta" else device)
@@ -172,12 +172,6 @@ def set_buffer(module: nn.Module, name: str, value: Tensor | None, persistent: b
         return
     vars(owner).pop(own_name, None)  # a plain None that stood in for it
     owner.register_buffer(own_name, value, persistent)
-
-
-def _owners(module: nn.Module) -> dict[str, nn.Module]:
-    """By plain name. Where a wrapper and the module inside it share one, it is the inner one's."""
-    plain = plain_namer(module)
-    return {plain(path): owner for path, owner in module.named_modules(remove_duplicate=False)}
 
 
 def materialize(module: nn.Module, names: Collection[str]) -> None:
@@ -195,11 +189,11 @@ def _as_state_dict(module: nn.Module, values: Mapping[str, Any]) -> dict[str, An
     """The values under the names that the module has with its wrappers, and with its version numbers."""
     plain, state = plain_namer(module), module.state_dict()
     wrapped = {plain(name): name for name in state}
-    owners = {plain(path): path for path, _ in module.named_modules(remove_duplicate=False)}
+    paths = {plain(path): path for path, _ in module.named_modules(remove_duplicate=False)}
     state.clear()
     for name, value in values.items():
         if name not in wrapped:
-            owner = next(above for above in reversed(["", *lineage(name)[:-1]]) if above in owners)
-            wrapped[name] = f"{owners[owner]}.{name.removeprefix(owner).lstrip('.')}".lstrip(".")
+            owner = next(above for above in reversed(["", *lineage(name)[:-1]]) if above in paths)
+            wrapped[name] = f"{paths[owner]}.{name.removeprefix(owner).lstrip('.')}".lstrip(".")
         state[wrapped[name]] = value
     return state

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import enum
-import inspect
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from math import isclose
@@ -16,28 +14,13 @@ from torch.optim import Optimizer
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.manifest import SavedGroup, SavedOptimizer
 from accel_train.errors import InputError, abridged
+from accel_train.optim.state import MEMBERS, SCALES, Fields, StateDict, attributes_of, merged_fields, placed
 from accel_train.optim.wrappers import layers, parameters_of
 from accel_train.runtime.names import named_parameters
 from accel_train.runtime.nested import map_tensors
-from accel_train.runtime.sharding import is_sharded, sharded_like
+from accel_train.runtime.sharding import sharded_like
 
-StateDict = dict[Any, Any]
-
-_MEMBERS = ("params", "param_names")
-# These are never restored, as they depend on the machine.
-_IMPLEMENTATION_FLAGS = {"fused", "foreach", "capturable", "differentiable"}
-_SCALES = {"lr_scale", "weight_decay_scale"}
 _PARAMETER_KEY = "$parameter "
-
-
-class Fields(enum.Enum):
-    """Which of the groups' entries are restored."""
-
-    ALL = enum.auto()
-    ALL_BUT_SCALES = enum.auto()
-    """The scales follow from a config."""
-    STATE = enum.auto()
-    """Only what the optimizer keeps there itself, such as Prodigy's step size: the settings may have changed."""
 
 
 def parameter_names(module: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
@@ -66,7 +49,7 @@ def collect_optimizer(
                 state[names[parameter]] = encode(own, lead + names[parameter], tensors)
     saved_groups = []
     for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-        fields = {key: value for key, value in group.items() if key not in _MEMBERS}
+        fields = {key: value for key, value in group.items() if key not in MEMBERS}
         members = [names[parameter] for parameter in live["params"]]
         saved_groups.append(SavedGroup(members, encode(fields, f"{lead}groups/{index}", field_tensors)))
 
@@ -74,7 +57,7 @@ def collect_optimizer(
         value = _with_keys(value, lambda key: _PARAMETER_KEY + names[key] if isinstance(key, Tensor) else key)
         return encode(value, f"{lead}${name}", tensors) if value else None
 
-    attributes = [_attributes(layer) for layer in layers(optimizer)]
+    attributes = [attributes_of(layer) for layer in layers(optimizer)]
     return SavedOptimizer(
         type(optimizer).__name__,
         saved_groups,
@@ -134,25 +117,11 @@ def changed_scales(
     by_group = zip(optimizer.param_groups, _names_by_group(optimizer, parameter_names(module, optimizer)), strict=True)
     now = {name: group for group, names in by_group for name in names if name in then}
     sentences = []
-    for key in sorted(_SCALES):
+    for key in sorted(SCALES):
         shares = {name: (decode(then[name].get(key), tensors), group.get(key)) for name, group in now.items()}
         if names := [name for name, (a, b) in shares.items() if a is not None and b is not None and not isclose(a, b)]:
             sentences.append(f"{abridged(names)} get another share of {key.removesuffix('_scale')} than before")
     return sentences
-
-
-def placed(state: dict[str, Any], parameter: Tensor, counts_on_host: bool) -> dict[str, Any]:
-    """One parameter's state, on its device and in its layout. A fused optimizer does not count on the host."""
-    may_keep_layout = counts_on_host and not is_sharded(parameter)
-
-    def place(tensor: Tensor) -> Tensor:
-        if tensor.shape != parameter.shape or tensor.is_sparse or (may_keep_layout and not tensor.is_contiguous()):
-            return tensor.to(parameter.device)
-        # Fused kernels walk a parameter and its moments through memory together, so their layouts must agree.
-        return torch.empty_like(parameter, dtype=tensor.dtype).copy_(sharded_like(tensor, parameter))
-
-    on_host = ("step", "mu_product") if counts_on_host else ()
-    return {key: value if key in on_host else map_tensors(place, value) for key, value in state.items()}
 
 
 def _has_torch_layout(entries: object, optimizer: Optimizer) -> bool:
@@ -178,27 +147,6 @@ def _with_keys(value: Any, rename: Callable[[Any], object]) -> Any:
     return [_with_keys(item, rename) for item in value] if isinstance(value, list) else value
 
 
-def _settings(optimizer: Optimizer) -> set[str]:
-    """What the constructors take is a setting. Whatever else an optimizer keeps is its state."""
-    classes = [cls for layer in layers(optimizer) for cls in type(layer).__mro__ if "__init__" in vars(cls)]
-    return {name for cls in classes for name in inspect.signature(vars(cls)["__init__"]).parameters}
-
-
-def _attributes(optimizer: Optimizer) -> dict[str, object]:
-    """State that an optimizer's `state_dict` may have forgotten, such as `self.steps`. torch's own have none."""
-    if type(optimizer).__module__.startswith("torch."):
-        return {}
-    settings = _settings(optimizer) | {"found_inf", "grad_scale"}
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name.lstrip("_") not in settings
-        and isinstance(value, int | float | Tensor)
-        and not isinstance(value, nn.Parameter)
-        and not (isinstance(value, bool) and name.startswith("_"))  # torch's notes to itself
-    }
-
-
 def _by_position(
     saved: SavedOptimizer,
     tensors: Mapping[str, Tensor],
@@ -215,9 +163,9 @@ def _by_position(
     ):
         sources = [group_of[name] for name in members if name in group_of]
         if sources:
-            groups.append(_merged(group, decode(sources[0].fields, tensors), optimizer, fields))
+            groups.append(merged_fields(group, decode(sources[0].fields, tensors), optimizer, fields))
         else:  # its parameters are new, and some optimizers need all groups to agree on their state
-            groups.append(_merged(group, decode(saved.groups[0].fields, tensors), optimizer, Fields.STATE))
+            groups.append(merged_fields(group, decode(saved.groups[0].fields, tensors), optimizer, Fields.STATE))
         counts_on_host = not (group.get("fused") or group.get("capturable"))
         for key, name, parameter in zip(group["params"], members, optimizer.param_groups[index]["params"], strict=True):
             if name in saved.state:
@@ -227,22 +175,13 @@ def _by_position(
     return {"state": state, "param_groups": groups}
 
 
-def _merged(group: StateDict, saved: StateDict, optimizer: Optimizer, fields: Fields) -> StateDict:
-    kept = {*_MEMBERS, *_IMPLEMENTATION_FLAGS}
-    if fields is not Fields.ALL:
-        kept |= _SCALES
-    if fields is Fields.STATE:
-        kept |= _settings(optimizer)
-    return group | {key: value for key, value in saved.items() if key not in kept}
-
-
 def _merge_inner_groups(entries: StateDict, optimizer: Optimizer, fields: Fields) -> None:
     """Treat the state dict of a wrapped optimizer, wherever its wrapper has put it, as any other's."""
     for inner in entries.values():
         if not _has_torch_layout(inner, optimizer):
             continue
         for group, live in zip(inner["param_groups"], optimizer.param_groups, strict=True):
-            group.update(_merged(live | {"params": group["params"]}, group, optimizer, fields))
+            group.update(merged_fields(live | {"params": group["params"]}, group, optimizer, fields))
             counts_on_host = not (live.get("fused") or live.get("capturable"))
             for key, parameter in zip(group["params"], live["params"], strict=True):
                 if key in inner["state"]:

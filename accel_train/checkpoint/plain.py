@@ -22,12 +22,13 @@ from accel_train.checkpoint.folder import Retention
 from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import SavedOptimizer
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write, open_checkpoint
-from accel_train.checkpoint.optimizers import Fields, parameter_names, restore_optimizer
+from accel_train.checkpoint.optimizers import parameter_names, restore_optimizer
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.store import RunStore
 from accel_train.config.describing import digest
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged, suggest
+from accel_train.optim.state import Fields
 from accel_train.optim.wrappers import layers, unprepared
 from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import for_others
@@ -179,7 +180,12 @@ class Loaded:
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], module: nn.Module, optimizer: Optimizers = None, *, missing_ok: bool = False
+    path: str | os.PathLike[str],
+    module: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    missing_ok: bool = False,
+    resize: bool = False,
 ) -> Loaded:
     """Restore a checkpoint, or a run's newest whole one, and return its `step`, `extra` and `path`.
 
@@ -188,6 +194,7 @@ def load_checkpoint(
         module: receives the weights, by name. If they do not fit, nothing is changed.
         optimizer: receives its state and its groups' settings. Give several by name, or as a list in the saved order.
         missing_ok: give step 0 for a run that has never saved. One whose checkpoints are all damaged is still an error.
+        resize: let parameters and buffers take their saved shapes. Load before `accelerator.prepare`.
 
     Example:
         >>> import torch, accel_train as at
@@ -211,7 +218,9 @@ def load_checkpoint(
     for name, each in optimizers.items():
         _check_kind(contents, name, each)
         parameter_names(module, each)  # which refuses an optimizer of another module
-    warnings = restore_module(contents, module)
+    if resize and any(isinstance(each, nn.parallel.DistributedDataParallel) for each in module.modules()):
+        raise InputError("DDP has noted the parameters' shapes. With resize, load before accelerator.prepare.")
+    warnings = restore_module(contents, module, resize=resize)
     tensors = contents.tensors[OPTIMIZER] | contents.tensors[EXTRA]
     for name, each in optimizers.items():
         _split_as_saved(each, saved[name], module)

@@ -15,8 +15,9 @@ from accel_train.checkpoint.attributes import AsBuilt, Change
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
-from accel_train.checkpoint.modules import changed_buffers, compare, copy_into, set_buffer
+from accel_train.checkpoint.modules import Comparison, changed_buffers, compare, copy_into, set_buffer
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
+from accel_train.checkpoint.outline import Outline, check_modules, form_of, reshape
 from accel_train.config.describing import JsonObject, describe, digest
 from accel_train.config.optimizers import MAIN
 from accel_train.errors import InputError, abridged
@@ -59,7 +60,8 @@ def collect(
     helpers = _collect_helpers(module, tensors[EXTRA])
     parameters, task = named_parameters(module), unwrap(module)
     attributes = _changes_by_rank(task, distributed)
-    changes = [Change(**change) for change in (attributes or [[]])[0]]
+    changes, built = [Change(**change) for change in (attributes or [[]])[0]], AsBuilt.if_known(task)
+    outline = Outline.of(task).since(built.outline)
     saved = {
         name: _collect_with_average(module, optimizer, tensors, lead="" if name == MAIN else f"{name}:")
         for name, optimizer in optimizers.items()
@@ -70,7 +72,8 @@ def collect(
         module_state=encoded_state,
         helpers=helpers,
         attributes=encode(attributes, "$attributes", tensors[EXTRA]),
-        constants=AsBuilt.if_known(task).constants(changes) if isinstance(task, Task) else {},
+        constants=built.constants(changes) if isinstance(task, Task) else {},
+        outline=outline._asdict() if any(outline) else {},
         training=task.training,
         parameters=list(parameters),
         task=describe(task) if isinstance(task, Task) else None,
@@ -151,24 +154,34 @@ def module_state(contents: Contents) -> dict[str, Any]:
     return contents.tensors[MODEL] | extra
 
 
-def restore_module(contents: Contents, module: nn.Module) -> list[str]:
+def restore_module(contents: Contents, module: nn.Module, *, resize: bool = False) -> list[str]:
     """Load all of the module's state, or fail without changing any. Returns sentences on what finds no place.
 
-    The very Task that was saved also takes the buffers that training has added or resized.
+    Parameters take the form that training gave them, and the very Task that was saved also its buffers. With `resize`,
+    all tensors take their saved shapes.
     """
     with in_mode(module, contents.manifest.training):
         check_left_out(contents, module)
-        return restore_checked(contents, module)
+        return restore_checked(contents, module, resize=resize)
 
 
-def restore_checked(contents: Contents, module: nn.Module, distributed: Distributed | None = None) -> list[str]:
+def restore_checked(
+    contents: Contents, module: nn.Module, distributed: Distributed | None = None, *, resize: bool = False
+) -> list[str]:
     """`restore_module`, for a module that is in the saved mode and has the tensors that were left out."""
     manifest, task = contents.manifest, unwrap(module)
+    check_modules(task, manifest.outline.get("modules", {}))
     own = {name: value for name, value in plain_state(module).items() if name in manifest.left_out}
     comparison = compare(module, module_state(contents) | own)
     saved, expected = comparison
+    forms = _forms_to_take(manifest, task, comparison, resize)
+    ties = Outline.of(task).parameters.items() if forms else ()
+    for name in [*forms, *(alias for alias, first in ties if isinstance(first, str) and first in forms)]:
+        expected.pop(name, None)
+        expected.update({name: saved[name]} if name in saved else {})
     is_same_task = isinstance(task, Task) and describe(task) == manifest.task
-    changed = changed_buffers(module, comparison, set(manifest.parameters)) if is_same_task else []
+    takes_buffers = is_same_task or resize or bool(manifest.outline)
+    changed = changed_buffers(module, comparison, set(manifest.parameters) | forms.keys()) if takes_buffers else []
     expected.update({name: saved[name] for name in changed})
     problems = {
         "it lacks": [name for name in expected if name not in saved and not name.endswith(EXTRA_STATE)],
@@ -182,6 +195,7 @@ def restore_checked(contents: Contents, module: nn.Module, distributed: Distribu
         )
     del comparison, expected, own  # a tensor on the meta device cannot be filled while it has aliases
     unplaced = _restore_attributes(contents, task, distributed)  # first, as extra state may replace what it finds
+    reshape(task, forms)
     for name in changed:
         set_buffer(module, name, saved[name])
     copy_into(module, saved)
@@ -193,6 +207,26 @@ def restore_checked(contents: Contents, module: nn.Module, distributed: Distribu
             "tensor needs a seed, or has to be a persistent buffer)"
         )
     return sentences
+
+
+def _forms_to_take(manifest: Manifest, task: nn.Module, comparison: Comparison, resize: bool) -> JsonObject:
+    """Those that training had given the parameters by then. One that it has changed only since goes back."""
+    built, now = AsBuilt.if_known(task).outline.parameters, Outline.of(task).parameters
+    forms = {
+        name: built.get(name)
+        for name in built | now
+        if _without_dtype(built.get(name)) != _without_dtype(now.get(name))
+    }
+    forms = {name: form for name, form in forms.items() if (form is None) == (name not in comparison.values)}
+    for name, parameter in named_parameters(task).items():
+        if name in comparison.values and name in now and (resize or name in forms):
+            forms[name] = form_of(comparison.values[name], like=parameter)
+    wanted = forms | manifest.outline.get("parameters", {})
+    return {name: form for name, form in wanted.items() if form != now.get(name)}
+
+
+def _without_dtype(form: Any) -> Any:
+    return form[0] if isinstance(form, list) else form
 
 
 def _other_constants(manifest: Manifest, task: nn.Module) -> list[str]:

@@ -28,6 +28,7 @@ from accel_train.runtime.console import warn
 from accel_train.runtime.names import plain_state
 from accel_train.runtime.tensors import copy_of, is_storable
 from accel_train.task import Task, enter_phase
+from accel_train.train.origins import note_loading
 
 
 def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool = False, ema: bool = False) -> Task:
@@ -51,6 +52,7 @@ def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool =
     contents = open_weights(path, best, ema)
     task = rebuild_task(contents.manifest.task, contents) if task is None else task
     restore(contents, task)
+    note_loading(task, contents.path, contents.manifest.step)
     return task.eval()
 
 
@@ -104,6 +106,7 @@ def restore(contents: format.Contents, task: Task) -> None:
         warn(warning)
     if isinstance(task, Task):
         task.scheduled.fill(manifest.scheduled, next(task.parameters(), torch.empty(0)).device)
+        task.scheduled.step = manifest.step
         if manifest.phases:
             enter_phase(task, manifest.phases[0])
 

@@ -33,6 +33,8 @@ MATHEMATICS = (
     "weight_decay_scales",
     "clip_norm",
     "freeze",
+    "unfreeze",
+    "closure",
     "update_frozen_statistics",
     "load_weights",
     "precision",

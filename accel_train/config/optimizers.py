@@ -32,6 +32,7 @@ class OptimizerSettings:
     phase: str = MAIN
     every: int = 1
     start_step: int = 0
+    closure: bool = False
     optimizer: Any = None
     lr: ScheduleLike = 0.0
     weight_decay: ScheduleLike = 0.0
@@ -65,7 +66,7 @@ def checked_entry(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if not entry["parameters"]:
         raise InputError(f"{key}.parameters is empty. List the patterns of the parameters that it trains.")
     for own, value in entry.items():
-        if isinstance(value, int | float) and not (0 < value < math.inf or (value == 0 and own in _MAY_BE_ZERO)):
+        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and own in _MAY_BE_ZERO)):
             wanted = "0 or more" if own in _MAY_BE_ZERO else "positive"
             raise InputError(f"{key}.{own} must be {wanted} and finite, not {value}")
     for own in entry.get("schedules", {}).keys() & {"lr", "weight_decay"}:

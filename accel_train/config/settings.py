@@ -130,6 +130,8 @@ class TrainConfig:
 
     optimizer: Any = "torch.optim.AdamW"
     """Any torch optimizer: a name, {class_path, init_args}, or in Python a class or a function of the groups."""
+    closure: bool = False
+    """Give the optimizer's step a closure that computes the batch's loss and gradient again, as SAM needs."""
     lr: ScheduleLike = 1e-3
     """The learning rate: a number or a schedule."""
     lr_reference_batch_size: int | None = None
@@ -139,8 +141,8 @@ class TrainConfig:
     schedules: dict[str, ScheduleLike] = field(default_factory=dict)
     """Further scheduled values: optimizer fields (beta1, momentum), or names that the Task reads."""
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Further optimizers by name. Each has `parameters` (patterns), and may have phase, every, start_step, and its own
-    optimizer, lr, weight_decay, schedules and clip_norm."""
+    """Further optimizers by name. Each has `parameters` (patterns), and may have phase, every, start_step, closure,
+    and its own optimizer, lr, weight_decay, schedules and clip_norm."""
     plateau: Plateau | None = None
     """{patience, factor}: multiply every learning rate after that many evaluations with no better best_metric."""
     ema: ScheduleLike | None = None
@@ -159,6 +161,8 @@ class TrainConfig:
     """The largest L2 norm of a step's gradient."""
     freeze: list[str] = field(default_factory=list)
     """Patterns of parameters to freeze, or the Task's presets."""
+    unfreeze: dict[str, int] = field(default_factory=dict)
+    """By pattern: those parameters are frozen, with their BatchNorm, for that many steps. The last match wins."""
     update_frozen_statistics: bool = False
     """Let frozen BatchNorm layers go on using and updating batch statistics."""
     local_buffers: list[str] = field(default_factory=list)
@@ -240,6 +244,8 @@ class TrainConfig:
             raise InputError(f"schedules.{name} has a key of its own: set {name} at the top level")
         if isinstance(self.ema, float) and self.ema >= 1:
             raise InputError(f"ema is a momentum below 1, such as 0.999, not {self.ema}")
+        for pattern in (pattern for pattern, step in self.unfreeze.items() if step < 0):
+            raise InputError(f"unfreeze: {pattern} needs a number of steps, 0 or more, not {self.unfreeze[pattern]}")
         if self.eval_every and self.eval_every_epochs:
             raise InputError("give the interval between evaluations once, not as eval_every and eval_every_epochs")
         self._check_best_metric()
@@ -305,7 +311,10 @@ def changed(config: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
 def every_optimizer(config: TrainConfig) -> list[OptimizerSettings]:
     """The top-level one, and then each entry of `optimizers` with what it inherits."""
     top = OptimizerSettings(name=MAIN, parameters=[], **{key: getattr(config, key) for key in INHERITED})
-    return [top, *(replace(top, name=name, **entry) for name, entry in config.optimizers.items())]
+    return [
+        replace(top, closure=config.closure),
+        *(replace(top, name=name, **entry) for name, entry in config.optimizers.items()),
+    ]
 
 
 def weight_sources(config: TrainConfig) -> list[WeightSource]:

@@ -88,6 +88,7 @@ def _arrive(retracer: Retracer, store: RunStore, saved: format.Contents | None, 
         _refuse_other_run(retracer)
         if state.best.current and state.best.current.step == state.step < step:
             save()
+    retracer.repeat_edits()
     save()
     if retracer.comparisons:
         lead = "warning: " if retracer.comparisons[-1].difference > ROUNDING else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from accel_train.checkpoint.store import RunStore
 from accel_train.debug.findings import Finding, Findings, Outcome, described
@@ -21,8 +22,9 @@ def check(sandbox: Sandbox) -> Findings:
     """Every process must call this, and gets the same findings."""
     # So that the first few steps show all that a later one would.
     optimizers = {name: entry | {"every": 1, "start_step": 0} for name, entry in sandbox.config.optimizers.items()}
+    settings: dict[str, Any] = {"skip_steps": [], "unfreeze": dict.fromkeys(sandbox.config.unfreeze, 0)}
     with sandbox.scratch_store() as store, without_repeats():
-        return Findings(list(_findings(sandbox.with_config(optimizers=optimizers, skip_steps=[]), store)))
+        return Findings(list(_findings(sandbox.with_config(optimizers=optimizers, **settings), store)))
 
 
 def _findings(sandbox: Sandbox, store: RunStore) -> Iterator[Finding]:

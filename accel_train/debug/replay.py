@@ -28,8 +28,8 @@ from accel_train.runtime.names import named_parameters
 from accel_train.runtime.nested import map_tensors
 from accel_train.runtime.sharding import unsharded
 from accel_train.train.compiling import is_compiled, uncompiled
-from accel_train.train.engine import Phase
 from accel_train.train.metrics import MicroBatchResult, PhaseResult, add_terms, read_back, term_means
+from accel_train.train.phases import Phase
 from accel_train.train.state import TrainState
 
 Name = str | int
@@ -108,6 +108,7 @@ def replay(sandbox: Sandbox, step: int, save_batch: Path | None) -> Replay:
     last_step = min(step + sandbox.config.log_every, leg.stop)
     with leg.sandbox.open(saved, last_step) as (state, batches):
         retracer = _go_to(step - 1, state, batches, stored.folder)
+        retracer.repeat_edits()
         batch = next(batches)
         if save_batch is not None:
             _save(state, batch, save_batch)
@@ -133,7 +134,8 @@ def _go_to(step: int, state: TrainState, batches: Batches, log: RunFolder) -> Re
 class _Observer:
     def __init__(self, state: TrainState, batch: list[MicroBatch]) -> None:
         self._state, self._batch, self._step = state, batch, state.step + 1
-        self._trained = {name: p for name, p in named_parameters(state.engine.task).items() if p.requires_grad}
+        held = set(state.engine.trained.held)
+        self._trained = {name: p for name, p in named_parameters(state.engine.task).items() if p in held}
         self._grad_norms: dict[str, float] = {}
         self._update_norms: dict[str, float] = {}
         self._phases: list[tuple[PhaseResult[float], ...]] = []  # each with the results of all processes
@@ -149,7 +151,8 @@ class _Observer:
         with tracer.watching(), uncompiled() if compiles else contextlib.nullcontext():
             results = state.take_step(self._batch, self._note_gradients)
         state.engine.objective.reshard()
-        moves = {name: unsharded(p.detach()).cpu() - before[name] for name, p in self._trained.items()}
+        after = {name: unsharded(p.detach()).cpu() for name, p in self._trained.items()}
+        moves = {name: now - before[name] for name, now in after.items() if now.shape == before[name].shape}
         self._update_norms = _norms_by_module(moves)
         self._phases = list(zip(*distributed.gather(read_back(results)), strict=True))
         self._occurrences = [each for share in distributed.gather(in_inputs + tracer.occurrences) for each in share]

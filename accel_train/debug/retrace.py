@@ -11,14 +11,13 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.store import RunStore
-from accel_train.config.describing import JsonObject
 from accel_train.config.optimizers import MAIN
 from accel_train.data.clock import Clock
 from accel_train.data.order import Layout, Stretch
 from accel_train.debug.sandbox import Batches, Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
-from accel_train.runtime.console import warn, with_progress
+from accel_train.runtime.console import warn, warn_once, with_progress
 from accel_train.train.state import TrainState
 
 ROUNDING = 1e-4
@@ -55,7 +54,7 @@ class StoredRun:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.folder = folder = sandbox.stored_run()
-        state, config = sandbox.distributed.on_main(lambda: _newest_data_state(folder)), sandbox.config
+        state, config = sandbox.distributed.on_main(lambda: _newest(folder).data_state), sandbox.config
         self._sandbox = dataclasses.replace(sandbox, lane_size=state.get("lane_size", 0))
         stretches = [Stretch(*stretch) for stretch in state.get("stretches", ())]
         if stretches and stretches[-1].batch_size == config.batch_size:
@@ -97,15 +96,15 @@ class StoredRun:
         return None
 
 
-def _newest_data_state(folder: RunFolder) -> JsonObject:
+def _newest(folder: RunFolder) -> Manifest:
     if not folder.is_run():
         raise InputError(f"{folder} is not a run of accel_train. Give the folder that was its run_dir.")
     for _, path in sorted(folder.checkpoints().items(), reverse=True):
         try:
-            return format.read_manifest(folder.fetched(path)).data_state
+            return format.read_manifest(folder.fetched(path))
         except (format.Damaged, format.Vanished) as error:
-            warn(f"{error}, so an earlier checkpoint tells the run's batch sizes")
-    return {}
+            warn_once(f"{error}, so an earlier checkpoint tells how the run went")
+    return Manifest(step=0)
 
 
 def _refuse_other_beginning(folder: RunFolder, newest: Manifest, step: int) -> None:
@@ -128,12 +127,14 @@ class Retracer:
         first = state.engine.phases[0].name
         self._key = "train/loss" if first == MAIN else f"train/{first}/loss"
         self.logged = state.engine.distributed.on_main(lambda: _logged(log, self._key, after=state.step))
+        self._edits = state.engine.distributed.on_main(lambda: _newest(log).edits.by_loop)
 
     def steps_up_to(self, step: int) -> Generator[int, None, None]:
         """Yields the number of finished steps after each."""
 
         def steps() -> Generator[int, None, None]:
             while self.state.step < step:
+                self.repeat_edits()
                 self.state.take_step(next(self.batches))
                 self.catch_up()
                 yield self.state.step
@@ -141,6 +142,18 @@ class Retracer:
         if self.state.step >= step or not self.state.engine.distributed.is_main:
             return steps()
         return with_progress(steps(), step - self.state.step, f"taking steps {self.state.step + 1} to {step} again")
+
+    def repeat_edits(self) -> None:
+        """Make the changes to the parameters that the user's loop made between this step and the next."""
+        engine, step = self.state.engine, self.state.step
+        for _, switches in [edit for edit in self._edits[len(engine.trained.edits.by_loop) :] if edit[0] == step]:
+            if switches is None:
+                raise InputError(
+                    f"the run's own loop changed the parameters after step {step}, which cannot be done again here. "
+                    "Choose a step after a later checkpoint. Changes in the Task's after_update can always be repeated."
+                )
+            engine.trained.switch(switches)
+            engine.adapt(step)
 
     def catch_up(self) -> None:
         """What the run did between this step and the next."""

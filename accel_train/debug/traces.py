@@ -68,7 +68,8 @@ def trace(sandbox: Sandbox, saved: format.Contents | None = None, store: RunStor
             found.states[state.step] = _fingerprints(state)
             if any(tally.failures for tally in state.metrics.tallies.values()):
                 found.failed_steps.append(state.step)
-            unused = {name: parameter for name, parameter in unused.items() if parameter.grad is None}
+            now = named_parameters(task)
+            unused = {name: now[name] for name in unused if name in now and now[name].grad is None}
             if store is not None and state.step == SAVED_STEP:
                 found.findings.append(_try_saving(state, store))
         figures = statistics.median(times_s[1:]), peak_memory_bytes(distributed.device)

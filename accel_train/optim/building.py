@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from accel_train.config.describing import is_spec
+from accel_train.checkpoint.encoding import decode
+from accel_train.config.describing import JsonObject, is_spec
 from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig, every_optimizer
 from accel_train.config.specs import import_class
@@ -29,12 +29,16 @@ class Claim(NamedTuple):
 
     settings: OptimizerSettings
     names: frozenset[str]
+    own_fields: Mapping[str, JsonObject] = {}  # of those that the user has put into a group
 
 
-def claims_by_phase(module: nn.Module, config: TrainConfig) -> dict[str, list[Claim]]:
-    """Each trainable parameter is claimed once. Phases come in the order in which they run."""
+def claims_by_phase(module: nn.Module, config: TrainConfig, placed: JsonObject | None = None) -> dict[str, list[Claim]]:
+    """Each trainable parameter is claimed once. Phases come in the order in which they run.
+
+    `placed` gives the optimizer and the encoded fields of each parameter that the user has put into one.
+    """
     phases: dict[str, list[Claim]] = {MAIN: []}
-    for claim in _claims(module, config):
+    for claim in _claims(module, config, placed or {}):
         phases.setdefault(claim.settings.phase, []).append(claim)
     for phase, claims in phases.items():
         if len({claim.settings.clip_norm for claim in claims}) > 1:
@@ -43,28 +47,32 @@ def claims_by_phase(module: nn.Module, config: TrainConfig) -> dict[str, list[Cl
     return {phase: claims for phase, claims in phases.items() if claims}
 
 
-def _claims(module: nn.Module, config: TrainConfig) -> list[Claim]:
+def _claims(module: nn.Module, config: TrainConfig, placed: JsonObject) -> list[Claim]:
     """The top-level optimizer takes what is left, and is left out if nothing is."""
     top, *entries = every_optimizer(config)
     every = named_parameters(module, aliases=True)
     trainable = {parameter: name for name, parameter in named_parameters(module).items() if parameter.requires_grad}
+    fields = {name: decode(place["fields"], {}) for name, place in placed.items()}
     claims: list[Claim] = []
     for entry in entries:
-        key, names = entry.key("parameters"), set()
-        for pattern in entry.parameters:
-            found = {trainable[every[name]] for name in select(every, pattern, key) if every[name] in trainable}
-            if not found:
-                raise InputError(f"{key}: all that {pattern!r} matches is frozen. Unfreeze it, or drop the pattern.")
-            names |= found
+        key = entry.key("parameters")
+        for pattern in (pattern for pattern in entry.parameters if not pattern.startswith("!")):
+            if not any(every[name] in trainable for name in select(every, pattern, key)):
+                raise InputError(
+                    f"{key}: all that {pattern!r} matches is frozen. Name it in unfreeze, or drop it here."
+                )
+        names = {trainable[every[name]] for name in select(every, entry.parameters, key) if every[name] in trainable}
+        names -= placed.keys()
+        names |= {name for name in placed.keys() & trainable.values() if placed[name]["optimizer"] == entry.name}
         for earlier in claims:
             if twice := sorted(names & earlier.names):
                 raise InputError(
                     f"both {earlier.settings.key('parameters')} and {key} claim {abridged(twice)}. "
                     "A parameter has one optimizer: narrow one of the patterns."
                 )
-        claims.append(Claim(entry, frozenset(names)))
+        claims.append(Claim(entry, frozenset(names), fields))
     rest = frozenset(trainable.values()).difference(*(claim.names for claim in claims))
-    return [Claim(top, rest), *claims] if rest else claims
+    return [Claim(top, rest, fields), *claims] if rest else claims
 
 
 def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Optimizer:
@@ -74,8 +82,8 @@ def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Opt
     if is_spec(build):
         arguments = dict(build["init_args"])
         build = import_class(build["class_path"], settings.key("optimizer"), Optimizer)
-    if build is torch.optim.LBFGS:
-        raise InputError("LBFGS evaluates the loss several times a step. Use it in your own loop.")
+    if isinstance(build, type) and issubclass(build, torch.optim.LBFGS):
+        groups = _as_one_group(groups, settings)
     is_adam = build in (torch.optim.Adam, torch.optim.AdamW)
     if is_adam and _can_fuse(groups) and not arguments.keys() & {"fused", "foreach"}:
         arguments["fused"] = True
@@ -131,12 +139,27 @@ def _groups(module: nn.Module, config: TrainConfig, claim: Claim) -> ParameterGr
         lr_scales=config.lr_scales,
         weight_decay_scales=config.weight_decay_scales,
     )
+    claimed: list[dict[str, Any]] = []
     for group in groups:
         del group["weight_decay"]  # set at each step, and only if the optimizer has such a field
-        is_claimed = [name in claim.names for name in group["param_names"]]
-        for members in ("params", "param_names"):
-            group[members] = list(itertools.compress(group[members], is_claimed))
-    return ParameterGroups(group for group in groups if group["params"])
+        parts: dict[str, dict[str, Any]] = {}
+        for parameter, name in zip(group["params"], group["param_names"], strict=True):
+            if name in claim.names:
+                own = claim.own_fields.get(name, {})
+                part = parts.setdefault(repr(own), group | own | {"params": [], "param_names": []})
+                part["params"].append(parameter)
+                part["param_names"].append(name)
+        claimed += parts.values()
+    return ParameterGroups(claimed)
+
+
+def _as_one_group(groups: ParameterGroups, settings: OptimizerSettings) -> ParameterGroups:
+    if len({group["lr_scale"] for group in groups}) > 1:
+        raise InputError(
+            f"{settings.key('optimizer')}: LBFGS has one learning rate. Leave out lr_scales and layer_decay."
+        )
+    members = {key: [each for group in groups for each in group[key]] for key in ("params", "param_names")}
+    return ParameterGroups([groups[0] | members])
 
 
 def _can_fuse(groups: ParameterGroups) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from accel_train.errors import InputError, abridged
-from accel_train.optim.freezing import has_running_statistics
+from accel_train.optim.freezing import has_running_statistics, will_thaw
+from accel_train.optim.rows import RowEdit
 from accel_train.optim.scheduling import Schedules
 from accel_train.optim.spectral import spectral_norms
 from accel_train.runtime.foreach import lerp_each
@@ -85,7 +87,7 @@ def _lerp_finely(old: Tensor, new: Tensor, weight: Tensor | float, remainders: d
 
 
 class Average:
-    """Covers the trainable parameters, and the running statistics of the norms that are in training mode.
+    """Covers the trainable parameters, and the running statistics of the norms that update them or will.
 
     Update k, from 1, uses the momentum min(momentum, 1 − 1/k), so the starting weights leave no trace.
     """
@@ -132,6 +134,21 @@ class Average:
             weight = max(least_weight, 1 / int(self._updates.add_(1)))
         sources = [_shard_as(live, average.dtype) for live, average in zip(self._live(), self._averages, strict=True)]
         lerp_each(self._local_averages, sources, weight)
+
+    def take_over(self, earlier: Average) -> None:
+        """Keep its averages of all but the parameters that have been replaced."""
+        replaced = {name for name, p in earlier._parameters.items() if self._parameters.get(name) is not p}
+        self.restore({name: each for name, each in earlier.tensors.items() if name not in replaced}, earlier.updates)
+
+    def move_rows(self, edits: list[RowEdit], new: Mapping[Tensor, Tensor]) -> None:
+        """After `apply_edits`. The average of a new row is its value."""
+        for edit in edits:
+            if (name := self.aliases.get(edit.name, edit.name)) not in self._names:
+                continue
+            number = self._names.index(name)
+            self._averages[number] = self._local_averages[number] = edit.moved(self._averages[number], with_values=True)
+            if name in self._parameters:
+                self._parameters[name] = cast(nn.Parameter, new[edit.old])
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor], updates: int) -> None:
@@ -184,7 +201,9 @@ def averaged_vectors(averages: Mapping[str, Tensor], trained: Mapping[str, Tenso
 
 
 def _moves_its_statistics(module: nn.Module) -> bool:
-    return has_running_statistics(module) and module.training and module.running_mean is not None
+    if not has_running_statistics(module) or module.running_mean is None:
+        return False
+    return module.training or will_thaw(module)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from accel_train.config.optimizers import MAIN, OptimizerSettings
@@ -16,8 +16,12 @@ from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
 from accel_train.errors import InputError
 from accel_train.optim.groups import COLUMNS, summary_of
-from accel_train.optim.wrappers import Modes, layers, parameters_of
+from accel_train.optim.state import MEMBERS, carry_over
+from accel_train.optim.wrappers import Modes, defaults_of, parameters_of
 from accel_train.runtime.console import text_table
+from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.names import named_parameters
+from accel_train.runtime.nested import tensors
 from accel_train.schedules import Schedule, ScheduleLike, apply_schedules, is_optimizer_field, value_at
 
 
@@ -73,9 +77,9 @@ class ScheduledOptimizer:
         settings: OptimizerSettings,
         config: TrainConfig,
         clock: Clock,
-        accelerator: Accelerator,
+        distributed: Distributed,
     ) -> None:
-        self.inner, self.settings = inner, settings
+        self.inner, self.settings, accelerator = inner, settings, distributed.accelerator
         self.parameters = parameters_of(inner)
         self.modes = Modes(inner)
         # Only a fused kernel can read on the device whether to skip a step. A subclass may do more than call it.
@@ -84,8 +88,16 @@ class ScheduledOptimizer:
         prepared = accelerator.prepare_optimizer(inner, device_placement=False)
         # The prepared step passes a closure, which some optimizers do not take. In fp16 it would also move the loss
         # scale after each optimizer of a phase, and skip only for gradients, so there the Engine moves the scale.
-        takes_closure = bool(inspect.signature(inner.step).parameters)
-        self._stepped = prepared if takes_closure and accelerator.scaler is None else inner
+        arguments = list(inspect.signature(inner.step).parameters.values())
+        self._stepped = prepared if arguments and accelerator.scaler is None else inner
+        needs_closure = any(
+            each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments
+        )
+        self.takes_closure = settings.closure or needs_closure
+        if self.takes_closure and not arguments:
+            raise InputError(f"{settings.key('closure')} is set, but {type(inner).__name__}'s step takes none")
+        if self.takes_closure and accelerator.scaler is not None:
+            raise InputError("fp16's loss scaling does not work with an optimizer that takes a closure. Use bf16.")
         self.values: dict[str, float] = {}  # of lr, weight_decay and its scheduled fields, as last set
         self._lr_factor = config.batch_size / (config.lr_reference_batch_size or config.batch_size)
 
@@ -108,10 +120,15 @@ class ScheduledOptimizer:
                 )
 
     def schedule(self, step: int, plateau_factor: float = 1.0) -> None:
-        """Set every scheduled value for the update that follows `step` finished ones."""
-        self.values = values = self._schedules.at(step)
-        values["lr"] *= self._lr_factor * plateau_factor
-        apply_schedules(self.inner, step, self._schedules.total_steps, **{name: values[name] for name in self.fields})
+        """Set every scheduled value for the update that follows `step` finished ones, or for its first."""
+        self.values = self._schedules.at(max(step, self.settings.start_step))
+        self.values["lr"] *= self._lr_factor * plateau_factor
+        self.has_started = step >= self.settings.start_step
+        self._apply(self.inner, step)
+
+    def _apply(self, optimizer: Optimizer, step: int) -> None:
+        values = {name: self.values[name] for name in self.fields}
+        apply_schedules(optimizer, step, self._schedules.total_steps, **values)
 
     @torch.no_grad()
     def step_unless(self, skip: Tensor) -> None:
@@ -126,20 +143,38 @@ class ScheduledOptimizer:
         finally:
             del vars(self.inner)["found_inf"], vars(self.inner)["grad_scale"]
 
-    def take_state_of(self, earlier: ScheduledOptimizer, kept: Iterable[Tensor]) -> None:
-        """Take over an earlier optimizer's state for those parameters that are still as they were."""
-        shared = set(kept).intersection(self.parameters)
-        for new, old in zip(layers(self.inner), layers(earlier.inner), strict=True):
-            new.state.update({parameter: old.state[parameter] for parameter in shared if parameter in old.state})
+    def own_fields(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """What the user has given a group, with its rate and decay as shares of the scheduled ones."""
+        defaults = defaults_of(self.inner)
+        plain = {key: value for key, value in group.items() if key not in MEMBERS and not tensors(value)}
+        own = {key: value for key, value in plain.items() if key not in defaults or value != defaults[key]}
+        for name in ("lr", "weight_decay"):
+            if (value := own.pop(name, None)) is not None and f"{name}_scale" not in own:
+                if not self.values[name] and value:
+                    raise InputError(
+                        f"a new group has {name} {value}, but {self.settings.key(name)} is 0 now, so that is no share "
+                        f"of it. Give the group an {name}_scale instead."
+                    )
+                own[f"{name}_scale"] = value / (self.values[name] or 1.0)
+        return own
+
+    def renew(self, fresh: Optimizer, known: Collection[Tensor], resized: Collection[Tensor]) -> None:
+        """Become this freshly built optimizer, with the old state. It stays the object that users may hold."""
+        self._apply(fresh, 0)
+        carry_over(self.inner, fresh, known, resized)
+        vars(self.inner).update({name: value for name, value in vars(fresh).items() if not name.endswith("_hooks")})
+        self.parameters, self.modes = parameters_of(self.inner), Modes(self.inner)
+        self._apply(self.inner, 1)
 
 
-def groups_table(optimizers: Iterable[ScheduledOptimizer]) -> str:
+def groups_table(optimizers: Iterable[ScheduledOptimizer], task: nn.Module) -> str:
     """Each optimizer's groups, with the weight decay of the first step."""
-    rows = []
+    rows, names = [], {parameter: name for name, parameter in named_parameters(task).items()}
     for optimizer in optimizers:
         settings = optimizer.settings
         for group in optimizer.inner.param_groups:
             decay = optimizer.values["weight_decay"] * group.get("weight_decay_scale", 0.0)
-            cells = summary_of({"lr_scale": 1.0, "param_names": []} | group | {"weight_decay": decay})
+            own = [names.get(parameter, "?") for parameter in group["params"]]
+            cells = summary_of({"lr_scale": 1.0} | group | {"weight_decay": decay, "param_names": own})
             rows.append([settings.name, type(optimizer.inner).__name__, settings.phase, *cells])
     return text_table(["optimizer", "class", "phase", *COLUMNS], rows)

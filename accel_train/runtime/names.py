@@ -89,15 +89,20 @@ def matching(names: Iterable[str], patterns: Patterns) -> dict[str, set[str]]:
     return found
 
 
-def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "") -> set[str]:
-    """The names that match any pattern. A pattern that matches none is an error."""
-    names, chosen = list(names), set()
-    for pattern, found in matching(names, patterns).items():
-        if not found:
+def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "", *, is_strict: bool = True) -> set[str]:
+    """The names that the patterns choose in turn. One that starts with "!" takes names out again, at first out of all.
+
+    If `is_strict`, a pattern that matches nothing is an error.
+    """
+    names, patterns = list(names), as_list(patterns)
+    found = matching(names, [pattern.removeprefix("!") for pattern in patterns])
+    chosen = set(names if patterns and patterns[0].startswith("!") else ())
+    for given in patterns:
+        if is_strict and not found[pattern := given.removeprefix("!")]:
             depth = pattern.count(".") + 1
             known = (".".join(name.split(".")[:depth]) for name in names)
             raise InputError(f"{key}: {pattern!r} matches nothing. {suggest(pattern, known)}{hint}")
-        chosen |= found
+        (chosen.difference_update if given.startswith("!") else chosen.update)(found[given.removeprefix("!")])
     return chosen
 
 
@@ -147,6 +152,12 @@ def named_tensors(module: nn.Module, *, buffers: bool = True) -> dict[str, Tenso
 
     visit(module, "")
     return found[0] | found[1] if buffers else found[0]
+
+
+def owners(module: nn.Module) -> dict[str, nn.Module]:
+    """Each module by plain name. Where a wrapper and the module inside it share one, it is the inner one's."""
+    plain = plain_namer(module)
+    return {plain(path): owner for path, owner in module.named_modules(remove_duplicate=False)}
 
 
 def transient_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -23,8 +23,8 @@ class TaskSnapshot:
     """A module's state as it is now. As a context manager, it restores that state on exit.
 
     It covers the buffers, persistent or not, also where they are later added, replaced or resized. It covers modes,
-    submodules and hooks, and the numbers, tensors, arrays and random generators that the modules hold as plain
-    attributes, also inside containers and other objects.
+    `requires_grad`, submodules and hooks, and the numbers, tensors, arrays and random generators that the modules hold
+    as plain attributes, also inside containers and other objects.
 
     Args:
         module: the root of the modules to cover.
@@ -41,7 +41,9 @@ class TaskSnapshot:
         on_host: bool = True,
         changing: Collection[str] | None = None,
     ) -> None:
-        self._tables = [(own.buffers, dict(own.buffers)) for own in all_members(module)]
+        every = all_members(module)
+        self._tables = [(own.buffers, dict(own.buffers)) for own in every]
+        self._switches = [(p, p.requires_grad) for own in every for p in own.parameters.values() if p is not None]
         buffers = {id(b): b for _, entries in self._tables for b in entries.values() if _has_values(b)}.values()
         self._packs = _packed(filter(is_dense, buffers))
         self.cells = find_cells(module, changing=changing)
@@ -59,6 +61,8 @@ class TaskSnapshot:
         """Put everything back. This can be repeated."""
         for cell in self.cells + self._odd_buffers:
             cell.restore()
+        for parameter, requires_grad in self._switched():
+            parameter.requires_grad_(requires_grad)
         for table, entries in self._tables:
             refill(table, entries)
         for pack in self._packs:
@@ -100,7 +104,7 @@ class TaskSnapshot:
 
     def changed_attributes(self) -> list[str]:
         """The names of the plain attributes that differ by now. A tensor on a GPU is compared only by identity."""
-        names: list[str] = []
+        names = ["requires_grad"] * bool(self._switched())
         for cell in self.cells:
             if cell.is_table:
                 names += map(cell.path_of, cell.changed_keys())
@@ -123,6 +127,9 @@ class TaskSnapshot:
     def has_same_buffers(self) -> bool:
         """Whether the modules still hold the very same tensors, whatever their values."""
         return all(holds(table, entries) for table, entries in self._tables)
+
+    def _switched(self) -> list[tuple[Tensor, bool]]:
+        return [(parameter, was) for parameter, was in self._switches if parameter.requires_grad != was]
 
     def _replaced(self) -> Iterator[tuple[dict[str, Any], str, Any]]:
         """Each table entry that is new or holds another tensor, with the tensor that it held."""

@@ -12,7 +12,7 @@ from accel_train.optim.freezing import has_running_statistics
 from accel_train.optim.spectral import spectral_norms
 from accel_train.runtime.buffers import copy_buffers_from_main, named_buffers
 from accel_train.runtime.distributed import Distributed
-from accel_train.runtime.names import matching, members, named_tensors, plain_namer, transient_buffers
+from accel_train.runtime.names import members, named_tensors, plain_namer, select, transient_buffers
 
 
 class SharedBuffers:
@@ -60,7 +60,7 @@ class SharedBuffers:
 
     def _local(self, names: Iterable[str]) -> set[str]:
         names = list(names)
-        return self._of_norms.intersection(names).union(*matching(names, self._patterns).values())
+        return self._of_norms.intersection(names) | select(names, self._patterns, "local_buffers", is_strict=False)
 
 
 def _is_norm(module: nn.Module) -> bool:

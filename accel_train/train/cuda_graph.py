@@ -28,7 +28,7 @@ from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.foreach import zero_each
 from accel_train.runtime.nested import leaves, map_leaves, map_tensors, tensors
 from accel_train.runtime.snapshot import TaskSnapshot
-from accel_train.task import Task, has_batch_loss
+from accel_train.task import GLOBAL_STEP, Task, has_batch_loss
 from accel_train.train.accumulation import Accumulation, PassResult
 from accel_train.train.metrics import MicroBatchResult
 from accel_train.train.objective import Objective, sparse_tables
@@ -197,6 +197,7 @@ class CapturedAccumulation(Accumulation):
         text = _watched_text(looks)
         odd = [type(leaf).__name__ for leaf in leaves(data) if not isinstance(leaf, Tensor | str | int | float | None)]
         before, generators = TaskSnapshot(self.objective.task), _host_generators(device)
+        (read := self.objective.task.scheduled.read).discard(GLOBAL_STEP)
         with self._backend.noting_waits(waits):
             result = passes(map_leaves(lambda leaf: text(leaf) if isinstance(leaf, str) else leaf, data), sizes, counts)
         drawn = [name for name, state in _host_generators(device).items() if state != generators[name]]
@@ -206,6 +207,7 @@ class CapturedAccumulation(Accumulation):
             *(f"the Task draws from {name} generator in its forward pass" for name in drawn),
             *(f"the Task changes its attribute {name!r} in its forward pass" for name in before.changed_attributes()),
             *["the Task assigns a new buffer in its forward pass"] * (not before.has_same_buffers()),
+            *["the Task reads global_step in its forward pass; use `schedules`"] * (GLOBAL_STEP in read),
             *["the Task looks at the text in its batch"] * bool(looks),
         ]
         if obstacles:

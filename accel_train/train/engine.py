@@ -5,71 +5,51 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from accel_train.checkpoint.attributes import AsBuilt
 from accel_train.checkpoint.format import EMA, EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import SavedAverage
-from accel_train.checkpoint.optimizers import Fields, changed_scales, restore_optimizer
+from accel_train.checkpoint.optimizers import changed_scales, restore_optimizer
 from accel_train.checkpoint.state import attribute_changes, collect, find_helpers, restore_checked
 from accel_train.config import changes
-from accel_train.config.optimizers import MAIN
 from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan
-from accel_train.data.seeds import derive_seed, seed_all
+from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import InputError, abridged
 from accel_train.losses.routes import Choice, Route
-from accel_train.optim.building import Claim, build_optimizer, check_groups, claims_by_phase
 from accel_train.optim.ema import Average
-from accel_train.optim.freezing import set_requires_grad
+from accel_train.optim.freezing import requiring_grad, thaw_norms
+from accel_train.optim.rows import RowEdit, apply_edits, follow_edits
 from accel_train.optim.scheduling import ScheduledOptimizer, Schedules
+from accel_train.optim.state import Fields
 from accel_train.runtime.buffers import take_main_buffers
 from accel_train.runtime.cells import Cell
 from accel_train.runtime.distributed import Distributed
-from accel_train.runtime.names import EXTRA_STATE, named_parameters
+from accel_train.runtime.names import EXTRA_STATE
 from accel_train.runtime.sharding import unsharded
 from accel_train.runtime.snapshot import TaskSnapshot
-from accel_train.task import Task, enter_phase, has_batch_loss
-from accel_train.train import cuda_graph
-from accel_train.train.accumulation import Accumulation
+from accel_train.task import Task
 from accel_train.train.buffers import SharedBuffers
+from accel_train.train.closures import step_with_closure
 from accel_train.train.compiling import InnerGradients, is_compiled, uncompiled
+from accel_train.train.edits import Trained
 from accel_train.train.metrics import MicroBatchResult, PhaseResult, SkipDecision
 from accel_train.train.nonfinite import NonFiniteGuard
 from accel_train.train.objective import Objective
-from accel_train.train.parameter_layout import ParameterLayout, ParametersChanged
-from accel_train.train.two_passes import Router
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Phase:
-    """One loss, and the optimizers that it drives. `others` are the parameters that other phases train."""
-
-    name: str
-    optimizers: list[ScheduledOptimizer]
-    router: Router
-    others: list[Tensor]
-
-    @property
-    def accumulation(self) -> Accumulation:
-        return self.router.accumulation
-
-    def due(self, step: int | None) -> list[ScheduledOptimizer]:
-        """The optimizers that update after `step` finished steps. None means all."""
-        return [optimizer for optimizer in self.optimizers if step is None or optimizer.settings.is_due(step)]
+from accel_train.train.phases import Phase, PhaseBuilder, in_phase
 
 
 class Engine:
     """Takes steps. Every process has one, and calls the same methods.
 
-    The Task must be on its device. Call `rebuild` to begin a run, or `load_state_dict` to continue one.
+    The Task must be on its device. Call `rebuild` to begin a run, or `load_state_dict` to continue one, once.
     """
 
     def __init__(
@@ -87,21 +67,25 @@ class Engine:
         self.average: Average | None = None
         self.scheduled: dict[str, float] = {}  # the config's `schedules`, as last set
         self.warnings: list[str] = []  # for the user, after the run's first line
-        self._plan, self._clock, self._may_drop_samples = plan, clock, may_drop_samples
+        self.trained = Trained(task, config.unfreeze)
+        self._plan, self._clock = plan, clock
+        self._builder = PhaseBuilder(task, config, distributed, plan, clock, may_drop_samples, warnings=self.warnings)
         self._schedules = Schedules(config.schedules, config, clock)
         self._skipped_steps = frozenset(config.skip_steps)
         self._guard = NonFiniteGuard(config.max_nonfinite_steps, distributed)
-        self._layout = ParameterLayout(task)
         self._compiled_phases: dict[str, bool] = {}
-        self._untried_phases: list[Phase] = []
+        self._has_tried_late_phases = False
         take_main_buffers(task, distributed)
         self._built = AsBuilt.of(task)
         self._buffers = SharedBuffers(task, config.local_buffers, distributed)
         self._before: TaskSnapshot | None = None  # from before the gradients that await their update
         self._before_step: list[Cell] | None = None
+        self._latest_phase: tuple[Phase, int | None]
         self._steps_taken = 0
-        self._is_new_run = True
         self._has_begun_update = True  # in the latest step
+        self._is_in_a_pass = False
+        task.scheduled.step = 0
+        follow_edits(task, self._edit_rows)
 
     # The step
 
@@ -114,29 +98,57 @@ class Engine:
     ) -> list[PhaseResult]:
         """Turn this process's micro-batches into the weights that follow `step` finished steps.
 
-        With a fused optimizer, nothing here waits for the device, unless the Task has an `after_update`.
+        If the parameters have changed since the last step, call `adapt` first. With a fused optimizer, nothing here
+        waits for the device, unless the Task has an `after_update`.
         """
         self._before, self._before_step, self._has_begun_update = None, None, False
-        self._check_parameters()
+        self.task.scheduled.step = step
         if not self.task.training:
             self.task.train()
+        self.trained.unfreeze(step)
         self.schedule(step, lr_factor)
         self._guard.begin_step()
-        phases = [phase for phase in self.phases if phase.due(step) and step + 1 not in self._skipped_steps]
-        if len(phases) != 1 or self._untried_phases:  # or else each micro-batch is loaded only when its turn comes
-            batch = list(batch)
-            self._try_late_phases(batch, step)
+        due = [n for n, phase in enumerate(self.phases) if phase.due(step) and step + 1 not in self._skipped_steps]
+        batch = list(batch)
+        self._try_late_phases(batch, step)
         results = []
-        for phase in phases:
-            micro_batches, loss = self.compute_gradients(iter(batch) if phase is phases[-1] else batch, phase, step)
-            if on_gradients is not None:
-                on_gradients(phase)
-            results.append(PhaseResult(phase.name, micro_batches, self._update(phase, loss, step)))
+        for number in due:
+            while not (result := self._take_phase(self.phases[number], batch, step, number == due[-1], on_gradients)):
+                self.rebuild()
+            results.append(result)
         self._has_begun_update = True
+        self.trained.note_switches()
         if results:
             self._after_update(functools.reduce(torch.logical_and, (each.decision.skip for each in results)), step)
             self._note_changes()
+        self.task.scheduled.step = step + 1
         return results
+
+    def _take_phase(
+        self,
+        phase: Phase,
+        batch: list[MicroBatch],
+        step: int,
+        is_last: bool,
+        on_gradients: Callable[[Phase], None] | None,
+    ) -> PhaseResult | None:
+        """None if its passes have unfrozen a parameter that no optimizer holds. They are then undone."""
+        is_last_use = is_last and not self.trained.outsiders and not any(o.takes_closure for o in phase.optimizers)
+        with self._in_phase(phase, step):
+            micro_batches, loss = self._run_passes(batch if is_last_use else map(MicroBatch.copy, batch), phase)
+            if self.trained.outsiders and self._holds_more():
+                return None
+            if on_gradients is not None:
+                on_gradients(phase)
+            return PhaseResult(phase.name, micro_batches, self._update(phase, batch, loss, step))
+
+    def _holds_more(self) -> bool:
+        names = self.trained.switched_on()
+        if not any(self.distributed.largest([len(names)])):
+            return False
+        self._undo_passes()
+        self.trained.hold(name for share in self.distributed.gather(names) for name in share)
+        return True
 
     def _note_changes(self) -> None:
         """State that cannot be saved shows in the second step, so that is when it is refused."""
@@ -147,52 +159,89 @@ class Engine:
             self.distributed.together(lambda: len(attribute_changes(self.task)))
 
     def compute_gradients(
-        self, batch: Iterable[MicroBatch], phase: Phase | None = None, step: int | None = None
+        self, batch: list[MicroBatch], phase: Phase | None = None, step: int | None = None
     ) -> tuple[list[MicroBatchResult], Tensor]:
         """Leave the whole batch's gradient in the parameters of a phase (default: the first) that are due at `step`.
 
-        Given a list, this can be repeated until the update: each call sees the same batch, noise and state, so
+        This can be repeated until the update: each call sees the same batch, noise and state, so
         BatchNorm's statistics move once. Returns each micro-batch's terms, and a scalar that is finite if this
         process's losses were.
         """
-        phase = phase or self.phases[0]
-        if isinstance(batch, list):
-            batch = map(MicroBatch.copy, batch)  # a Task may change its batch
+        self._undo_passes()
+        with self._in_phase(phase := phase or self.phases[0], step):
+            return self._run_passes(map(MicroBatch.copy, batch), phase)  # a Task may change its batch
+
+    def _in_phase(self, phase: Phase, step: int | None) -> contextlib.AbstractContextManager[None]:
+        self._latest_phase = phase, step
+        return in_phase(self.task, self.phases, phase, step)
+
+    def _undo_passes(self) -> None:
+        """Those that await their update. Their snapshot is from within their phase."""
+        if self._before is not None:
+            with self._in_phase(*self._latest_phase):
+                self._before.restore()
+        self._before = None
+
+    def _run_passes(self, batch: Iterable[MicroBatch], phase: Phase) -> tuple[list[MicroBatchResult], Tensor]:
         self.distributed.watchdog.arrive()
-        if self._before is None:
+        if is_repeat := self._before is not None:
+            self._before.restore()
+        else:
             self._buffers.follow_main()
             self._before = phase.router.snapshot()
             self._before_step = self._before_step or self._before.cells
-        else:
-            self._before.restore()
-        with (
-            self._in_phase(phase, step),
-            self._compiling(phase),
-            self.distributed.accumulating(len(self._plan.assignments)),
-        ):
-            return phase.router.run(batch, self._before)
+        try:
+            self._is_in_a_pass = True
+            with self._compiling(phase), self.distributed.accumulating(len(self._plan.assignments)):
+                return phase.router.run(batch, self._before, is_repeat=is_repeat)
+        finally:
+            self._is_in_a_pass = False
 
-    def _update(self, phase: Phase, loss: Tensor, step: int) -> SkipDecision[Tensor]:
+    def _update(self, phase: Phase, batch: list[MicroBatch], loss: Tensor, step: int) -> SkipDecision[Tensor]:
         """Clip, and then step the optimizers, or undo the passes if anything is non-finite."""
         before, scaler, optimizers = self._before, self.distributed.accelerator.scaler, phase.due(step)
         assert before is not None
-        self._layout.check_shapes()
-        self._before, self._has_begun_update = None, True
+        if self.trained.is_resized():  # a fused optimizer would write past its moments
+            raise InputError(
+                "a forward pass has resized or cast a parameter. Do that in after_update, or between steps."
+            )
+        self._has_begun_update = True
         for optimizer in optimizers if scaler is not None else ():
             scaler.unscale_(optimizer.inner)
         # The Accelerator's own clipping would unscale the optimizers of other phases too, and takes no sparse gradient.
         grad_norm = _clip(phase.accumulation.parameters, optimizers[0].settings.clip_norm)
-        decision = self._guard.decide(phase.name, loss, before.nonfinite_flags(), grad_norm)
-        may_draw = hasattr(self.task, "after_update") or any(each.reads_on_host for each in self.optimizers)
-        if self.distributed.world_size > 1 and may_draw:
-            # Each process's generators stand where its last micro-batch left them, and the weights must not part.
-            seed_all(derive_seed(self.config.seed, "update", step), self.distributed.device)
-        for optimizer in optimizers:
+        has_closure = any(optimizer.takes_closure for optimizer in optimizers)
+        try_update = functools.partial(self._update_with_closure, phase, batch, step) if has_closure else None
+        if hasattr(self.task, "after_update") or any(each.reads_on_host for each in self.optimizers):
+            self._seed_update(step)
+        decision = self._guard.decide(phase.name, loss, before.nonfinite_flags(), grad_norm, try_update)
+        for optimizer in () if has_closure else optimizers:
             optimizer.step_unless(decision.skip)
         before.restore_if(decision.skip)
+        self._before = None
         if scaler is not None:
             scaler.update()
         return decision
+
+    def _seed_update(self, step: int) -> None:
+        """Each process's generators stand where its last micro-batch left them, and the weights must not part."""
+        seed_all(derive_seed(self.config.seed, "update", step), self.distributed.device)
+
+    def _update_with_closure(self, phase: Phase, batch: list[MicroBatch], step: int) -> bool:
+        """The Task keeps the state that its first passes left, so BatchNorm's statistics move once."""
+        optimizers, trained = phase.due(step), set(phase.accumulation.parameters)
+        assert self._before is not None
+        self._before.keep_parameters(p for p in self.task.parameters() if p not in trained)
+
+        def recompute() -> list[MicroBatchResult]:
+            with undisturbed(self.distributed.device):
+                micro_batches, _ = self._run_passes(map(MicroBatch.copy, batch), phase)
+            _clip(phase.accumulation.parameters, optimizers[0].settings.clip_norm)
+            return micro_batches
+
+        with phase.router.snapshot() as after:
+            after.keep_parameters(p for p in self.task.parameters() if p not in trained)
+            return step_with_closure(optimizers, recompute, self.distributed)
 
     @torch.no_grad()
     def _after_update(self, skip: Tensor, step: int) -> None:
@@ -200,6 +249,8 @@ class Engine:
         if (hook := getattr(self.task, "after_update", None)) is not None and not skip:
             self.objective.reshard()
             hook()
+            if any(self.distributed.largest([self.trained.has_changed()])):
+                self.adapt()
         if self.average is not None:
             self.average.update_unless(skip, step)
 
@@ -217,31 +268,8 @@ class Engine:
         if self._has_begun_update or (self._before is not None and has_host_state):
             self._built.note_step(self.task, self._before_step or [])  # for a load to undo
             return False
-        if self._before is not None:
-            self._before.restore()
+        self._undo_passes()
         return True
-
-    @contextlib.contextmanager
-    def _in_phase(self, phase: Phase, step: int | None) -> Iterator[None]:
-        """Set `task.phase`, and let only the parameters of the optimizers that are due require gradients."""
-        due = phase.due(step)
-        resting = phase.others + [p for each in phase.optimizers if each not in due for p in each.parameters]
-        has_phases = len(self.phases) > 1 or phase.name != MAIN
-        try:
-            set_requires_grad(resting, False)
-            if has_phases:
-                enter_phase(self.task, phase.name)
-            yield
-        except Exception as error:
-            if has_phases:
-                error.add_note(f"This happened in the phase {phase.name!r}, where only its own parameters train.")
-            elif isinstance(error, AttributeError) and error.name == "phase":
-                error.add_note("self.phase is set only if an entry of the config's `optimizers` has a `phase`.")
-            raise
-        finally:
-            set_requires_grad(resting, True)
-            if has_phases:
-                enter_phase(self.task, self.phases[0].name)
 
     @contextlib.contextmanager
     def _compiling(self, phase: Phase) -> Iterator[None]:
@@ -266,24 +294,14 @@ class Engine:
 
     def _try_late_phases(self, batch: list[MicroBatch], step: int) -> None:
         """A mistake in a phase that has yet to start should show now, and not hours into the run."""
-        untried, self._untried_phases = self._untried_phases, []
-        for phase in untried:
+        late = [] if self._has_tried_late_phases else self.phases
+        self._has_tried_late_phases = True
+        for phase in late:
             if all(optimizer.settings.start_step > step for optimizer in phase.optimizers):
                 with TaskSnapshot(self.task, self.task.parameters()):
                     self.compute_gradients(batch, phase)
                 self._before = None
                 self.task.zero_grad()
-
-    def _check_parameters(self) -> None:
-        """Refuse any change to what trains."""
-        if self._layout.is_unchanged():
-            return
-        if changed := self._layout.check():
-            self.distributed.warn(
-                f"the frozen {abridged(changed)} came, went or changed in size during the run. "
-                "To resume, the Task must be built in the form that the checkpoint has."
-            )
-        self._layout = ParameterLayout(self.task)
 
     # Evaluation
 
@@ -306,98 +324,59 @@ class Engine:
 
     # Building, saving and loading
 
+    def adapt(self, loop_step: int | None = None) -> None:
+        """Follow a change to the parameters. Every process must call this if `trained.has_changed()` on any.
+
+        `loop_step` is the step after which the user's loop has made the change.
+        """
+        trained, has_others = self.trained, self.trained.has_other_parameters()
+        if self.distributed.is_sharded and any(self.distributed.gather(has_others)):
+            raise InputError("FSDP cannot shard a parameter that was added, replaced or resized. Launch with DDP.")
+        switches = trained.agreed_switches(self.distributed)
+        if loop_step is not None:
+            trained.record(loop_step, None if has_others else switches)
+        thaw_norms(self.task)
+        if has_others or any(parameter.requires_grad for parameter in trained.outsiders):
+            self.rebuild()
+        trained.note_switches()
+
+    def _edit_rows(self, edits: list[RowEdit]) -> None:
+        if self._is_in_a_pass:
+            raise InputError("edit_rows was called in a forward pass. Call it in after_update, or between steps.")
+        self.use_training_weights()
+        new = apply_edits(self.task, edits, [optimizer.inner for optimizer in self.optimizers])
+        if self.average is not None:
+            self.average.move_rows(edits, new)
+
     def rebuild(self) -> None:
         """Prepare the Task as it is now. Parameters that have not changed keep their optimizer state and average."""
         task, config, distributed = self.task, self.config, self.distributed
-        claims = claims_by_phase(task, config)
-        self._check_supported(claims)
-        earlier_optimizers, earlier_average = {each.settings.name: each for each in self.optimizers}, self.average
-        unchanged = self._layout.unchanged()
-        if self.phases:
-            self.phases = self._untried_phases = []
-            distributed.release()
+        self.use_training_weights()
         with self._built.ignoring(task):
-            if list(claims) != [MAIN]:
-                enter_phase(task, next(iter(claims)))
-            self.phases = [self._build_phase(name, own) for name, own in claims.items()]
+            self.phases = self._builder.build(self.trained, self.phases)
         self.optimizers = [optimizer for phase in self.phases for optimizer in phase.optimizers]
-        for optimizer in self.optimizers:
-            if earlier := earlier_optimizers.get(optimizer.settings.name):
-                optimizer.take_state_of(earlier, unchanged.values())
+        self._buffers, self._before = SharedBuffers(task, config.local_buffers, distributed), None
+        for parameter in self.trained.outsiders:
+            parameter.grad = None
         if config.ema is not None:
-            self.average = Average(task, Schedules({"ema": config.ema}, config, self._clock), distributed.device)
-            if earlier_average is not None:
-                changed = named_parameters(task).keys() - unchanged.keys()
-                kept = {name: tensor for name, tensor in earlier_average.tensors.items() if name not in changed}
-                self.average.restore(kept, earlier_average.updates)
-        self._layout, self._before = ParameterLayout(task), None
-        self._untried_phases = [phase for phase in self.phases if not phase.due(0)]
-
-    def _build_phase(self, name: str, claims: list[Claim]) -> Phase:
-        task, config, distributed = self.task, self.config, self.distributed
-        own = frozenset().union(*(claim.names for claim in claims))
-        others: list[Tensor] = [p for key, p in named_parameters(task).items() if p.requires_grad and key not in own]
-        try:  # so that a phase reduces only its own gradients
-            set_requires_grad(others, False)
-            objective = Objective(
-                task, config.compile, distributed, max(self._plan.micro_batches, distributed.world_size) > 1
-            )
-        finally:
-            set_requires_grad(others, True)
-        optimizers = []
-        for claim in claims:  # only now, as an optimizer may copy the weights, and FSDP has made new parameters
-            inner = build_optimizer(task, config, claim)
-            self.warnings += check_groups(inner, task, claim, self._is_new_run)
-            optimizers.append(ScheduledOptimizer(inner, claim.settings, config, self._clock, distributed.accelerator))
-        kind = Accumulation
-        if config.cuda_graph and cuda_graph.is_possible(task, config, distributed):
-            kind = cuda_graph.CapturedAccumulation
-        parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
-        accumulation = kind(name, objective, parameters, self._plan, self._may_drop_samples)
-        return Phase(name, optimizers, Router(name, accumulation), others)
-
-    def _check_supported(self, claims: dict[str, list[Claim]]) -> None:
-        task, world_size, micro_batches = self.task, self.distributed.world_size, self._plan.micro_batches
-        if micro_batches % world_size and any(isinstance(module, nn.SyncBatchNorm) for module in task.modules()):
-            raise InputError(
-                f"SyncBatchNorm needs all {world_size} processes in each forward pass, but a step has "
-                f"{micro_batches} micro-batches. Choose a micro_batch_size that gives each the same number."
-            )
-        has_own_phase = "phase" not in vars(task) and hasattr(task, "phase")
-        if list(claims) != [MAIN] and has_own_phase and not isinstance(inspect.getattr_static(task, "phase", 0), str):
-            raise InputError(
-                "a run with phases sets the Task's `phase`, but this Task has one of its own. Rename that."
-            )
-        if not self.distributed.is_sharded:
-            return
-        if self.phases:
-            raise InputError("FSDP cannot shard a Task a second time. Build a new one, or launch with DDP.")
-        if len(claims) > 1 or not all(claim.settings.is_always_due for own in claims.values() for claim in own):
-            raise InputError(
-                "FSDP cannot run several phases, or an optimizer with every or start_step. Launch with DDP."
-            )
-        if has_batch_loss(task):
-            raise InputError("FSDP cannot run the two passes of batch_loss. Launch with DDP.")
+            with requiring_grad(self.trained.held, True):
+                average = Average(task, Schedules({"ema": config.ema}, config, self._clock), distributed.device)
+            if self.average is not None:
+                average.take_over(self.average)
+            self.average = average
 
     def state_dict(self, step: int) -> Contents:
-        """The weights, optimizers, average and loss scale. The tensors are the live ones.
-
-        A change to what trains is left out, so that the checkpoint resumes. A next step refuses that change.
-        """
+        """The weights, optimizers, average and loss scale. The tensors are the live ones."""
         self.objective.reshard()
         if not self.task.training:  # as the next step would
             self.task.train()
         self._buffers.check()
-        with contextlib.ExitStack() as stack:
-            try:
-                self._check_parameters()
-            except ParametersChanged:
-                stack.enter_context(self._layout.as_it_was())
-            optimizers = {each.settings.name: each.inner for each in self.optimizers}
-            contents = collect(self.task, optimizers, step, distributed=self.distributed)
+        optimizers = {each.settings.name: each.inner for each in self.optimizers}
+        contents = collect(self.task, optimizers, step, distributed=self.distributed)
         average, scaler = self.average, self.distributed.accelerator.scaler
         manifest = dataclasses.replace(
             contents.manifest,
+            edits=self.trained.state_dict(),
             ema=SavedAverage(average.updates, average.aliases) if average else None,
             scaler=None if scaler is None else scaler.state_dict(),
             scheduled=dict(self.scheduled),
@@ -409,14 +388,14 @@ class Engine:
 
     def load_state_dict(self, saved: Contents, has_same_settings: bool = True) -> None:
         """Take a checkpoint's state. With other settings, the optimizers' hyperparameters come from the config."""
-        manifest, self._is_new_run = saved.manifest, False
+        manifest, self._builder.is_new_run, self.task.scheduled.step = saved.manifest, False, saved.manifest.step
         constants = changes.new_constants(manifest.task, saved.tensors[MODEL], self.task, self.config)
         saved = dataclasses.replace(saved, tensors=saved.tensors | {MODEL: saved.tensors[MODEL] | constants})
         if constants:
             self.distributed.say(f"continuing with a change: {abridged(constants)} hold other values than before")
         lost = restore_checked(saved, self.task, self.distributed)
-        if not self.phases:  # after the weights are in place, as an optimizer may copy them
-            self.rebuild()
+        self.trained.load_state_dict(manifest.edits, manifest.step)
+        self.rebuild()  # after the weights are in place, as an optimizer may copy them
         fields = Fields.ALL_BUT_SCALES if has_same_settings else Fields.STATE
         tensors, states = saved.tensors[OPTIMIZER] | saved.tensors[EXTRA], dict(manifest.every_optimizer)
         for optimizer in self.optimizers:

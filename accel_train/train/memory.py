@@ -18,7 +18,9 @@ from accel_train.data.reader import ReadOptions
 from accel_train.data.seeds import undisturbed
 from accel_train.errors import InputError
 from accel_train.optim.building import claims_by_phase
+from accel_train.optim.freezing import requiring_grad, stage_of_each
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.names import named_parameters
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task, enter_phase, loss_terms
 
@@ -28,7 +30,7 @@ def lay_out(module: nn.Module, channels_last: bool) -> None:
     for parameter in module.parameters():
         if parameter.ndim == 4 and (channels_last or parameter.is_contiguous(memory_format=torch.channels_last)):
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        elif parameter.requires_grad:
+        elif parameter.requires_grad and not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
 
 
@@ -40,7 +42,7 @@ def find_micro_batch_size(
         raise InputError("micro_batch_size: auto does not work with FSDP. Give a number.")
     if is_stream(dataset):
         raise InputError("micro_batch_size: auto would use up samples of the stream. Give a number.")
-    device, phases = distributed.device, list(claims_by_phase(task, config))
+    device, staged = distributed.device, map(named_parameters(task).__getitem__, stage_of_each(task, config.unfreeze))
     options = ReadOptions(collate=collate, seed=config.seed, max_unreadable=config.max_unreadable_samples)
 
     def attempt(size: int) -> None:
@@ -57,8 +59,10 @@ def find_micro_batch_size(
             task.zero_grad()
             snapshot.restore()
 
-    snapshot = TaskSnapshot(task, task.parameters())
-    size = min(distributed.gather(_largest_that_fits(attempt, at_most)))
+    with requiring_grad(staged, True):  # the last stage needs the most
+        snapshot = TaskSnapshot(task, task.parameters())
+        phases = list(claims_by_phase(task, config))
+        size = min(distributed.gather(_largest_that_fits(attempt, at_most)))
     if size == 0:
         raise InputError("not even one sample fits in memory. Try bf16, activation_checkpointing or a smaller model.")
     while size > 2 and config.batch_size % size == 1:  # BatchNorm cannot train on a last micro-batch of one

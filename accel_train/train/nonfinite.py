@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -31,14 +32,26 @@ class NonFiniteGuard:
         for failures in self._failures.values():
             self._has_halted |= failures >= self._max_failures
 
-    def decide(self, phase: str, loss: Tensor, buffer_flags: list[Tensor], grad_norm: Tensor) -> SkipDecision[Tensor]:
-        """Every process must call this, with its own loss and flags, and gets the same answer."""
+    def decide(
+        self,
+        phase: str,
+        loss: Tensor,
+        buffer_flags: list[Tensor],
+        grad_norm: Tensor,
+        try_update: Callable[[], bool] | None = None,
+    ) -> SkipDecision[Tensor]:
+        """Every process must call this, with its own loss and flags, and gets the same answer.
+
+        `try_update` makes an update that can still fail, and is called unless that is skipped anyway.
+        """
         device, scaler = self._distributed.device, self._distributed.accelerator.scaler
         nonfinite_flag = (loss - loss).to(device, torch.float32)  # NaN or zero
         for flag in buffer_flags:
             nonfinite_flag.masked_fill_(flag.to(device), torch.nan)
         nonfinite_flag = self._distributed.sum(nonfinite_flag)
         skip = has_failed = (nonfinite_flag * grad_norm).isnan() | self._has_halted  # zero times infinity is NaN
+        if try_update is not None and not skip and not try_update():
+            skip = has_failed = ~skip
         if scaler is not None:
             # An overflow of the scaled gradients alone is how fp16 finds its scale.
             scale_is_spent = scaler.scale(torch.ones_like(nonfinite_flag)) <= 1

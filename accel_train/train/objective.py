@@ -56,7 +56,9 @@ class Objective:
         self.task, self.distributed = task, distributed
         self.splits_loss = is_split or has_batch_loss(task)  # whether `predict` and the loss are called apart
         self._is_launcher_compiling = is_compiled(None, distributed)
-        inner = _TaskModule(task, outputs_of if self.splits_loss else loss_terms, compile_backend(compile, distributed))
+        is_replicated = distributed.world_size > 1 and not distributed.is_sharded
+        function = outputs_of if self.splits_loss else loss_terms
+        inner = _TaskModule(task, function, compile_backend(compile, distributed), is_replicated)
         self.module = (_shard if distributed.is_sharded else _replicate)(inner, distributed)
         self._sparse_tables = sparse_tables(task) if distributed.world_size > 1 else []
         for table in self._sparse_tables:
@@ -103,9 +105,11 @@ class Objective:
 class _TaskModule(nn.Module):
     """Only a prepared module's `forward` gets autocast and reduces gradients, so all networks run inside this one."""
 
-    def __init__(self, task: Task, function: Compute, backend: str | None) -> None:
+    def __init__(self, task: Task, function: Compute, backend: str | None, is_replicated: bool) -> None:
         super().__init__()
         self.task = task
+        self._reduced = [p for p in task.parameters() if p.requires_grad] if is_replicated else []
+        self._outsiders = [p for p in task.parameters() if not p.requires_grad] if is_replicated else []
         self._compute = Compiled(function, backend) if backend else function
 
     def forward(
@@ -121,7 +125,10 @@ class _TaskModule(nn.Module):
         if totals and torch.is_grad_enabled() and not any(total.requires_grad for total in totals):
             # DDP needs every process to go through a backward pass, also one whose loss has no gradient.
             anchor = next(parameter for parameter in self.parameters() if parameter.requires_grad)
-            totals = [totals[0] + 0 * anchor.flatten()[0], *totals[1:]]
+            totals = [totals[0] + 0 * anchor.flatten()[:1].sum(), *totals[1:]]
+        elif totals and any(parameter.requires_grad for parameter in self._outsiders):
+            # The pass has unfrozen a parameter, and will be done again. It may have used none that DDP waits for.
+            totals = [totals[0] + 0 * self._reduced[0].requires_grad_(True).flatten()[:1].sum(), *totals[1:]]
         return totals, _Opaque(terms)
 
 

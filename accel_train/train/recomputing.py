@@ -26,12 +26,16 @@ def checkpoint_activations(task: nn.Module, wanted: bool | list[str]) -> None:
     if wanted and not patterns:
         raise InputError("activation_checkpointing found no list of blocks in the Task. Name modules by pattern.")
     chosen = select(modules, patterns, "activation_checkpointing")
+    has_exceptions = any(pattern.startswith("!") for pattern in patterns)
     done: set[str] = set()
     for name, module in modules.items():
         if name not in chosen or isinstance(module, torch.jit.ScriptModule):
             continue
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-        if has_forward and done.isdisjoint(lineage(name)):
+        is_whole = all(
+            f"{name}.{inner}" in chosen for inner, _ in module.named_modules() if f"{name}.{inner}" in modules
+        )
+        if has_forward and (is_whole or not has_exceptions) and done.isdisjoint(lineage(name)):
             module.forward = _Recomputed(module, [task, *(modules[path] for path in lineage(name)[:-1])])
             done.add(name)
 

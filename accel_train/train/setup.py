@@ -22,10 +22,13 @@ from accel_train.optim.freezing import (
     is_held_in_eval,
     norms_frozen_by_hand,
     release_from_eval,
+    stage_of_each,
+    stages,
+    thaw_norms,
 )
 from accel_train.optim.groups import NOTHING_TO_TRAIN
 from accel_train.runtime.distributed import Distributed
-from accel_train.runtime.names import named_tensors
+from accel_train.runtime.names import named_parameters, named_tensors
 from accel_train.runtime.sharding import is_sharded
 from accel_train.task import Task
 from accel_train.train.leaving_out import choose_left_out, has_chosen
@@ -57,6 +60,7 @@ def prepare_task(
     else:
         frozen_by_load = distributed.main_first(lambda: load_starting_weights(task, config, notes))
     by_hand = apply_freezing(task, config, frozen_by_load, manifest.held_norms)
+    _switch_back(task, manifest)
     held = by_hand if manifest.held_norms is None else manifest.held_norms
     if held:
         notes.append(f"{abridged(held)} stay in eval mode, as they were left, unless update_frozen_statistics is set")
@@ -67,6 +71,13 @@ def prepare_task(
     _place(task, config, distributed)
     left_out, seed = distributed.on_main(lambda: choose_left_out(task, config, distributed.device, manifest, notes))
     return Frozen(frozen_by_load, held, left_out, seed)
+
+
+def _switch_back(task: Task, saved: Manifest) -> None:
+    """A Task that has been through the run is compared with it as it began. The checkpoint then switches them again."""
+    for name, parameter in named_parameters(task).items():
+        if name in saved.edits.switches and "trainable" in saved.settings:
+            parameter.requires_grad_(name in saved.settings["trainable"])
 
 
 def _load_left_out(task: Task, config: TrainConfig, distributed: Distributed, saved: Manifest) -> None:
@@ -136,11 +147,15 @@ def apply_freezing(
     trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
     free = [module for module in task.modules() if module is not task and not is_held_in_eval(module)]
 
-    patterns = config.freeze
+    patterns, first_steps = config.freeze, stage_of_each(task, config.unfreeze)
     if _freezes_all_loaded(task, config):
         patterns = [pattern for pattern in patterns if pattern != "checkpoint"]
     freeze(task, patterns, update_statistics=config.update_frozen_statistics)
-    freeze_names(task, set(loaded), config.update_frozen_statistics)
+    freeze_names(task, {*loaded, *stages(task, config.unfreeze)}, config.update_frozen_statistics)
+    for name, parameter in named_parameters(task).items():
+        if first_steps.get(name) == 0:
+            parameter.requires_grad_(True)
+    thaw_norms(task)
 
     parameters = [parameter for parameter in trainable if not parameter.requires_grad]
     norms = list(filter(is_held_in_eval, free))

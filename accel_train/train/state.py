@@ -20,6 +20,7 @@ from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import Collate, IndexedDataset, describe_dataset, is_stream
 from accel_train.data.hooks import shares_hooks
+from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.data.source import MAX_UNREAD_STEPS, DataSource
 from accel_train.errors import InputError
 from accel_train.optim.scheduling import Schedules, groups_table
@@ -27,11 +28,12 @@ from accel_train.runtime.console import warn_once
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.names import named_parameters
 from accel_train.task import Task
-from accel_train.train.engine import Engine, Phase
+from accel_train.train.engine import Engine
 from accel_train.train.memory import find_micro_batch_size
 from accel_train.train.metrics import MetricBuffer, PhaseResult
 from accel_train.train.model_selection import BestScores, EarlyStopping
 from accel_train.train.origins import origin_of
+from accel_train.train.phases import Phase
 from accel_train.train.setup import prepare_task
 from accel_train.train.validation import Validation
 
@@ -115,7 +117,7 @@ class TrainState:
         self.set_schedules_back()
 
         scales = {group.get("lr_scale", 1) for each in engine.optimizers for group in each.inner.param_groups}
-        groups = [groups_table(engine.optimizers)] if config.optimizers or scales - {1} else []
+        groups = [groups_table(engine.optimizers, task)] if config.optimizers or scales - {1} else []
         warnings = [f"warning: {text}" for text in engine.warnings]
         distributed.say("\n".join([self.headline(), *groups, *notes, *changed, *warnings]))
 
@@ -150,6 +152,11 @@ class TrainState:
             self.metrics.flush()
         return results
 
+    def hand_over(self) -> int:
+        """The step, for the user's loop. What that draws is the same on every process, and after a resume."""
+        seed_all(derive_seed(self.config.seed, "between", self.step), self.engine.distributed.device)
+        return self.step
+
     def record_scores(self, metrics: dict[str, float]) -> bool:
         """Note the evaluation of this step. Returns whether it is the best so far."""
         best_before, score = self.best.current, self.best.score(self.step, metrics)
@@ -162,6 +169,7 @@ class TrainState:
     def rewind(self, good_step: int) -> None:
         """Go back to the last step that was applied, from the skipped ones after it."""
         self.step, self.owes_evaluation = good_step, False
+        self.engine.task.scheduled.step = good_step
         self.best.forget_after(good_step)
         self.early_stopping.forget_after(good_step)
         self.set_schedules_back()
@@ -243,7 +251,7 @@ class TrainState:
         figures = [("phases", _under(phase, terms)) for phase, (terms, _) in reports.items()]
         figures += [("schedules", engine.scheduled)]
         figures += [("trainer", _under(phase, ours)) for phase, (_, ours) in reports.items()]
-        for optimizer in engine.optimizers:
+        for optimizer in (optimizer for optimizer in engine.optimizers if optimizer.has_started):
             name, values = optimizer.settings.name, optimizer.values
             own = {field: value for field, value in values.items() if name != MAIN or field not in engine.scheduled}
             figures += [("trainer", _under(name, own))]

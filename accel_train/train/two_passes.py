@@ -39,19 +39,24 @@ _Results = tuple[list[MicroBatchResult], Tensor]
 class Router:
     """Computes a phase's gradient by the route that its loss needs, and starts a batch again if that changes."""
 
-    def __init__(self, phase: str, accumulation: Accumulation) -> None:
+    def __init__(self, phase: str, accumulation: Accumulation, earlier: Router | None = None) -> None:
         self.accumulation, self._task, self._phase = accumulation, accumulation.objective.task, phase
         self._snapshots = Snapshots(self._task, accumulation.parameters)
         self._announced: routes.Choice | None = None
+        if earlier is not None:
+            self._snapshots, self._announced = earlier._snapshots, earlier._announced
+            self._snapshots.renew(accumulation.parameters)
+            accumulation.choice = earlier.accumulation.choice
 
     def snapshot(self) -> TaskSnapshot:
         """Of all that `run` may change."""
         return self._snapshots.take(with_frozen=self.route >= Route.SUMS)
 
-    def run(self, batch: Iterable[MicroBatch], start: TaskSnapshot) -> _Results:
+    def run(self, batch: Iterable[MicroBatch], start: TaskSnapshot, *, is_repeat: bool = False) -> _Results:
         """As `Accumulation.run`. `start` is a `snapshot` of the Task as it is now."""
         results = self._rerouted(list(batch), start) if self._is_split else self.accumulation.run(batch)
-        self._snapshots.learn(start)
+        if not is_repeat:
+            self._snapshots.learn(start)
         return results
 
     @property

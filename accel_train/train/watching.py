@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from accel_train.runtime.names import named_parameters
 from accel_train.runtime.snapshot import TaskSnapshot, affordable_frozen
 
 
@@ -17,8 +18,11 @@ class Snapshots:
     def __init__(self, task: nn.Module, trained: list[Tensor]) -> None:
         self._task, self._trained = task, trained
         self._batches = 0
-        self._written: list[Tensor] = []
+        self._written: list[str] = []  # by name, which outlasts an edit
         self._changing: set[str] = set()
+
+    def renew(self, trained: list[Tensor]) -> None:
+        self._trained = trained
 
     @property
     def is_first_batch(self) -> bool:
@@ -31,12 +35,18 @@ class Snapshots:
         is_watched = (self._batches + 1).bit_count() == 1
         frozen = affordable_frozen(self._task, self._trained) if with_frozen or is_watched else []
         changing = None if is_watched else self._changing
-        return TaskSnapshot(self._task, [*self._written, *frozen], on_host=False, changing=changing)
+        return TaskSnapshot(self._task, [*self._written_parameters(), *frozen], on_host=False, changing=changing)
 
     def learn(self, snapshot: TaskSnapshot) -> None:
         """After a batch's passes. The snapshot then covers only those parameters that they write to."""
         self._batches += 1
         if self._batches.bit_count() == 1:
             self._changing |= snapshot.changed_cells()
-            self._written = list(dict.fromkeys([*self._written, *snapshot.changed_parameters()]))
-            snapshot.keep_parameters(self._written)
+            changed = set(snapshot.changed_parameters())
+            names = [name for name, p in named_parameters(self._task).items() if p in changed] if changed else []
+            self._written = list(dict.fromkeys([*self._written, *names]))
+            snapshot.keep_parameters(self._written_parameters())
+
+    def _written_parameters(self) -> list[Tensor]:
+        every = named_parameters(self._task) if self._written else {}
+        return [every[name] for name in self._written if name in every]

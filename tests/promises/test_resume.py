@@ -185,13 +185,6 @@ def test_a_foreign_folder_is_left_alone(tmp_path, name):
     assert [path.read_text() for path in (tmp_path / "run").rglob("*") if path.is_file()] == ["mine"]
 
 
-def test_freezing_cannot_change_midway():
-    running = trainer(Regression(), freeze="net.0")
-    with pytest.raises(ValueError, match=r"net\.0\.bias.*new run"):
-        for _ in running.steps():
-            running.task.requires_grad_(True)
-
-
 def test_a_new_run_on_the_same_task_thaws_only_what_the_last_config_froze():
     task = Averaged()
     fit(task, freeze="net.1", **EVERYTHING)

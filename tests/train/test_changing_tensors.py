@@ -9,7 +9,7 @@ from plain import PAIRS, X, Y, assert_close_state, assert_same_state, mlp, seede
 from ranks import Job, on_ranks
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import assert_identical, assert_same_run, fit, saved_steps, trainer
+from toys import assert_identical, assert_same_run, fit, trainer
 
 import accel_train as at
 
@@ -19,28 +19,6 @@ LARGE = 2**17  # values
 def resize(net):
     for parameter, shape in ((net[2].weight, (4096, 8)), (net[2].bias, (4096,)), (net[4].weight, (2, 4096))):
         parameter.data, parameter.grad = torch.zeros(shape), None
-
-
-CHANGES = {
-    "added": lambda net: net.append(nn.Linear(2, 2)),
-    "replaced": lambda net: setattr(net[4], "weight", nn.Parameter(net[4].weight.detach().clone())),
-    "removed": lambda net: setattr(net[4], "bias", None),
-    "resized": resize,
-}
-
-
-@pytest.mark.parametrize("save_every", [None, 1])
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_parameter_is_refused_at_the_next_step_and_the_run_can_go_on(change, save_every):
-    running = trainer(supervised(), PAIRS, save_every=save_every)
-    with pytest.raises(at.InputError, match=rf"model\.\d\.\w+ was {change}"):
-        for step in running.steps():
-            if step == 3:
-                CHANGES[change](running.task.model)
-    assert step == saved_steps()[-1] == 3
-    fit(supervised(), PAIRS)
-    fit(supervised(), PAIRS, run_dir="unbroken")
-    assert_same_run("run", "unbroken")
 
 
 def resize_within_a_step():

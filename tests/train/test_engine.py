@@ -4,9 +4,8 @@ import copy
 
 import pytest
 import torch
-from plain import PAIRS, assert_close_state, assert_same_state, seeded, supervised, take_steps
+from plain import assert_same_state
 from ranks import on_ranks
-from torch import nn
 from toys import Masked, Points, Regression, assert_identical
 
 import accel_train as at
@@ -54,36 +53,6 @@ def repeat_gradients():
 @pytest.mark.parametrize("count", [1, 3])
 def test_gradients_can_be_computed_again_and_buffers_move_once(count):
     on_ranks(count, repeat_gradients)
-
-
-def unfreeze_and_replace():
-    def change(net):
-        net[0].requires_grad_(True)
-        net[4] = seeded(lambda: nn.Linear(8, 2))
-
-    task, net = supervised(), seeded()
-    for each in (task.model, net):
-        each[0].requires_grad_(False)
-    optimizer = torch.optim.AdamW([*net[2].parameters(), *net[4].parameters()], lr=0.05, weight_decay=0)
-    take_steps(net, optimizer, 3)
-    change(net)
-    optimizer.add_param_group({"params": [*net[0].parameters(), *net[4].parameters()]})
-    take_steps(net, optimizer, 3)
-
-    for state, batch in started(task, PAIRS, ema=0.5):
-        if state.step == 3:
-            average = state.engine.average.tensors["model.2.weight"].clone()
-            change(task.model)
-            state.engine.rebuild()
-            assert_identical(state.engine.average.tensors["model.2.weight"], average)
-            assert_identical(state.engine.average.tensors["model.4.weight"], task.model[4].weight.detach())
-        state.take_step(batch)
-    assert_close_state(task.model, net, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("count", [1, 3])
-def test_rebuilding_trains_the_new_parameters_and_keeps_the_state_of_the_others(count):
-    on_ranks(count, unfreeze_and_replace)
 
 
 def test_rebuilding_an_unchanged_task_changes_no_bit():

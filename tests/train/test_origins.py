@@ -46,3 +46,8 @@ def test_the_origin_of_a_run_at_a_url():
     first = fit(task, run_dir="memory://origins/first")
     fit(task, run_dir="memory://origins/second")
     assert at.Run("memory://origins/second").origin.run == first.run_dir
+
+
+def test_a_loaded_task_has_its_run_as_origin():
+    first = fit(Regression())
+    assert fit(at.load(first.run_dir), run_dir="second").origin.run == str(first.run_dir)
