@@ -1,6 +1,5 @@
 """`check` passes what keeps the promises, and names what does not."""
 
-import itertools
 import time
 import weakref
 from pathlib import Path
@@ -135,12 +134,9 @@ def test_the_command_has_status_1_if_a_promise_is_broken(capsys, monkeypatch):
 
 
 def check_bundled():
-    """With the stages that these start from, trained for a step."""
-    small = {"triplane-vae-tiny": ["--val_data.count", "1"], "flow-tiny-raft": [], "flow-tiny-stage1": []}
-    for name, options in small.items():
-        assert main(["train", name, "--steps", "1", *options]) == 0
-    others = ["triplane-diffusion-tiny", "jepa-tiny", "pointmap-tiny", "flow-tiny", "flow-tiny-stage2"]
-    return [name for name in itertools.chain(small, others) if main(["check", name])]
+    assert main(["train", "triplane-vae-tiny", "--steps", "1", "--val_data.count", "1"]) == 0  # which diffusion reads
+    names = ["triplane-vae-tiny", "triplane-diffusion-tiny", "jepa-tiny", "pointmap-tiny", "flow-tiny"]
+    return [name for name in names if main(["check", name])]
 
 
 @pytest.mark.slow

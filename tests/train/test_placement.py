@@ -214,7 +214,8 @@ RECIPES = {
     "jepa": "jepa-tiny --val_data.count 20 --eval_batch_size 20 --eval_at_start false",
     "pointmap": "pointmap-tiny --val_data.count 2 --task.swap true",
     "flow": "flow-tiny --val_data.count 2 --task.bidirectional true --freeze [] --task.feature_weight 0.1",
-    "raft": "flow-tiny-raft --val_data.count 2",
+    "raft": "flow-tiny --val_data.count 2 --task accel_train.recipes.flow.RAFT --task.width 0.25 --task.iterations 2 "
+    "--freeze [] --train_data.events false --val_data.events false",
     "dpt": "pointmap-tiny --val_data.count 2 --task.swap true --task.head dpt --task.patch_size 16",
     "disco vae": f"triplane-vae-disco {LASA} --task.channels 2 --task.resolution 16 --task.width 8 --task.blocks 2 "
     "--task.unet_width 4 --task.unet_depth 2",
