@@ -13,7 +13,7 @@ from pathlib import Path
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import LOCK, Retention, RunFolder, retrying
 from accel_train.checkpoint.lease import LEASE, Lease
-from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun
+from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RemoteRun
 from accel_train.checkpoint.upload import Found, Pruning, Uploader, UploadThread
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import say, warn
@@ -48,7 +48,7 @@ class MirroredFolder(RunFolder):
                     uploads.wait_after(error)
                 raise
             else:
-                uploads.wait()
+                uploads.finish()
             finally:
                 self._uploads = None
                 uploads.stop()
@@ -150,8 +150,7 @@ class MirroredFolder(RunFolder):
                 continue
             for best in {each.step for each in [manifest.best, *manifest.former_best] if each} & folders.keys():
                 self._remote.fetch(folders[best], self.checkpoint(best))
-            for name in RECORDS:
-                self._store.download(name, self.path / name)
+            self._remote.fetch_records(self.path)
             return damaged
         if folders:
             raise format.Damaged(f"every checkpoint in {self} is damaged. Restore one, or choose another run_dir.")

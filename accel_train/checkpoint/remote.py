@@ -12,6 +12,7 @@ import filelock
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Damaged, step_of
+from accel_train.checkpoint.pieces import LOG, download_log
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.files import WRITING, naming_failure, write_file
 from accel_train.runtime.stores import Store
@@ -22,8 +23,8 @@ OWNER = ".accel_train.owner"
 FORMER_OWNER = ".accel_train.former-owner"
 """In a local folder whose job has yet to take the run over: whose it was when it was fetched."""
 
-RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id")
-"""What a run needs besides its checkpoints."""
+RECORDS = ("config.yaml", "wandb-id")
+"""What a run needs besides its checkpoints and its log."""
 
 
 class RemoteRun:
@@ -45,8 +46,15 @@ class RemoteRun:
 
     def checkpoints(self) -> dict[int, str]:
         """The folder of each one that has its manifest, oldest first. A `REPLACED` one counts until the other does."""
-        found = {step_of_folder(folder): folder for folder in self.folders() if MANIFEST in self.store.names(folder)}
+        found = {step_of_folder(name): f"checkpoints/{name}" for name in self.store.holding("checkpoints", MANIFEST)}
         return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+    def fetch_records(self, target: Path) -> None:
+        """Make the config and the log in a folder those of the store."""
+        for name in RECORDS:
+            if not self.store.download(name, target / name):
+                (target / name).unlink(missing_ok=True)
+        download_log(self.store, target / LOG)
 
     def fetch(self, folder: str, target: Path) -> None:
         """Download a checkpoint unless `target` holds that very one. The files are verified by whoever opens them."""
@@ -104,12 +112,7 @@ class FetchingFolder(RunFolder):
         return OWNER in self._store.retrying("read", self._store.names) or bool(self.checkpoints())
 
     def refresh(self) -> None:
-        def fetch() -> None:
-            for name in RECORDS:
-                if not self._store.download(name, self.path / name):
-                    (self.path / name).unlink(missing_ok=True)
-
-        self._store.retrying("read", fetch)
+        self._store.retrying("read", lambda: self._remote.fetch_records(self.path))
 
     def checkpoints(self) -> dict[int, Path]:
         """Where each would be, once it has been `fetched`."""

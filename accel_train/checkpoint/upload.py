@@ -14,10 +14,11 @@ from typing import IO, NamedTuple
 from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import MANIFEST, REPLACED, Vanished, folder_name
+from accel_train.checkpoint.pieces import LogSender
 from accel_train.checkpoint.remote import FORMER_OWNER, OWNER, RECORDS, RemoteRun, step_of_folder
 from accel_train.errors import RunError, say_early
 from accel_train.runtime.console import say, warn
-from accel_train.runtime.files import WRITING
+from accel_train.runtime.files import WRITING, write_file
 from accel_train.runtime.stores import Store
 
 POLL_EVERY_S = 20.0
@@ -30,6 +31,8 @@ GIVE_UP_AFTER_S = 600.0
 """How long the last save waits for a store that only fails."""
 
 _OTHER_FOLDERS = ("previews", "evaluations", "tensorboard", "profile")
+_SETTLED = ".accel_train.settled"
+"""In a local folder: the step before which the store's checkpoints are known to equal the folder's."""
 
 
 class UploadThread:
@@ -46,7 +49,7 @@ class UploadThread:
         self._failure: str | None = None  # of the latest round
         self._failing_since = self._warned = 0.0
         self.fatal: RunError | None = None  # another job has the run, or the store was given up on
-        self._is_stopped = False
+        self._is_finishing = self._is_stopped = False
         threading.Thread(target=self._work, name="uploader", daemon=True).start()
 
     def request(self, pruning: Pruning | None = None) -> None:
@@ -73,12 +76,19 @@ class UploadThread:
         if self.fatal is not None:
             raise self.fatal
 
+    def finish(self) -> None:
+        """`wait`, and leave the log as one file, unless this job has asked for nothing."""
+        self._is_finishing = True
+        if self._asked:
+            self.request()
+        self.wait()
+
     def wait_after(self, error: BaseException) -> None:
-        """`wait`, where another error is already on its way to the user."""
+        """`finish`, where another error is already on its way to the user."""
         if isinstance(error, Exception) and self._served < self._asked:
             say_early(error)
         try:
-            self.wait()
+            self.finish()
         except RunError as second_error:
             if second_error is not error:
                 warn(str(second_error))
@@ -106,7 +116,7 @@ class UploadThread:
 
     def _serve(self, asked: int, pruning: Pruning | None) -> bool:
         try:
-            self._uploader.catch_up(pruning, has_newer=lambda: self._asked > asked)
+            self._uploader.catch_up(pruning, lambda: self._asked > asked, self._is_finishing)
         except TakenOver as error:
             self.fatal = error
         except Vanished:  # the run has saved again, and pruned what was to be sent
@@ -157,13 +167,19 @@ class Found(NamedTuple):
     damaged: Collection[int]
 
 
+_Manifests = dict[int, bytes | None]
+"""Those of the store's whole checkpoints. None if it has not been read, and empty if it is being replaced."""
+
+
 class Uploader:
     """Brings a store up to date with a local folder, so that the store holds a whole checkpoint at every moment."""
 
     def __init__(self, local: RunFolder, remote: RemoteRun, token: bytes, found: Found) -> None:
         self._local, self._remote, self._store = local, remote, remote.store
         self._token, self._found = token, found
-        self._manifests: dict[int, bytes] | None = None  # of the store's whole checkpoints, once the run is ours
+        self._manifests: _Manifests | None = None  # once the run is ours
+        self._log = LogSender(local.metrics_file, self._store, self.check_owner)
+        self._settled_file = local.path / _SETTLED
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file, as it was uploaded
 
     def check_owner(self) -> None:
@@ -184,7 +200,7 @@ class Uploader:
             raise self._taken_over()
         return whole
 
-    def catch_up(self, pruning: Pruning | None, has_newer: Callable[[], bool]) -> None:
+    def catch_up(self, pruning: Pruning | None, has_newer: Callable[[], bool], is_last: bool) -> None:
         """The newest checkpoint goes first. Once `has_newer()`, the older ones are left for another time."""
         if self._manifests is None:
             self._manifests = self._take_over()
@@ -192,34 +208,41 @@ class Uploader:
         steps = list(self._local.checkpoints())
         with contextlib.ExitStack() as stack:
             first = [self._open(step, stack) for step in self._needed_to_resume(steps)]
-            for name in RECORDS:  # a checkpoint must not get ahead of its log
+            for name in RECORDS:
                 self._send_file(name)
+            self._log.send()  # a checkpoint must not get ahead of its log
             for checkpoint in first:
                 self._send_checkpoint(checkpoint, self._manifests)
         if first:
             self._send_file(self._local.saved_marker.name)
             self._prune(pruning, first, self._manifests)
+        settled = int(self._settled_file.read_text()) if self._settled_file.exists() else 0
         for step in reversed(steps):
             if has_newer():
                 return
-            with contextlib.ExitStack() as stack:
-                self._send_checkpoint(self._open(step, stack), self._manifests)
+            if step >= settled or self._manifests.get(step, b"") == b"":
+                with contextlib.ExitStack() as stack:
+                    self._send_checkpoint(self._open(step, stack), self._manifests)
+        if steps and steps[-1] != settled:  # only the newest one is ever written again
+            write_file(self._settled_file, str(steps[-1]))
         for path in (path for folder in _OTHER_FOLDERS for path in sorted((self._local.path / folder).rglob("*"))):
             if path.is_file() and not path.name.startswith(WRITING) and not has_newer():
                 self._send_file(path.relative_to(self._local.path).as_posix())
+        if is_last:
+            self._log.send(whole=True)
 
-    def _take_over(self) -> dict[int, bytes]:
+    def _take_over(self) -> _Manifests:
         self._checkpoints_as_found()
         self._upload(OWNER, io.BytesIO(self._token))
         (self._local.path / FORMER_OWNER).unlink(missing_ok=True)
-        manifests = {}
+        manifests: _Manifests = {}
         for step, folder in self._checkpoints_as_found().items():
-            manifest = self._store.read(f"{folder}/{MANIFEST}") or b""
             if step in self._found.damaged:  # set aside, as on a disk
+                manifest = self._store.read(f"{folder}/{MANIFEST}") or b""
                 self._upload(f"{folder}/damaged-{MANIFEST}", io.BytesIO(manifest))
                 self._store.delete(f"{folder}/{MANIFEST}")
-            elif manifest:
-                manifests[step] = b"" if REPLACED in folder else manifest
+            else:
+                manifests[step] = b"" if REPLACED in folder else None
         return manifests
 
     def _needed_to_resume(self, steps: list[int]) -> list[int]:
@@ -241,10 +264,12 @@ class Uploader:
                 raise format.Vanished(f"{path} was replaced while it was being opened")
         return _OpenCheckpoint(step, manifest, files)
 
-    def _send_checkpoint(self, checkpoint: _OpenCheckpoint, manifests: dict[int, bytes]) -> None:
-        step, before = checkpoint.step, manifests.get(checkpoint.step)
+    def _send_checkpoint(self, checkpoint: _OpenCheckpoint, manifests: _Manifests) -> None:
+        step = checkpoint.step
         folder, interim = (f"checkpoints/{lead}{folder_name(step)}" for lead in ("", REPLACED))
-        if before == checkpoint.manifest:
+        if step in manifests and manifests[step] is None:
+            manifests[step] = self._store.read(f"{folder}/{MANIFEST}")
+        if (before := manifests.get(step)) == checkpoint.manifest:
             return
         if before and _files(before) == _files(checkpoint.manifest):  # it has only got its scores
             self._upload(f"{folder}/{MANIFEST}", io.BytesIO(checkpoint.manifest))
@@ -270,10 +295,10 @@ class Uploader:
             return
         status = path.stat()
         if self._sent.get(name) != (status.st_size, status.st_mtime_ns):
-            self._upload(name, io.BytesIO(path.read_bytes()))  # as it is now, since a log grows
+            self._upload(name, io.BytesIO(path.read_bytes()))  # as it is now, since it may grow
             self._sent[name] = status.st_size, status.st_mtime_ns
 
-    def _prune(self, pruning: Pruning | None, needed: list[_OpenCheckpoint], manifests: dict[int, bytes]) -> None:
+    def _prune(self, pruning: Pruning | None, needed: list[_OpenCheckpoint], manifests: _Manifests) -> None:
         """By the local rule, among the checkpoints that the store has. What a kill left half uploaded goes too."""
         expired = set()
         if pruning is not None:

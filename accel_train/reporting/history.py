@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from accel_train.checkpoint.pieces import pieces_beside
 from accel_train.runtime.console import warn
 from accel_train.runtime.files import naming_failure
 
@@ -48,13 +55,26 @@ def read(path: Path, containing: bytes = b"") -> Iterator[Row]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        later_lines = (line for piece in pieces_beside(path) for line in piece.splitlines(keepends=True))
+        for number, line in enumerate(itertools.chain(file, later_lines), 1):
             if containing not in line:
                 continue
             if row := _row(line):
                 yield row
             elif line.strip() and line.endswith(b"\n"):
                 warn(f"line {number} of {path} is not a row of metrics, and was passed over")
+
+
+def curves(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """The steps and values of some keys, as [2, N]. A step's last value counts, and is NaN if it was not finite."""
+    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    wanted_among = functools.cache(lambda keys: list(filter(is_wanted, keys)))
+    for row in read(path):
+        for key in wanted_among(tuple(row)):
+            if (points := found[key]) and points[-2] == row["step"]:
+                del points[-2:]
+            points.extend((row["step"], math.nan if row[key] is None else row[key]))
+    return {key: np.frombuffer(points).reshape(-1, 2).T for key, points in found.items()}
 
 
 def latest(path: Path) -> Row:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.format import folder_name
 from accel_train.checkpoint.manifest import Best
+from accel_train.checkpoint.pieces import join_pieces
 from accel_train.config.files import dump_config
 from accel_train.errors import InputError, abridged
 from accel_train.evaluation.scores import Evaluation
@@ -88,6 +89,7 @@ class Reporter(SilentReporter):
         """Write config.yaml, and cut metrics.jsonl back to the resumed step, or to nothing if there is none."""
         folder, state = self.folder, self._state
         write_file(folder.config_file, dump_config(state.stored_config()))
+        join_pieces(folder.metrics_file)
         if self._resumed_step is None and folder.metrics_file.exists():
             os.replace(folder.metrics_file, folder.path / "metrics-before-restart.jsonl")
         history.cut_after(folder.metrics_file, self._first_step - 1, with_its_scores=owes_evaluation)
@@ -200,6 +202,7 @@ class Reporter(SilentReporter):
 def log_afterwards(folder: RunFolder, step: int, logged: Logged) -> None:
     """Add the caller's values to a run that has stopped."""
     with folder.claim():
+        join_pieces(folder.metrics_file)
         if logged.numbers:
             history.append(folder.metrics_file, {"step": step, **logged.numbers})
         write_previews(folder.path / "previews", _users_lead(step), logged.media)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from accel_train.checkpoint.folder import RunFolder, retrying
 from accel_train.checkpoint.manifest import Manifest, Origin
@@ -21,6 +23,8 @@ from accel_train.runtime.console import Rows, Tabular, in_notebook
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MARKERS = 2000  # at most, on one curve
 
 
 class Run(Tabular):
@@ -107,6 +111,10 @@ class Run(Tabular):
         """Draw these keys against the step, by default the loss and every evaluation. Returns the figure."""
         return plot_runs([self], keys)
 
+    def _curves(self, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+        self._folder.refresh()
+        return history.curves(self._folder.metrics_file, is_wanted)
+
     def _table(self) -> tuple[list[str], Rows]:
         self._folder.refresh()
         step, rows = self.step, history.latest_rows(self._folder.metrics_file)
@@ -144,13 +152,13 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     """
     pyplot = require("matplotlib.pyplot", "notebook")
     opened = [run if isinstance(run, Run) else Run(run) for run in runs]
-    histories = [run.history for run in opened]
-    known = list(dict.fromkeys(key for rows in histories for row in rows for key in row))
     keys = [keys] if isinstance(keys, str) else keys
-    overall = without_details(dict.fromkeys(known))
-    keys = keys or [key for key in overall if _is_headline(key) and not key.endswith("_baseline")] or ["train/loss"]
-    for key in set(keys) - set(known):
-        raise InputError(f"no run has logged {key!r}. {suggest(key, known)}")
+    asked = {name for key in keys or () for name in (key, f"{key}_baseline")}
+    curves = [run._curves(asked.__contains__ if asked else _is_headline) for run in opened]
+    found = dict.fromkeys(key for each in curves for key in each)
+    keys = keys or [key for key in without_details(found) if not key.endswith("_baseline")] or ["train/loss"]
+    for key in set(keys) - set(found):
+        raise InputError(f"no run has logged {key!r}. {suggest(key, [name for run in opened for name in run.metrics])}")
     names = [run._folder.path.name for run in opened]
     names = names if len(set(names)) == len(names) else [str(run._folder) for run in opened]
     origins = [run.origin for run in opened]
@@ -164,10 +172,10 @@ def plot_runs(runs: Iterable[Run | str | os.PathLike[str]], keys: str | Sequence
     for position, key in enumerate(keys, 1):
         ax = figure.add_subplot(lines, columns, position, xlabel="step")
         ax.set_title(key, parse_math=False)
-        for index, rows in enumerate(histories):
+        for index, each in enumerate(curves):
             for name, style in ((key, ".-"), (f"{key}_baseline", "--")):
-                if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
-                    ax.plot(*zip(*points, strict=True), style, color=f"C{index}", markersize=3)
+                if name in each and (points := each[name][:, ~np.isnan(each[name][1])]).size:
+                    ax.plot(*points, style, color=f"C{index}", markersize=3, markevery=points.shape[1] // _MARKERS + 1)
     if len(opened) > 1 or any(origins):
         handles = [pyplot.Line2D([], [], color=f"C{index}") for index in range(len(opened))]
         for text in figure.axes[0].legend(handles, names).get_texts():

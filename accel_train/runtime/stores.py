@@ -7,7 +7,7 @@ import errno
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, TypeGuard, TypeVar
 
@@ -109,6 +109,17 @@ class Store:
             return []
         return sorted(entry.rpartition("/")[2] for entry in entries if entry.strip("/") != path.strip("/"))
 
+    def holding(self, folder: str, name: str) -> list[str]:
+        """Those of the folders directly in this one that hold a file of that name."""
+        if not self._has_whole_writes or self.url.startswith("http"):  # where `find` would pass over a failed listing
+            return [each for each in self.names(folder) if name in self.names(f"{folder}/{each}")]
+        self._files.invalidate_cache()
+        try:
+            found = [path.removeprefix(self._path(folder)).split("/") for path in self._files.find(self._path(folder))]
+        except FileNotFoundError:
+            return []
+        return sorted(parts[1] for parts in found if parts[2:] == [name])
+
     def read(self, name: str) -> bytes | None:
         try:
             return self._files.cat_file(self._path(name))
@@ -166,11 +177,12 @@ class Store:
     def delete(self, name: str) -> None:
         self._delete(self._path(name))
 
-    def delete_folder(self, folder: str) -> None:
-        """One that holds only files."""
+    def delete_folder(self, folder: str, sparing: Collection[str] = ()) -> None:
+        """One that holds only files. It stays if some of them are to."""
         for name in self.names(folder):
-            self.delete(f"{folder}/{name}")
-        if not self._has_whole_writes:  # an object store has no folders
+            if f"{folder}/{name}" not in sparing:
+                self.delete(f"{folder}/{name}")
+        if not self._has_whole_writes and not sparing:  # an object store has no folders
             with contextlib.suppress(FileNotFoundError):
                 self._files.rmdir(self._path(folder))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import shutil
 import signal
 import threading
@@ -11,11 +12,12 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileSystem
 from plain import assert_same_state, mlp, seeded
 from ranks import Job, on_ranks
 from safetensors.torch import load_file
-from stores import s3_server
+from stores import S3Server, s3_server
 from toys import (
     EVERYTHING,
     Averaged,
@@ -30,7 +32,7 @@ from toys import (
 )
 
 import accel_train as at
-from accel_train.checkpoint import lease, upload
+from accel_train.checkpoint import lease, pieces, upload
 from accel_train.checkpoint.store import RunStore
 from accel_train.cli import main
 from accel_train.runtime import stores
@@ -112,6 +114,64 @@ def test_after_kills_during_uploads_a_new_machine_goes_on_to_the_same_bits(s3, m
     assert_same_as_unbroken(URL, steps=24)
     assert sorted(os.listdir("copy/checkpoints")) == sorted(os.listdir("unbroken/checkpoints"))
     assert not Path("s3:").exists()
+
+
+@pytest.mark.slow
+def test_a_server_that_is_killed_during_an_upload_and_started_again_gets_the_whole_run(monkeypatch, capsys):
+    Path("server").mkdir()
+    server, send = S3Server("server"), stores.Store.upload
+
+    def kill_before_the_parts_are_joined(store, name, source, may_go_on=lambda: None):
+        if not name.endswith("4/model.safetensors"):
+            return send(store, name, source, may_go_on)
+        monkeypatch.setattr(stores.Store, "upload", send)
+        try:
+            send(store, name, source, server.kill)
+        finally:
+            server.start()
+
+    def train(run_dir):
+        fit(Regression(400_000), run_dir=run_dir, steps=6, batch_size=2, lr=1e-6, save_every=2, log_every=1)
+
+    monkeypatch.setattr(stores.Store, "upload", kill_before_the_parts_are_joined)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    wait_for_each_upload(monkeypatch)
+    server.start()
+    try:
+        with server.client(monkeypatch) as s3:
+            train(URL)
+            s3.get(URL, "copy", recursive=True)
+    finally:
+        server.kill()
+    assert "work again" in capsys.readouterr().err
+    train("unbroken")
+    assert_same_run("copy", "unbroken")
+    assert saved_steps("copy") == saved_steps("unbroken") and main(["inspect", "copy"]) == 0
+
+
+@pytest.mark.slow
+def test_a_start_asks_no_more_of_a_store_that_keeps_many_checkpoints(s3, monkeypatch):
+    calls, call = [], type(s3)._call_s3
+
+    async def counted(files, method, *arguments, **options):
+        calls.append(method)
+        return await call(files, method, *arguments, **options)
+
+    def requests_to_go_on(step):
+        calls.clear()
+        assert fit(Regression(), run_dir=URL, steps=99, save_every=1, keep=None, stop_after=step).step == step
+        return len(calls)
+
+    monkeypatch.setattr(type(s3), "_call_s3", counted)
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 600)
+    counts = []
+    for kept in (2, 22):
+        requests_to_go_on(kept)
+        here = requests_to_go_on(kept + 1)
+        move_to_a_new_machine()
+        counts.append(torch.tensor([here, requests_to_go_on(kept + 2)]))
+    assert (counts[1] - counts[0]).max() < 20, counts  # which is not one for each. Rounds of uploads vary in number
+    assert len(s3.glob(f"{URL}/checkpoints/*/manifest.json")) == 24
 
 
 @pytest.mark.slow
@@ -208,7 +268,7 @@ def test_what_is_missing_is_named_before_the_first_step(s3, monkeypatch):
     task = Regression()
     task.predict = None
     for url, message in (
-        ("s3://no-such-bucket/run", "cannot write to s3://no-such-bucket/run"),
+        ("s3://no-such-bucket/run", "cannot (read|write to) s3://no-such-bucket/run"),
         ("s3://bucket/theirs", "is not a run of accel_train"),
         ("gs://bucket/run", "gcsfs"),
         ("nonsense://bucket/run", "Protocol not known"),
@@ -312,6 +372,50 @@ def test_an_exception_is_shown_before_the_wait_for_a_store_that_is_down(url, mon
             if step == 3:
                 running.task.net.register_forward_hook(lambda *_: 1 / 0)
     assert "".join(said).count("ZeroDivisionError: division by zero") == 1 and at.Run("store").step == 3
+
+
+def test_a_save_sends_what_the_log_has_gained_and_the_store_always_has_all_of_it(url, monkeypatch):
+    sent, send = [], stores.Store.upload
+
+    def counted(store, name, source, may_go_on=lambda: None):
+        sent.append(source.seek(0, os.SEEK_END) if name.startswith("metrics") else 0)
+        send(store, name, source, may_go_on)
+
+    monkeypatch.setattr(stores.Store, "upload", counted)
+    monkeypatch.setattr(pieces, "SMALL_BYTES", 0)
+    wait_for_each_upload(monkeypatch)
+    running = start(url, log_every=1)
+    for step in running.steps():
+        if step == 1:
+            running.log({f"key {number}": number for number in range(10_000)})
+        if step in (7, 9, 11):
+            for place in (url, "store"):
+                assert [row["step"] for row in at.Run(place).history][: step - 1] == list(range(1, step))
+        if step == 11:  # as a kill would leave it
+            shutil.copytree("store", "killed", ignore=shutil.ignore_patterns(lease.LEASE))
+    assert sum(sent) < 2.2 * Path("store/metrics.jsonl").stat().st_size  # once at first, and once as one file
+    assert os.listdir(f"killed/{pieces.PIECES}") and not Path("store", pieces.PIECES).exists()
+    shutil.copytree("killed", "killed-copy")
+    for place in (Path("killed").absolute().as_uri(), "killed-copy"):
+        start(place, log_every=1).fit()
+    for place in ("killed", "killed-copy"):
+        assert_same_run(place, "store")
+        assert not Path(place, pieces.PIECES).exists()
+
+
+def test_the_log_in_the_store_follows_appends_cuts_and_new_jobs(url, monkeypatch):
+    monkeypatch.setattr(pieces, "SMALL_BYTES", 20)
+    store, log, lines, draw = stores.Store(url), Path("log"), [], random.Random(0)
+    for turn in range(300):
+        if turn % 100 == 0:
+            sender = pieces.LogSender(log, store, lambda: None)
+        if draw.random() < 0.05:
+            del lines[-draw.randint(1, 9) :]
+        lines += [f"{turn} {draw.random()}\n" for _ in range(draw.randrange(4) + (not lines))]
+        log.write_text("".join(lines) + draw.choice(["", "half a row"]))
+        sender.send()
+        pieces.download_log(store, Path("fetched"))
+        assert Path("fetched").read_text() == "".join(lines) and len(store.names(pieces.PIECES)) < 12
 
 
 def test_what_an_earlier_start_kept_stays_in_the_store(url):
