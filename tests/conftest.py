@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="also run the notebooks, installs, long examples and long sweeps"
     )
+    parser.addoption("--cluster", action="store_true", help="also run SLURM and several hosts, in network namespaces")
     parser.addoption("--sweep", type=int, default=1, help="draw this many times as many cases in the long sweeps")
 
 
@@ -40,8 +41,9 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and -m gpu")
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("slow: run with --slow")
+    for kind in ("slow", "cluster"):
+        if item.get_closest_marker(kind) and not item.config.getoption(kind):
+            pytest.skip(f"{kind}: run with --{kind}")
 
 
 @pytest.fixture(scope="session")

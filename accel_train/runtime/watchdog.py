@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -22,6 +23,11 @@ GRACE_AFTER_SIGNAL_S = 10.0
 HUNG_AFTER_S = 5.0
 """A wait for samples that has lasted this long ends on a signal. The other processes must still be there."""
 
+BEAT_EVERY_S = 5.0
+LOST_AFTER_S = 300.0
+"""A machine that loses its power or its link closes no connection. A run gives up on it after this long."""
+
+_HAS_LEFT = -1
 _LOOK_EVERY_S = 0.5
 _STORE_TIMEOUT_S = 3.0
 
@@ -57,10 +63,13 @@ class Watchdog:
         earlier, self._policy = self._policy, _SignalPolicy(poll, before_exit)
         has_ended = threading.Event()
         threading.Thread(target=self._watch_waits, args=[has_ended], name="loader watchdog", daemon=True).start()
+        beating = threading.Thread(target=self._beat, args=[has_ended], name="heartbeat", daemon=True)
+        beating.start()
         try:
             yield
         finally:
             has_ended.set()
+            beating.join()
             self._policy = earlier
 
     @contextlib.contextmanager
@@ -91,6 +100,28 @@ class Watchdog:
         if self._policy.poll() or self.world_size == 1:
             return bool(self._policy.poll())
         return any(self._ask_store(lambda: [self._store.add(f"signalled/{self._arrivals + 1}", 0)]))
+
+    def _beat(self, has_ended: threading.Event) -> None:
+        """Each process listens for the next one. Silence is counted in beats, so that a suspended job goes on."""
+        neighbour, heard, silent_beats = (self.rank + 1) % self.world_size, None, 0
+
+        def exchange(beat: int) -> list[int]:
+            self._store.set(f"beats/{self.rank}", str(beat))
+            return [neighbour, self._store.add(f"beats/{neighbour}", 0), self._arrivals]
+
+        beats = itertools.count(1)
+        while self.world_size > 1 and not has_ended.wait(BEAT_EVERY_S):
+            answer = self._ask_store(lambda: exchange(next(beats)))
+            heard, silent_beats = answer, silent_beats + 1 if answer == heard and _HAS_LEFT not in answer else 0
+            if silent_beats * BEAT_EVERY_S >= LOST_AFTER_S:
+                say(
+                    f"process {self.rank} exits, as it has not heard from process {(answer or [neighbour])[0]} for "
+                    f"{LOST_AFTER_S:.0f} s or more. That machine is down, or cut off. Run the same command again."
+                )
+                self._policy.before_exit()
+                os._exit(1)
+        if self.rank == 1:  # the main process, which listens for this one, may stay long to close its trackers
+            self._ask_store(lambda: exchange(_HAS_LEFT))
 
     def _watch(self) -> None:
         while dist.is_initialized():
