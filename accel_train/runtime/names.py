@@ -138,19 +138,18 @@ def named_parameters(module: nn.Module, *, aliases: bool = False) -> dict[str, n
 def named_tensors(module: nn.Module, *, buffers: bool = True) -> dict[str, Tensor]:
     """Parameters and then buffers, by plain name. A tied one appears under each of its names."""
     found: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
-
-    def visit(owner: nn.Module, prefix: str) -> None:
+    pending = [(module, "")]  # a nested function that calls itself would be a cycle, which keeps the tensors alive
+    while pending:
+        owner, prefix = pending.pop()
         own = members(owner)
         for table, tensors in ((own.parameters, found[0]), (own.buffers, found[1])):
             for name, tensor in table.items():
                 if tensor is not None:
                     tensors[prefix + name] = tensor
-        for name, child in own.modules.items():
+        for name, child in reversed(list(own.modules.items())):
             if child is not None:
                 is_wrapped = name in WRAPPER_SEGMENTS or (name == "module" and isinstance(owner, _PARALLEL))
-                visit(child, prefix if is_wrapped else f"{prefix}{name}.")
-
-    visit(module, "")
+                pending.append((child, prefix if is_wrapped else f"{prefix}{name}."))
     return found[0] | found[1] if buffers else found[0]
 
 
