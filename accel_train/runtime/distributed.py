@@ -21,7 +21,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 
 from accel_train.errors import InputError, RunError
-from accel_train.runtime import launcher, nested
+from accel_train.runtime import launcher, nested, restarts
 from accel_train.runtime.console import in_notebook, say, warn
 from accel_train.runtime.foreach import copy_each
 from accel_train.runtime.signals import Signals
@@ -73,7 +73,11 @@ class Distributed:
             _spare_forked_children()
         with self.active():
             try:
-                accelerator = Accelerator(cpu=cpu, mixed_precision="no" if precision == "fp32" else precision)
+                accelerator = Accelerator(
+                    cpu=cpu,
+                    mixed_precision="no" if precision == "fp32" else precision,
+                    kwargs_handlers=restarts.handlers(),
+                )
             except ValueError as error:
                 raise InputError(f"Accelerate cannot start with precision {precision}: {error}") from error
             accelerator.gradient_accumulation_steps = 1  # an environment variable overrides the argument

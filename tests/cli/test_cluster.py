@@ -18,6 +18,8 @@ pytestmark = pytest.mark.cluster
 
 ACCELERATE = f"accelerate launch --config_file {bundled()['launch/multi-node']} --num_processes 2"
 ACCELERATE += " --main_process_ip 10.0.0.1 --machine_rank {rank}"
+TORCHRUN = "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint 10.0.0.1 --rdzv-conf is_host={is_first}"
+TORCHRUN += " --local-addr 10.0.0.{number}"
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,12 @@ def test_the_job_ends_when_a_part_falls_silent_and_the_same_command_finishes_it(
             assert f"process {rank} exits, as it has not heard from process {1 - rank}" in hosts[rank].log.read_text()
         hosts[1].ip("link set eth0 up")
         assert_finishes_as_unbroken(hosts, launch(hosts, ACCELERATE))
+
+
+@pytest.mark.parametrize("launcher", [ACCELERATE, TORCHRUN], ids=["static", "c10d"])
+def test_the_launchers_of_two_hosts_restart_after_a_killed_worker(launcher):
+    with two_hosts() as hosts:
+        assert_finishes_as_unbroken(hosts, launch(hosts, f"{launcher} --max_restarts 1", "kill"))
 
 
 CONFIG = """

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import troubled
 from accelerate import Accelerator
 from accelerate.commands.config.config_args import load_config_from_file
-from ranks import Job, free_port
-from toys import Regression, fit, saved, saved_steps
+from ranks import Job, free_port, on_ranks
+from toys import Regression, assert_same_run, fit, saved, saved_steps
 
 from accel_train.cli import main
 from accel_train.config.files import bundled
@@ -36,10 +37,10 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([os.getcwd(), str(Path(sys.executable).parent), os.environ["PATH"]]))
 
 
-def run_launcher(config, *flags):
+def run_launcher(config, *flags, program=("-m", "accel_train", "train", "c.yaml")):
     from accelerate.commands.launch import launch_command, launch_command_parser
 
-    words = ["--config_file", bundled()[f"launch/{config}"], *flags, "-m", "accel_train", "train", "c.yaml"]
+    words = ["--config_file", bundled()[f"launch/{config}"], *flags, *program]
     launch_command(launch_command_parser().parse_args(list(map(str, words))))
 
 
@@ -97,6 +98,18 @@ def test_two_nodes_on_loopback():
     assert_equals_one_process()
 
 
+def restart_a_killed_worker(port):
+    flags = ["--num_processes", 3, "--main_process_port", port, "--max_restarts", 1]
+    run_launcher("multi-gpu", *flags, program=[troubled.__file__, "run", "kill"])
+
+
+@pytest.mark.slow
+def test_the_launcher_restarts_its_workers_and_the_run_goes_on_to_the_same_bits():
+    assert "from step 1" in finish(Job(restart_a_killed_worker, free_port()))
+    on_ranks(3, troubled.train, "unbroken")
+    assert_same_run("run", "unbroken")
+
+
 def test_the_other_launcher_configs_parse():
     assert load_config_from_file(str(bundled()["launch/one-gpu"])).num_processes == 1
     assert load_config_from_file(str(bundled()["launch/fsdp2"])).fsdp_config["fsdp_version"] == 2
@@ -113,7 +126,7 @@ def test_two_independent_runs_are_refused():
 
 @pytest.mark.slow
 def test_the_slurm_script_requeues_after_its_signal():
-    """With stand-ins for SLURM's two commands, as there is no cluster to test on."""
+    """With stand-ins for SLURM's two commands, as the real ones in test_cluster.py need root."""
     scripts = {
         "srun": 'echo $2 > cpus; shift 2; echo $$ > pid; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
