@@ -32,6 +32,7 @@ from accel_train.optim.state import Fields
 from accel_train.runtime.buffers import take_main_buffers
 from accel_train.runtime.cells import Cell
 from accel_train.runtime.distributed import Distributed
+from accel_train.runtime.heap import trim_heap
 from accel_train.runtime.names import EXTRA_STATE
 from accel_train.runtime.sharding import unsharded
 from accel_train.runtime.snapshot import TaskSnapshot
@@ -364,6 +365,7 @@ class Engine:
             if self.average is not None:
                 average.take_over(self.average)
             self.average = average
+        trim_heap()
 
     def state_dict(self, step: int) -> Contents:
         """The weights, optimizers, average and loss scale. The tensors are the live ones."""
