@@ -10,12 +10,15 @@ import argparse
 import numpy as np
 import skimage
 import torch
+import torch.nn.functional as F
 from scipy import ndimage, spatial
 from torch.utils.data import default_collate
 
 import accel_train as at
 from accel_train.config.files import read_config
 from accel_train.config.specs import build
+from accel_train.recipes.flow import MovingLayers
+from accel_train.recipes.flow.replay import Replay
 from accel_train.recipes.pointmap import geometry
 from accel_train.recipes.triplane import Shapes
 from accel_train.recipes.triplane.geometry import BOUND
@@ -137,9 +140,23 @@ def endpoint_errors(flows):
     return {name: np.concatenate(values).mean() for name, values in errors.items()}
 
 
+def lucas_kanade(scenes, windows):
+    """The EPE of ReplayFlow's corrections with no network. Each is followed by a median filter of the next window."""
+    replay, flow = Replay(scenes["image1"], scenes["event_voxel"]), torch.zeros_like(scenes["flow_gt"][..., ::2, ::2])
+    for step, window in enumerate(windows):
+        evidence = replay.evidence(F.interpolate(flow, scale_factor=2, mode="bilinear"))
+        flow += evidence[:, :2] if step < 4 else evidence[:, 4:6]  # by the early frame, and then by the last
+        around = F.pad(flow, [window // 2] * 4, "reflect").unfold(2, window, 1).unfold(3, window, 1)
+        flow = around.flatten(-2).median(-1).values
+    return (F.interpolate(flow, scale_factor=2, mode="bilinear") - scenes["flow_gt"]).norm(dim=1).mean()
+
+
 def flow():
-    scenes = first_samples(dataset("flow-tiny"))["flow_gt"].permute(0, 2, 3, 1).numpy()
-    yield "flow-tiny and its stages, EPE", endpoint_errors(scenes)
+    scenes, tuning = first_samples(dataset("flow-tiny")), first_samples(MovingLayers(32, (48, 48), seed=2))
+    choices = [[first] * 6 + [last] * count for first in (9, 15) for last in (3, 5, 7) for count in (4, 12)]
+    windows = min(choices, key=lambda windows: lucas_kanade(tuning, windows))
+    fitted = endpoint_errors(scenes["flow_gt"].permute(0, 2, 3, 1).numpy())
+    yield "flow-tiny, EPE", fitted | {f"Lucas-Kanade with median filters of {windows}": lucas_kanade(scenes, windows)}
     disparity = skimage.data.stereo_motorcycle()[2][4:496:8, 4:736:8] / 8
     motorcycle = np.dstack([-disparity, np.zeros_like(disparity)])
     yield "Middlebury's motorcycle at an eighth of its size, EPE", endpoint_errors(motorcycle[None])

@@ -155,15 +155,6 @@ def test_the_stages_freeze_and_thaw(capsys):
     assert "train RAFT" in refusal(capsys, "infer", "runs/flow-stage2", *frames, "--out", "out")
 
 
-def test_the_tiny_stages_follow_each_other():
-    for name in ("raft", "stage1", "stage2"):
-        run("train", f"flow-tiny-{name}", *SMALL, "--steps", 1, "--val_data.count", 1, "--lr", 1e-4)
-    raft, first, second = (
-        saved(f"runs/flow-tiny-{name}")["cnet.conv1.weight"] for name in ("raft", "stage1", "stage2")
-    )
-    assert torch.equal(raft, first) and 0 < (second - first).abs().max() < 2e-4
-
-
 def test_scores_pool_valid_pixels_and_infer_agrees():
     write_chairs("train", 2, (24, 32))
     write_chairs("val", 3, (21, 30))

@@ -5,5 +5,6 @@ from accel_train.recipes.flow.data import FlyingChairs2
 from accel_train.recipes.flow.mvsec import MVSEC
 from accel_train.recipes.flow.scenes import MovingLayers
 from accel_train.recipes.flow.task import RAFT, DCEIFlow
+from accel_train.recipes.flow.task import ReplayFlow as ReplayFlow
 
 __all__ = ["KITTI", "MVSEC", "RAFT", "DCEIFlow", "FlyingChairs2", "MovingLayers", "Sintel"]

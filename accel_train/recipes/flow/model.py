@@ -1,5 +1,6 @@
 """The networks that DCEIFlow and RAFT are made of. `width` scales every channel count of the published models."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -168,7 +169,9 @@ class UpdateBlock(nn.Module):
         self.flow_head = FlowHead(size, inner)
         self.mask = None if events else nn.Sequential(_conv(size, inner, 3), nn.ReLU(), _conv(inner, 9 * STRIDE**2, 1))
 
-    def forward(self, correlation: Correlation, context: Tensor, events: Tensor | None, iterations: int) -> Tensor:
+    def forward(
+        self, look_up: Callable[[Tensor], Tensor], context: Tensor, events: Tensor | None, iterations: int
+    ) -> Tensor:
         """Every iteration's flow at full resolution, as float32 [iterations, B, 2, H, W]."""
         hidden, context = context.chunk(2, 1)
         hidden, context = hidden.tanh(), context.relu()
@@ -177,7 +180,7 @@ class UpdateBlock(nn.Module):
         flows = []
         for _ in range(iterations):
             flow = flow.detach()
-            hidden = self.gru(hidden, torch.cat([context, self.encoder(correlation(flow), flow, events)], 1))
+            hidden = self.gru(hidden, torch.cat([context, self.encoder(look_up(flow), flow, events)], 1))
             flow = flow + self.flow_head(hidden).float()
             flows.append(self._upsample(STRIDE * flow, hidden))
         return torch.stack(flows)

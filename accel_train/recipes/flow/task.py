@@ -1,6 +1,6 @@
 """The flow Tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from accel_train.errors import InputError
 from accel_train.mean import Mean
-from accel_train.recipes.flow import events, scores
+from accel_train.recipes.flow import events, replay, scores
 from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
 from accel_train.recipes.flow.samples import BACKWARD, BY_FRAME, FORWARD, SIMULATED, FlowKeys
@@ -26,6 +26,7 @@ from accel_train.reporting.previews import write_png
 from accel_train.task import Task
 
 Tensors = Mapping[str, Tensor]
+Evidence = Callable[[Tensor], Tensor]  # maps that tell how good a coarse flow in pixels is
 MAX_PIXELS = 2560 * 1440  # The correlation pyramid grows with the square of this, and here takes 18 GB.
 _MAX_FLOW = 400
 _PRESETS = {
@@ -62,6 +63,8 @@ def _need(batch: Any, keys: list[str], remedy: str) -> None:
 class _RecurrentFlow(Task):
     """What DCEIFlow and RAFT share. `predict` gives `flows` [iterations, B, 2, H, W]."""
 
+    _evidence_channels = 0  # that the update block reads beside the correlation
+
     def __init__(
         self, width: float, levels: int, radius: int, iterations: int, gamma: float, with_events: bool
     ) -> None:
@@ -73,7 +76,7 @@ class _RecurrentFlow(Task):
         self.levels, self.radius, self.iterations, self.gamma = levels, radius, iterations, gamma
         self.fnet = Encoder(3, channels(256, width), width, "instance")
         self.cnet = Encoder(3, 2 * channels(128, width), width, "batch")
-        self.update_block = UpdateBlock(levels * (2 * radius + 1) ** 2, width, with_events)
+        self.update_block = UpdateBlock(levels * (2 * radius + 1) ** 2 + self._evidence_channels, width, with_events)
         absent = () if with_events else ("enet", "fusion")
         presets = {name: [module for module in preset if module not in absent] for name, preset in _PRESETS.items()}
         self.freeze_presets = {name: preset for name, preset in presets.items() if preset}
@@ -81,10 +84,21 @@ class _RecurrentFlow(Task):
     def _features(self, image: Tensor) -> Tensor:
         return self.fnet(_as_input(image))
 
-    def _refine(self, image: Tensor, first: Tensor, second: Tensor, event_features: Tensor | None = None) -> Tensor:
+    def _refine(
+        self,
+        image: Tensor,
+        first: Tensor,
+        second: Tensor,
+        event_features: Tensor | None = None,
+        evidence: Evidence | None = None,
+    ) -> Tensor:
         context = self.cnet(_as_input(image))
         correlation = Correlation(first, second, self.levels, self.radius)
-        flows = self.update_block(correlation, context, event_features, self.iterations)
+
+        def look_up(flow: Tensor) -> Tensor:
+            return torch.cat([correlation(flow), evidence(STRIDE * flow)], 1) if evidence else correlation(flow)
+
+        flows = self.update_block(look_up, context, event_features, self.iterations)
         return flows[..., : image.shape[2], : image.shape[3]]
 
     def _flow_terms(self, flows: Tensor, batch: Tensors, keys: FlowKeys) -> tuple[Tensor, Mean]:
@@ -250,7 +264,10 @@ class DCEIFlow(_RecurrentFlow):
     def _one_way(self, image: Tensor, features: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
         event_features = self.enet(2 * _padded(voxels, "constant") - 1)
         stand_in = self.fusion(features, event_features)
-        return self._refine(image, features, stand_in, event_features), stand_in
+        return self._refine(image, features, stand_in, event_features, self._evidence(image, voxels)), stand_in
+
+    def _evidence(self, image: Tensor, voxels: Tensor) -> Evidence | None:
+        return None
 
     def predict(self, batch: Tensors) -> dict[str, Tensor]:
         """`flows`, and in training what the loss needs besides: features, and `backward_flows` if bidirectional."""
@@ -295,3 +312,23 @@ class DCEIFlow(_RecurrentFlow):
                 f"but got {len(images)} images and {len(streams)} such files. For flow between two images, train RAFT."
             )
         return self._write_flows(list(zip(images, streams, strict=True)), out)
+
+
+class ReplayFlow(DCEIFlow):
+    """DCEIFlow that also matches the image with later frames, which it rebuilds from the events.
+
+    DCEIFlow has to learn features that match, which a short run does not. This model is told at each iteration where
+    the flow so far fits badly, and which way to correct it. The arguments and batches are DCEIFlow's.
+
+    Example:
+        >>> from torch.utils.data import default_collate
+        >>> from accel_train.recipes.flow import MovingLayers, ReplayFlow
+        >>> batch = default_collate([MovingLayers(size=(32, 32))[0]])
+        >>> ReplayFlow(width=0.1, iterations=2).predict(batch)["flows"].shape
+        torch.Size([2, 1, 2, 32, 32])
+    """
+
+    _evidence_channels = replay.CHANNELS
+
+    def _evidence(self, image: Tensor, voxels: Tensor) -> Evidence:
+        return replay.Replay(_padded(image, "replicate"), _padded(voxels, "constant"))
