@@ -100,18 +100,20 @@ def test_positions_are_interpolated_for_other_sizes():
         small.features(torch.zeros(1, 3, 18, 16))
 
 
-def test_the_linear_probe_is_logistic_regression():
+@pytest.mark.parametrize("one_scale", [False, True])
+def test_the_linear_probe_is_logistic_regression(one_scale):
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 3, 90)
     features, queries = rng.normal(size=(90, 4)) * [1, 9, 0.1, 3] + labels[:, None] * 0.1, rng.normal(size=(300, 4))
-    x, q = (np.c_[(part - features.mean(0)) / features.std(0), np.ones(len(part))] for part in (features, queries))
+    spread = features.std(0).mean() if one_scale else features.std(0)
+    x, q = (np.c_[(part - features.mean(0)) / spread, np.ones(len(part))] for part in (features, queries))
 
     def objective(weights):
         return 3 * (weights[:12] ** 2).sum() / 2 - log_softmax(x @ weights.reshape(5, 3), 1)[range(90), labels].sum()
 
     expected = (q @ minimize(objective, np.zeros(15)).x.reshape(5, 3)).argmax(1)
     with torch.no_grad():
-        assert np.array_equal(linear_probe(*map(torch.from_numpy, (features, labels, queries)), 3), expected)
+        assert np.array_equal(linear_probe(*map(torch.from_numpy, (features, labels, queries)), 3, one_scale), expected)
 
 
 def test_probes_score_only_what_they_were_not_fitted_to():
@@ -123,6 +125,17 @@ def test_probes_score_only_what_they_were_not_fitted_to():
     informative = probe_scores(noise[:, :4] + 9 * torch.eye(4)[labels], 7 * labels)
     assert informative == {"probe_accuracy": 1, "knn_accuracy": 1, "probe_accuracy_baseline": 0.25}
     assert probe_scores(noise, torch.full((200,), -1)) == {}
+
+
+def test_a_grid_of_features_holds_each_regions_mean():
+    task = IJEPA(image_size=16, patch_size=4, width=8, depth=1, heads=2, predictor_width=8, predictor_depth=1)
+    images = torch.randn(3, 3, 16, 24)
+    regions = task.target_encoder(images).view(3, 2, 2, 2, 3, 8).mean((2, 4))
+    torch.testing.assert_close(task.features(images, grid=2), regions.flatten(1))
+    with pytest.raises(at.InputError, match="grid must be from 1 to 4"):
+        task.features(images, grid=5)
+    Image.new("RGB", (20, 20)).save("a.png")
+    assert np.load(task.infer([Path("a.png")], Path("out"), grid=4)[0])["features"].shape == (1, 16 * 8)
 
 
 def test_one_near_neighbour_outvotes_two_far_ones():

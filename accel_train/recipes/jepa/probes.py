@@ -12,9 +12,14 @@ def held_out(labels: Tensor) -> Tensor:
     return (ranks % 5 == 1)[order.argsort()]
 
 
-def linear_probe(features: Tensor, labels: Tensor, queries: Tensor, strength: float) -> Tensor:
-    """The classes of `queries`, by logistic regression on standardized features with a penalty of strength·‖W‖²/2."""
+def linear_probe(features: Tensor, labels: Tensor, queries: Tensor, strength: float, one_scale: bool = False) -> Tensor:
+    """The classes of `queries`, by logistic regression on standardized features with a penalty of strength·‖W‖²/2.
+
+    With `one_scale`, all features are divided by their mean spread, so that those that hardly vary stay small.
+    """
     mean, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-6)
+    if one_scale:
+        spread = spread.mean()
     features, queries = (features - mean) / spread, (queries - mean) / spread
     # Along the principal axes, scaled by a bound on the curvature, L-BFGS finds the same optimum in far fewer steps.
     variances, axes = torch.linalg.eigh(features.T @ features)

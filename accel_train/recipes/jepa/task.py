@@ -141,9 +141,18 @@ class IJEPA(Task):
     def after_update(self) -> None:
         ema_update(self.target_encoder, self.encoder, self.scheduled["ema_momentum"])
 
-    def features(self, images: Tensor) -> Tensor:
-        """The mean of the target encoder's tokens, float32 [B, D], for normalized images [B, 3, H, W]."""
-        return self.target_encoder(images).float().mean(1)
+    def features(self, images: Tensor, grid: int = 1) -> Tensor:
+        """The mean of the target encoder's tokens, float32 [B, D], for normalized images [B, 3, H, W].
+
+        With a `grid`, the means of grid × grid regions follow each other row by row, which keeps where things are.
+        """
+        patches = self.encoder.patch_embed.grid(images)
+        if not 1 <= grid <= min(patches):
+            raise InputError(f"grid must be from 1 to {min(patches)}, the patches along a side, not {grid}")
+        tokens = self.target_encoder(images).float()
+        if grid == 1:
+            return tokens.mean(1)
+        return F.adaptive_avg_pool2d(tokens.mT.unflatten(2, patches), grid).permute(0, 2, 3, 1).flatten(1)
 
     def evaluate(self, batch: Any) -> dict[str, Tensor | Mean]:
         outputs = self.predict(batch)
@@ -202,12 +211,15 @@ class IJEPA(Task):
         pictures = images.cpu().float() * torch.from_numpy(STD)[:, None, None] + torch.from_numpy(MEAN)[:, None, None]
         return pictures, F.interpolate(colors, images.shape[2:])
 
-    def infer(self, inputs: list[Path], out: Path, size: int | None = None, batch_size: int = 32) -> list[Path]:
+    def infer(
+        self, inputs: list[Path], out: Path, size: int | None = None, batch_size: int = 32, grid: int = 1
+    ) -> list[Path]:
         """Write features.npz, with `features` [N, D] and `paths` [N], for images or folders of them.
 
         Args:
             size: the side to which images are scaled. Default: the Task's image_size.
             batch_size: images per forward pass.
+            grid: join the features of grid × grid regions, in place of one mean over the image.
         """
         size = self.image_size if size is None else size
         if size < 1 or batch_size < 1:
@@ -219,7 +231,7 @@ class IJEPA(Task):
             images = [square(read_image(path), size) for path in paths[start : start + count]]
             return torch.stack(images).to(self.encoder.pos_embed.device)
 
-        features = torch.cat([self.features(load(i, batch_size)).cpu() for i in range(0, len(paths), batch_size)])
+        features = torch.cat([self.features(load(i, batch_size), grid).cpu() for i in range(0, len(paths), batch_size)])
         with writing(written[0]) as file:
             np.savez(file, features=features.numpy(), paths=[str(path) for path in paths])
         write_png(written[1], sheet(self._pictures(load(0, _SHOWN))))
