@@ -89,4 +89,6 @@ def optimizer_spec(optimizer: Any, key: str) -> Any:
         raise InputError(f"{key} must be a name such as SGD, or {{class_path, init_args}}, not {optimizer!r}")
     if callable(optimizer) and not (isinstance(cls, type) and cls.__module__.startswith("torch.")):
         return optimizer
-    return {"class_path": class_path(cls), "init_args": check_arguments(cls, given, key, supplied=["params"])}
+    arguments = check_arguments(cls, given, key, supplied=["params"])
+    named = {name: class_path(value) for name, value in arguments.items() if isinstance(value, type)}  # to be stored
+    return {"class_path": class_path(cls), "init_args": arguments | named}

@@ -299,6 +299,8 @@ def _convert_to(value: Any, hint: Any, key: str, trusted: bool) -> Any:
     elif is_spec(value):
         base = origin if isinstance(origin, type) and origin not in (Any, Callable, Dataset) else None
         return build(value, key, base, trusted=trusted)
+    elif origin is type and isinstance(value, str):
+        return import_class(value, key, inner[0] if inner and isinstance(inner[0], type) else None, trusted=trusted)
     elif origin is Callable:
         if isinstance(value, str) and "." in value:
             return import_class(value, key, trusted=trusted)

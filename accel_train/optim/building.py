@@ -14,7 +14,7 @@ from accel_train.checkpoint.encoding import decode
 from accel_train.config.describing import JsonObject, is_spec
 from accel_train.config.optimizers import MAIN, OptimizerSettings
 from accel_train.config.settings import TrainConfig, every_optimizer
-from accel_train.config.specs import import_class
+from accel_train.config.specs import check_arguments, import_class
 from accel_train.errors import InputError, abridged
 from accel_train.optim.groups import ParameterGroups, parameter_groups
 from accel_train.optim.wrappers import defaults_of, parameters_of
@@ -80,8 +80,9 @@ def build_optimizer(module: nn.Module, config: TrainConfig, claim: Claim) -> Opt
     settings, groups = claim.settings, _groups(module, config, claim)
     build, arguments = settings.optimizer, {}
     if is_spec(build):
-        arguments = dict(build["init_args"])
-        build = import_class(build["class_path"], settings.key("optimizer"), Optimizer)
+        key, given = settings.key("optimizer"), build["init_args"]
+        build = import_class(build["class_path"], key, Optimizer)
+        arguments = check_arguments(build, given, key, supplied=["params"])
     if isinstance(build, type) and issubclass(build, torch.optim.LBFGS):
         groups = _as_one_group(groups, settings)
     is_adam = build in (torch.optim.Adam, torch.optim.AdamW)

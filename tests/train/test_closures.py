@@ -36,9 +36,10 @@ def step_plainly(net, optimizer, loss_fn, x, y):
     optimizer.step(closure)
 
 
+SAM_ARGUMENTS = {"base_optimizer": "torch.optim.SGD", "rho": 0.2, "momentum": 0.5}
 SETTINGS = {
     lbfgs: {"optimizer": {"class_path": "LBFGS", "init_args": {"max_iter": 3, "line_search_fn": "strong_wolfe"}}},
-    sam: {"optimizer": sam, "closure": True},
+    sam: {"optimizer": {"class_path": "pytorch_optimizer.SAM", "init_args": SAM_ARGUMENTS}, "closure": True},
 }
 
 
