@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from toys import Regression, fit
+from toys import Regression, fit, notes
 
 import accel_train as at
 from accel_train.data.datasets import order_of
@@ -13,9 +13,10 @@ from accel_train.data.order import Layout
 
 
 class Seeing(Regression):
+    seen = notes
+
     def __init__(self, width: int = 8, dropout: float = 0.0):
         super().__init__(width, dropout)
-        self.seen = []
 
     def predict(self, batch):
         if self.training:

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,15 @@ class Points(Dataset):
 
     def sample_name(self, index):
         return f"point-{index}"
+
+
+_notes = weakref.WeakKeyDictionary()
+
+
+@property
+def notes(task):
+    """For a class attribute: a list for each Task that is not its state, and so is neither saved nor undone."""
+    return _notes.setdefault(task, [])
 
 
 class Regression(at.Task):

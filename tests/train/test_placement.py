@@ -205,7 +205,7 @@ def test_a_step_is_skipped_with_no_wait_and_no_trace(device):
 
 FEW = "--val_data.queries 500 --val_data.truth_points 500 --val_data.surface_points 1000 --task.mesh_resolution 9"
 POINTS = f"{FEW} --val_data.count 2"
-LASA = f"{FEW} --train_data.root lasa --val_data.root lasa --train_data.surface_points 500 --workers 0 --lr 1e-3"
+LASA = f"{FEW} --train_data.root lasa --val_data.root unseen --train_data.surface_points 500 --workers 0 --lr 1e-3"
 RECIPES = {
     "vae": f"triplane-vae-tiny {POINTS} --task.encoder points --task.unet_depth 2 --task.unet_width 4 "
     "--train_data.surface_points 500",
@@ -255,8 +255,9 @@ def test_a_recipe(device, recipe, precision):
     if recipe.startswith("disco"):
         from recipes.triplane_files import add_lasa_extras, box_shape, write_layout
 
-        shapes = {name: box_shape(seed) for seed, name in enumerate("ab")}
-        add_lasa_extras(write_layout(Path("lasa"), "lasa", shapes), shapes)
+        for root, seeds in (("lasa", (0, 1)), ("unseen", (2, 3))):
+            shapes = {f"box{seed}": box_shape(seed) for seed in seeds}
+            add_lasa_extras(write_layout(Path(root), "lasa", shapes), shapes)
     if recipe.endswith("diffusion"):
         Job(train_recipe, recipe.replace("diffusion", "vae"), "vae", "--steps 1").results()
     Job(try_recipe, device, recipe, precision).results(timeout_s=400)
