@@ -91,7 +91,7 @@ class Trainer:
         self.task = task
         check_kind(train_data, "train_data")
         config = dataclasses.replace(config)  # checks it again, in case a field was assigned to
-        self._distributed = Distributed(accelerator, config.precision)
+        self._distributed = Distributed(accelerator, config.precision, shards=bool(config.fsdp))
         if is_stream(train_data):
             _refuse_epochs(config)
         else:
@@ -273,7 +273,8 @@ class Trainer:
                     commit()
                     store.wait()
                     self._note_saved()
-                with distributed.signals.calling_on_signal(commit):
+                # A sharded save needs every process, and a sharded evaluation goes on to its end.
+                with distributed.signals.calling_on_signal((lambda: None) if distributed.is_sharded else commit):
                     evaluation = state.validation.run(distributed.signals.poll)
                 distributed.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
             except Exception as error:  # all processes share a failure here, unless they shard

@@ -23,6 +23,7 @@ from accel_train.runtime.cells import (
     ABSENT,
     ATOMS,
     Cell,
+    Cells,
     Role,
     attribute_tables,
     find_cells,
@@ -105,14 +106,14 @@ class AsBuilt:
         """What the block sets on the Task, as a wrapper does, is never saved."""
         before = find_cells(task, changing=())
         yield
-        self._ignored.update(cell.path_of(key) for cell, key in _changed_entries(before))
+        self._ignored.update(cell.path_of(key) for cell, key in before.changed_entries())
 
-    def note_step(self, task: nn.Module, before: list[Cell]) -> None:
+    def note_step(self, task: nn.Module, before: Cells) -> None:
         """Learn from a step, given the cells from before it, which flags say that some set-up has been done.
 
         Where no checkpoint can hold the result of that set-up, it leaves the flag out too, so that it is done again.
         """
-        self._before_step, changed = before, _changed_entries(before)
+        self._before_step, changed = before, before.changed_entries()
         self._trained.update(cell.path_of(key) for cell, key in changed)
         flags = [(cell, key) for cell, key in changed if cell.role is Role.ATTRIBUTES and cell.held.get(key) is True]
         if not flags:
@@ -211,7 +212,7 @@ class AsBuilt:
     def _differences(self) -> list[tuple[Cell, Any]]:
         """Each cell that has other contents, with ABSENT for a key, and each entry that has another value."""
         filled = [(cell, ABSENT) for cell in self._cells if not cell.is_table and cell.has_changed()]
-        entries = _changed_entries(self._cells)
+        entries = Cells(self._cells).changed_entries()
         return filled + [(cell, key) for cell, key in entries if cell.role is Role.VALUE or _is_users(cell, key)]
 
     def _is_state(self, name: str, cell: Cell, key: Any) -> bool:
@@ -223,10 +224,6 @@ class AsBuilt:
 
 def _is_users(cell: Cell, key: object) -> bool:
     return not isinstance(cell.owner, nn.Module) or not (key in MODULE_BOOKKEEPING or key in _OF_OPTIONS)
-
-
-def _changed_entries(cells: list[Cell]) -> list[tuple[Cell, Any]]:
-    return [(cell, key) for cell in cells if cell.is_table for key in cell.changed_keys()]
 
 
 def _change(name: str, cell: Cell, key: Any, values: Values) -> Change:

@@ -196,12 +196,15 @@ class RunFolder:
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
 
-    def newest_whole(self) -> Contents | None:
-        """The newest checkpoint that is not damaged. None only if the run never saved."""
+    def newest_whole(self, known_damaged: Collection[Path] | None = None) -> Contents | None:
+        """The newest checkpoint that is not damaged. None only if the run never saved.
+
+        A caller that gives those that it knows to be damaged checks the hashes of shards itself.
+        """
         listed = self.checkpoints()
-        for path in reversed(listed.values()):
+        for path in (path for path in reversed(listed.values()) if path not in (known_damaged or ())):
             try:
-                return verify(self.fetched(path))
+                return verify(self.fetched(path), hashes_shards=known_damaged is None)
             except Damaged as error:
                 warn(str(error))
         if not listed and self.checkpoints():

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -26,6 +26,7 @@ from accel_train.runtime.files import fsync, write_file
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 EMA = "ema.safetensors"
 _TENSOR_FILES = (MODEL, OPTIMIZER, EXTRA, EMA)
+_UNSHARDED = "unsharded-"  # before those names in a sharded checkpoint, where they would pass for all of it
 REPLACED = ".replaced-"  # how the name of a superseded checkpoint starts
 MAX_MANIFEST_BYTES = 256 * 2**20
 
@@ -46,6 +47,21 @@ class Contents:
     tensors: dict[str, dict[str, Tensor]]
     frozen: frozenset[str] = frozenset()  # parameters that may hold infinities, as a mask does
     path: Path = Path()  # where it was read from
+    first_rows: dict[str, str] = field(default_factory=dict)  # the hash that this process's rows of each had at first
+    mapped_shards: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # those that may be gone from `path`
+
+    def open_shard(self, number: int) -> dict[str, Tensor]:
+        assert self.manifest.shards is not None
+        if number in self.mapped_shards:
+            return self.mapped_shards[number]
+        return load_file(self.path / shard_name(number, self.manifest.shards.count))
+
+    def map_shards(self) -> Contents:
+        """So that they stay readable if the folder is deleted."""
+        self.mapped_shards = {
+            n: self.open_shard(n) for n in range(self.manifest.shards.count if self.manifest.shards else 0)
+        }
+        return self
 
 
 def _fingerprint(file: io.BufferedReader) -> FileRecord:
@@ -57,27 +73,28 @@ def _checksum(manifest: JsonObject) -> str:
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> FileRecord:
     """Write contiguous, unshared CPU tensors durably, with the permissions of an ordinary file."""
     path.touch()
     mode = path.stat().st_mode  # what the umask allows; safetensors would leave 0600
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
     fsync(path)
+    with path.open("rb") as file:
+        return _fingerprint(file)
 
 
-def write(folder: Path, contents: Contents) -> Manifest:
-    """Write a checkpoint's files into a new folder, and sync them all. Returns the manifest, which lists them."""
-    folder.mkdir(parents=True)
-    files = {}
+def write(folder: Path, contents: Contents, shards: dict[str, FileRecord] | None = None) -> Manifest:
+    """Write a checkpoint's files beside its shards, if any, and sync them. Returns the manifest, which lists all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files = dict(shards or {})
     for name, tensors in contents.tensors.items():
+        name = name if shards is None else _UNSHARDED + name
         if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.every_optimizer):
-            write_tensors(folder / name, tensors)
-            with (folder / name).open("rb") as file:
-                files[name] = _fingerprint(file)
+            files[name] = write_tensors(folder / name, tensors)
     manifest = dataclasses.replace(contents.manifest, files=files)
     replace_manifest(folder, manifest)
     return manifest
@@ -107,15 +124,39 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if version not in range(1, FORMAT_VERSION + 1) or manifest.get("sha256") != _checksum(manifest):
         raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
-    if MODEL not in manifest["files"] or manifest["files"].keys() - set(_TENSOR_FILES):
+    count = (manifest.get("shards") or {}).get("count", 0)
+    required = {shard_name(number, count) for number in range(min(count, len(manifest["files"]) + 1))} or {MODEL}
+    allowed = required | {_UNSHARDED * bool(count) + name for name in _TENSOR_FILES}
+    if not required <= manifest["files"].keys() <= allowed:
         raise Damaged(f"{folder} is damaged: {MANIFEST} names files that are not a checkpoint's own")
     return Manifest.from_json(migrate(manifest))
 
 
-def verify(folder: Path) -> Contents:
-    """The contents of a checkpoint whose files are all whole. They stay readable if it is deleted afterwards."""
+def verify(folder: Path, *, hashes_shards: bool = True) -> Contents:
+    """The contents of a checkpoint whose files are whole. All but shards stay readable if it is deleted afterwards."""
     with noticing_deletion(folder):
-        return _verified(folder)
+        return _verified(folder, hashes_shards)
+
+
+def check_file(folder: Path, name: str, expected: FileRecord, *, hashes: bool = True) -> None:
+    with contextlib.ExitStack() as stack:
+        file = _opened(folder, name, expected, stack)
+        if hashes and _fingerprint(file) != expected:
+            raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
+
+
+def _opened(folder: Path, name: str, expected: FileRecord, stack: contextlib.ExitStack) -> io.BufferedReader:
+    if not (folder / name).is_file():
+        raise Damaged(f"{folder} is damaged: {name} is missing")
+    file = stack.enter_context((folder / name).open("rb"))
+    if (size := os.fstat(file.fileno()).st_size) != expected.bytes:
+        raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected.bytes:,}")
+    return file
+
+
+def _whole_files(manifest: Manifest) -> dict[str, str]:
+    """For each file that is no shard, the name that its tensors go under."""
+    return {name: plain for name in manifest.files if (plain := name.removeprefix(_UNSHARDED)) in _TENSOR_FILES}
 
 
 @contextlib.contextmanager
@@ -137,24 +178,22 @@ def _identity(folder: Path) -> int | None:
         return None
 
 
-def _verified(folder: Path) -> Contents:
+def _verified(folder: Path, hashes_shards: bool) -> Contents:
     manifest = read_manifest(folder)
     tensors: dict[str, dict[str, Tensor]] = {name: {} for name in _TENSOR_FILES}
     with contextlib.ExitStack() as stack:
         files = {}
-        for name, expected in manifest.files.items():  # all are opened before the slow check of any
-            if not (folder / name).is_file():
-                raise Damaged(f"{folder} is damaged: {name} is missing")
-            files[name] = stack.enter_context((folder / name).open("rb"))
-            if (size := os.fstat(files[name].fileno()).st_size) != expected.bytes:
-                raise Damaged(f"{folder} is damaged: {name} has {size:,} bytes, not {expected.bytes:,}")
+        for name, plain in _whole_files(manifest).items():  # all are opened before the slow check of any
+            files[name] = _opened(folder, name, manifest.files[name], stack)
             try:
-                tensors[name] = load_file(folder / name)
+                tensors[plain] = load_file(folder / name)
             except SafetensorError as error:
                 raise Damaged(f"{folder} is damaged: {name} cannot be read ({error})") from error
         for name, file in files.items():
             if _fingerprint(file) != manifest.files[name]:
                 raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
+    for name in sorted(manifest.files.keys() - files.keys()):
+        check_file(folder, name, manifest.files[name], hashes=hashes_shards)
     return Contents(manifest, tensors, path=folder)
 
 
@@ -162,11 +201,17 @@ def read(folder: Path) -> Contents:
     """The contents of a checkpoint that another process has verified. Tensors are mapped, and read only when used."""
     manifest = read_manifest(folder)
     tensors: dict[str, dict[str, Tensor]] = {name: {} for name in _TENSOR_FILES}
-    return Contents(manifest, tensors | {name: load_file(folder / name) for name in manifest.files}, path=folder)
+    return Contents(
+        manifest, tensors | {plain: load_file(folder / n) for n, plain in _whole_files(manifest).items()}, path=folder
+    )
 
 
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"shard-{number + 1:05d}-of-{count:05d}.safetensors"
 
 
 def step_of(path: Path) -> int | None:

@@ -24,6 +24,14 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class SavedShards:
+    """`count` files hold rows of these tensors, whose full shapes go by the file that they belong to, and by name."""
+
+    count: int
+    shapes: dict[str, dict[str, list[int]]]
+
+
+@dataclass(frozen=True)
 class Best:
     """The best score so far, and the step whose weights had it. `mode` is "min" or "max".
 
@@ -132,6 +140,7 @@ class Manifest:
 
     format_version: int = FORMAT_VERSION  # of the file that this was read from
     files: dict[str, FileRecord] = field(default_factory=dict)
+    shards: SavedShards | None = None
     step: int
     extra: Any = None  # the user's, encoded
     extra_is_by_rank: bool = False  # then it is a list of each process's

@@ -13,6 +13,7 @@ _SETTINGS: JsonObject = {"optimizers": {}, "plateau": None, "ema": None, "skip_s
 _SETTINGS |= {"unfreeze": {}, "closure": False}
 _CONFIG: JsonObject = _SETTINGS | {
     "local_buffers": [],
+    "fsdp": False,
     "max_unreadable_samples": 0,
     "stream_splits": None,
     "deterministic": False,

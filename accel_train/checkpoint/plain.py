@@ -19,10 +19,11 @@ from torch.optim import Optimizer
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.folder import Retention
-from accel_train.checkpoint.format import EXTRA, OPTIMIZER, Contents
+from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import SavedOptimizer
-from accel_train.checkpoint.opening import folder_to_read, folder_to_write, open_checkpoint
+from accel_train.checkpoint.opening import folder_to_read, folder_to_write
 from accel_train.checkpoint.optimizers import parameter_names, restore_optimizer
+from accel_train.checkpoint.shards import open_tensors
 from accel_train.checkpoint.state import collect, restore_module
 from accel_train.checkpoint.store import RunStore
 from accel_train.config.describing import digest
@@ -33,6 +34,7 @@ from accel_train.optim.wrappers import layers, unprepared
 from accel_train.runtime.console import warn
 from accel_train.runtime.distributed import for_others
 from accel_train.runtime.joined import refuse_unjoined
+from accel_train.runtime.sharding import mesh_of
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 
@@ -212,7 +214,7 @@ def load_checkpoint(
     folder, is_one = folder_to_read(path), format.is_checkpoint(Path(path).expanduser())
     if missing_ok and not is_one and not folder.checkpoints() and not folder.set_aside():
         return Loaded(0, [None], None)
-    contents = open_checkpoint(path)
+    contents = open_tensors(path, [MODEL, EXTRA, *[OPTIMIZER] * (optimizer is not None)], mesh_of(module))
     manifest, saved = contents.manifest, contents.manifest.every_optimizer
     optimizers = _by_name(optimizer, list(saved))
     for name, each in optimizers.items():

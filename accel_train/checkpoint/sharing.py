@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import shutil
 import tempfile
 import uuid
@@ -23,8 +24,7 @@ def read_everywhere(path: Path, distributed: Distributed) -> Contents:
     """A checkpoint that the main process has verified. Every process must call this."""
     if distributed.world_size == 1:
         return format.read(path)
-    expected = distributed.on_main(lambda: _outline(path))
-    has_it = _outline(path) == expected
+    has_it = has_same(path, distributed)
     if all(distributed.gather(has_it)):
         return format.read(path)
     copy = Path(tempfile.gettempdir(), distributed.on_main(lambda: f"accel-train-{uuid.uuid4().hex}"))
@@ -33,7 +33,7 @@ def read_everywhere(path: Path, distributed: Distributed) -> Contents:
         for name, size in distributed.on_main(lambda: _sizes(path)).items():
             _send(path / name, copy / name if is_receiver else None, size, distributed)
         distributed.gather(None)
-        contents = format.read(path if has_it else copy)
+        contents = format.read(path) if has_it else format.read(copy).map_shards()
         distributed.gather(None)
     finally:
         if is_receiver:
@@ -46,8 +46,14 @@ def _sizes(path: Path) -> dict[str, int]:
     return {file.name: file.stat().st_size for file in sorted(path.iterdir()) if not file.name.startswith(".")}
 
 
-def _outline(path: Path) -> tuple[bytes, dict[str, int]] | None:
-    return ((path / MANIFEST).read_bytes(), _sizes(path)) if (path / MANIFEST).is_file() else None
+def has_same(path: Path, distributed: Distributed) -> bool:
+    """Whether this process sees the checkpoint that the main one does. Every process must call this."""
+    return distributed.on_main(lambda: _outline(path)) == _outline(path)
+
+
+def _outline(path: Path) -> bytes | None:
+    """A checkpoint gets its name only once it is whole, so its manifest stands for it."""
+    return hashlib.sha256((path / MANIFEST).read_bytes()).digest() if (path / MANIFEST).is_file() else None
 
 
 def _is_first_to_make(folder: Path) -> bool:

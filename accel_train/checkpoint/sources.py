@@ -11,7 +11,7 @@ import re
 import zipfile
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,12 +22,15 @@ from torch import Tensor
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import with_parts_joined
 from accel_train.checkpoint.folder import RunFolder
-from accel_train.checkpoint.opening import open_checkpoint
+from accel_train.checkpoint.shards import open_tensors
 from accel_train.checkpoint.state import LeftOut, module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import WRAPPER_SEGMENTS
 from accel_train.runtime.stores import is_url
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -39,14 +42,14 @@ _HUB_CONFIG = "config.json"
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
-def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, Any]:
+def read_weights(source: str | os.PathLike[str], prefix: str = "", mesh: DeviceMesh | None = None) -> dict[str, Any]:
     """A state dict by the names that it was saved under. `prefix` may choose among several in a pickle.
 
-    A tensor that a checkpoint of ours has left out is a `LeftOut`.
+    A tensor that a checkpoint of ours has left out is a `LeftOut`. One that it has in shards is sharded among `mesh`.
     """
     path = Path(source).expanduser()
     if is_url(os.fspath(source)) or (path.is_dir() and (format.is_checkpoint(path) or RunFolder(path).is_run())):
-        contents = open_checkpoint(source)
+        contents = open_tensors(source, [format.MODEL], mesh)
         return module_state(contents) | {name: LeftOut(known) for name, known in contents.manifest.left_out.items()}
     if path.is_dir():
         candidates = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
@@ -56,11 +59,16 @@ def read_weights(source: str | os.PathLike[str], prefix: str = "") -> dict[str, 
         path = candidates[0]
     elif not path.exists():
         return _from_hub(source)
-    elif (path.parent / format.MANIFEST).exists() and format.step_of(path.parent) is not None:
-        format.verify(path.parent)
+    elif format.step_of(path.parent) is not None and (path.parent / format.MANIFEST).exists():
+        _check_is_whole(path)
     if path.name.endswith(".index.json"):
         return {name: tensor for shard in _shards(path) for name, tensor in _read_file(path.parent / shard).items()}
     return _read_file(path, prefix)
+
+
+def _check_is_whole(file: Path) -> None:
+    if format.verify(file.parent).manifest.shards:
+        raise InputError(f"{file} holds only a part of a sharded checkpoint. Give its folder, {file.parent}.")
 
 
 def read_stated(source: str | os.PathLike[str]) -> dict[str, Any]:

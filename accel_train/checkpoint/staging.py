@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from accel_train.runtime.console import warn
-from accel_train.runtime.sharding import unsharded
 
 Key = TypeVar("Key", bound=Hashable)
 TensorsByFile = dict[str, dict[str, Tensor]]
@@ -40,19 +39,13 @@ class StagingBuffers:
         return reserve
 
     @torch.no_grad()
-    def copy(self, tensors: TensorsByFile, *, keep: bool, compare: bool) -> tuple[TensorsByFile, bool]:
-        """The copies, and if asked to `compare`, whether they equal the previous ones.
-
-        With sharded tensors, every process must call this. One that does not `keep` the copies only helps to gather.
-        """
-        is_unchanged = self._fit(_specs_of(tensors) if keep else {}) and compare
+    def copy(self, tensors: TensorsByFile, *, compare: bool) -> tuple[TensorsByFile, bool]:
+        """The copies, and if asked to `compare`, whether they equal the previous ones."""
+        is_unchanged = self._fit(_specs_of(tensors)) and compare
         copies: TensorsByFile = {file: {} for file in tensors}
         gpus = set()
         for file in tensors:
-            for name, shard in tensors[file].items():
-                tensor = unsharded(shard)
-                if not keep:
-                    continue
+            for name, tensor in tensors[file].items():
                 buffer = copies[file][name] = self._buffers[file, name]
                 is_unchanged = is_unchanged and torch.equal(buffer, tensor.cpu())
                 if not is_unchanged:

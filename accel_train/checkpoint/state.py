@@ -31,6 +31,7 @@ from accel_train.runtime.names import (
     plain_state,
     unwrap,
 )
+from accel_train.runtime.sharding import unsharded
 from accel_train.runtime.snapshot import in_mode
 from accel_train.runtime.tensors import copy_of, is_storable
 from accel_train.task import Task
@@ -201,7 +202,8 @@ def restore_checked(
     copy_into(module, saved)
     unplaced += _restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
     sentences = [f"the module has no place for the saved state of {abridged(unplaced)}"] if unplaced else []
-    if is_same_task and (distributed is None or distributed.is_main) and (others := _other_constants(manifest, task)):
+    is_main = distributed is None or distributed.is_main
+    if is_same_task and is_main and (others := other_constants(manifest.constants, AsBuilt.of(task))):
         sentences.append(
             f"the Task's {abridged(others)}, which no checkpoint holds, have other values than in that run (a random "
             "tensor needs a seed, or has to be a persistent buffer)"
@@ -229,10 +231,10 @@ def _without_dtype(form: Any) -> Any:
     return form[0] if isinstance(form, list) else form
 
 
-def _other_constants(manifest: Manifest, task: nn.Module) -> list[str]:
+def other_constants(constants: dict[str, list[float]], built: AsBuilt) -> list[str]:
     """Beyond what another machine or dtype rounds."""
-    now = AsBuilt.of(task).constants([])
-    pairs = ((name, then, now.get(name, then)) for name, then in manifest.constants.items())
+    now = built.constants([])
+    pairs = ((name, then, now.get(name, then)) for name, then in constants.items())
     return [name for name, a, b in pairs if len(a) == len(b) and not np.allclose(a, b, rtol=0.02, atol=1e-3)]
 
 
@@ -314,7 +316,9 @@ def without_unchanged(contents: Contents) -> Contents:
     """Drop the tensors that still have the hash that `left_out` gives them, and the hashes of the others."""
     weights = contents.tensors[MODEL]
     unchanged = {
-        name: known for name, known in contents.manifest.left_out.items() if digest(weights.get(name)) == known
+        name: known
+        for name, known in contents.manifest.left_out.items()
+        if digest(weights.get(name)) == known or (name not in weights and name in contents.first_rows)
     }
     kept = {name: tensor for name, tensor in weights.items() if name not in unchanged}
     manifest = dataclasses.replace(contents.manifest, left_out=unchanged)
@@ -324,7 +328,7 @@ def without_unchanged(contents: Contents) -> Contents:
 def differing(hashes: Mapping[str, str], module: nn.Module) -> list[str]:
     """The names for which the module has no tensor with this hash."""
     state = plain_state(module) if hashes else {}
-    return [name for name, known in hashes.items() if digest(state.get(name)) != known]
+    return [name for name, known in hashes.items() if name not in state or digest(unsharded(state[name])) != known]
 
 
 def check_left_out(contents: Contents, module: nn.Module) -> None:

@@ -15,14 +15,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel_train.checkpoint import format
+from accel_train.checkpoint import format, shards
 from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, REPLACED, Contents
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.sharing import read_everywhere
+from accel_train.checkpoint.peers import ShardedSave
+from accel_train.checkpoint.shards import OWN, key_of
+from accel_train.checkpoint.sharing import has_same, read_everywhere
 from accel_train.checkpoint.staging import StagingBuffers
 from accel_train.checkpoint.state import without_unchanged
 from accel_train.errors import InputError, RunError, abridged
+from accel_train.runtime.console import warn
 from accel_train.runtime.files import WRITING, fsync, naming_failure, write_failure
 
 if TYPE_CHECKING:
@@ -32,7 +35,7 @@ T = TypeVar("T")
 
 
 class RunStore:
-    """The main process writes, one save at a time and on a thread. Every process must call the methods.
+    """The main process writes, one save at a time and on a thread, and any other its shard. All call the methods.
 
     Args:
         folder: where the run is.
@@ -48,6 +51,8 @@ class RunStore:
         self._is_main = distributed.is_main if distributed else _torch_rank() == 0
         self.buffers = buffers or StagingBuffers()
         self._written: Manifest | None = None  # of the checkpoint whose tensors the buffers still hold
+        self._staged_step: int | None = None
+        self._sharded: ShardedSave | None = None  # of what was last staged
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -73,15 +78,29 @@ class RunStore:
         self.wait()
         written, self._written = self._written, None
         same_step = written if written and written.step == contents.manifest.step else None
-        copies, is_unchanged = self.buffers.copy(contents.tensors, keep=self._is_main, compare=same_step is not None)
+        mine, share = shards.split(contents.tensors, self._is_main)
+        may_be_unchanged = same_step is not None or (share is not None and self._staged_step == contents.manifest.step)
+        copies, is_unchanged = self.buffers.copy(mine, compare=may_be_unchanged)
+        if share is not None:
+            is_unchanged = self._distributed is not None and not any(self._distributed.largest([not is_unchanged]))
         manifest = dataclasses.replace(contents.manifest, files={})
         if same_step and is_unchanged:
-            manifest = dataclasses.replace(manifest, files=same_step.files, left_out=same_step.left_out)
-        return Contents(manifest, copies, contents.frozen)
+            entries = {key: getattr(same_step, key) for key in ("files", "left_out", "shards")}
+            manifest = dataclasses.replace(manifest, **entries)
+        staged = dataclasses.replace(contents, manifest=manifest, tensors=copies)
+        self._sharded = share and ShardedSave(staged, share, _refuse_nonfinite)
+        self._staged_step = manifest.step
+        return staged
 
     def commit(self, staged: Contents, retention: Retention) -> None:
-        """Start to write a staged copy, and then to prune and upload. Any thread of one process alone may call this."""
-        self._start(lambda: self._commit(staged, retention))
+        """Start to write a staged copy, and then to prune and upload. Without shards, one process may call it alone."""
+        self._start(self._with_the_others(lambda: self._commit(staged, retention)))
+
+    def _with_the_others(self, commit: Callable[[], None]) -> Callable[[], None]:
+        """This process's part in the main one's commit of what was last staged."""
+        if (sharded := self._sharded) is None:
+            return commit if self._is_main else lambda: None
+        return sharded.leading()(commit) if self._is_main else sharded.follow
 
     def _commit(self, staged: Contents, retention: Retention) -> None:
         """In this order, a kill at any moment leaves a whole checkpoint, and a log that goes at least as far."""
@@ -92,8 +111,7 @@ class RunStore:
         if staged.manifest.files:  # they are on the disk already, as when a step has been evaluated since its save
             format.replace_manifest(folder.checkpoint(step), staged.manifest)
         else:
-            _refuse_nonfinite(staged)
-            self._written = _write_atomically(folder.checkpoint(step), without_unchanged(staged))
+            self._written = _write_atomically(folder.checkpoint(step), staged, self._sharded)
         folder.note_saved(step)
         folder.prune(*retention)
         folder.upload(retention)
@@ -108,9 +126,9 @@ class RunStore:
                 self._commit(staged, retention)
 
         if background:
-            self._start(commit_locked)
-        elif self._is_main:
-            commit_locked()
+            self._start(self._with_the_others(commit_locked))
+        else:
+            self._with_the_others(commit_locked)()
 
     def _make_way_for(self, step: int) -> None:
         """Refuse to save before a whole checkpoint. Damaged ones that stand in the way are set aside."""
@@ -124,7 +142,7 @@ class RunStore:
 
     def reserve(self, contents: Contents) -> None:
         """Allocate host memory for such contents in the background, so that the first save is no slower than others."""
-        self._start(self.buffers.reservation(contents.tensors))
+        self._start(self.buffers.reservation(shards.split(contents.tensors, self._is_main)[0]))
 
     # Waiting
 
@@ -132,6 +150,7 @@ class RunStore:
         """Wait for the last save, and raise its error. All wait, as a launcher kills the rest when one exits."""
         if together:
             self._wait_for_main(lambda: self.wait(together=False))
+            self.wait(together=False)  # whose part is done once the main one's is
         else:
             self.join()
             self._raise_error()
@@ -153,8 +172,29 @@ class RunStore:
 
     def latest(self) -> Contents | None:
         """The newest whole checkpoint. None if the run has never saved."""
-        path = self._on_main(self._newest_path)
-        return self.read(path) if path else None
+        damaged: list[Path] = []
+        while path := self._on_main(lambda: self._newest_path(damaged)):
+            contents = self.read(path)
+            if not (problem := self._damage_in_shards(contents)):
+                return contents
+            self._on_main(lambda: warn(problem))
+            damaged.append(path)
+        return None
+
+    def _damage_in_shards(self, contents: Contents) -> str | None:
+        """The processes share out the hashing, if they all see the files."""
+        distributed, saved = self._distributed, contents.manifest.shards
+        if saved is None:
+            return None
+        numbers, problem = range(saved.count if self._is_main else 0), None
+        if distributed and all(distributed.gather(has_same(contents.path, distributed))):
+            numbers = range(distributed.rank, saved.count, distributed.world_size)
+        try:
+            for name in (format.shard_name(number, saved.count) for number in numbers):
+                format.check_file(contents.path, name, contents.manifest.files[name])
+        except format.Damaged as error:
+            problem = str(error)
+        return next(filter(None, distributed.gather(problem) if distributed else [problem]), None)
 
     def read(self, path: Path) -> Contents:
         """A checkpoint that the main process has verified, also where machines share no file system."""
@@ -164,9 +204,9 @@ class RunStore:
         """The steps that have a checkpoint, oldest first."""
         return self._on_main(lambda: list(self.folder.checkpoints()))
 
-    def _newest_path(self) -> Path | None:
+    def _newest_path(self, damaged: list[Path]) -> Path | None:
         folder = self.folder
-        if newest := folder.newest_whole():
+        if newest := folder.newest_whole(damaged):
             return newest.path
         is_link_broken = folder.checkpoint_dir.is_symlink() and not folder.checkpoint_dir.exists()
         if folder.metrics_file.exists() and (folder.saved_marker.exists() or is_link_broken):
@@ -179,7 +219,7 @@ class RunStore:
     # The thread, and the other processes
 
     def _start(self, work: Callable[[], None]) -> None:
-        """Run this on the main process's thread, after what runs there now. `wait` raises its error."""
+        """Run this on this process's thread, after what runs there now. `wait` raises its error."""
 
         def run() -> None:
             try:
@@ -187,10 +227,9 @@ class RunStore:
             except Exception as error:
                 self._error = error
 
-        if self._is_main:
-            self.join()
-            self._thread = threading.Thread(target=run, name="checkpoint writer")
-            self._thread.start()
+        self.join()
+        self._thread = threading.Thread(target=run, name="checkpoint writer")
+        self._thread.start()
 
     def _raise_error(self) -> None:
         if self._error is not None:
@@ -209,9 +248,13 @@ class RunStore:
 
 
 def _refuse_nonfinite(staged: Contents) -> None:
-    weights = {name: staged.tensors[MODEL].get(name) for name in staged.manifest.parameters}
-    averages = {f"the average of {name}": t for name, t in staged.tensors.get(EMA, {}).items() if name in weights}
-    checked = weights | staged.tensors[OPTIMIZER] | averages
+    def of(file: str) -> dict[str, Tensor]:
+        own, shapes = staged.tensors.get(OWN, {}), staged.manifest.shards.shapes if staged.manifest.shards else {}
+        return staged.tensors.get(file, {}) | {n: own[key_of(file, n)] for n in shapes.get(file, ()) if own}
+
+    parameters = set(staged.manifest.parameters)
+    averages = {f"the average of {name}": tensor for name, tensor in of(EMA).items() if name in parameters}
+    checked = {name: tensor for name, tensor in of(MODEL).items() if name in parameters} | of(OPTIMIZER) | averages
     if broken := [name for name, tensor in checked.items() if not _is_finite(tensor, name in staged.frozen)]:
         raise RunError(
             f"step {staged.manifest.step} was not saved, because {abridged(broken)} hold non-finite values. "
@@ -226,19 +269,26 @@ def _is_finite(tensor: Tensor | None, may_be_infinite: bool) -> bool:
     return bool(~extremes.isnan().any() if may_be_infinite else extremes.isfinite().all())
 
 
-def _write_atomically(target: Path, contents: Contents) -> Manifest:
+def _write_atomically(target: Path, staged: Contents, sharded: ShardedSave | None) -> Manifest:
     """Write and sync a checkpoint beside `target`, and then rename it. One that is there already is moved aside."""
     temporary = target.with_name(WRITING + target.name)
     try:
         shutil.rmtree(temporary, ignore_errors=True)
-        manifest = format.write(temporary, contents)
+        records = None
+        if sharded is None:
+            _refuse_nonfinite(staged)
+        else:
+            temporary.mkdir(parents=True)
+            staged, records = sharded.write(temporary)
+        manifest = format.write(temporary, without_unchanged(staged), records)
         if target.exists():
             os.rename(target, target.with_name(REPLACED + target.name))  # after a kill, `claim` puts it back
         os.rename(temporary, target)
         fsync(target.parent)
     except OSError as error:
-        shutil.rmtree(temporary, ignore_errors=True)
         raise write_failure(target, error, "Earlier checkpoints are intact.") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
     return manifest
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import in_storable_parts
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.opening import open_checkpoint
+from accel_train.checkpoint.shards import open_tensors
 from accel_train.checkpoint.sources import read_weights
 from accel_train.checkpoint.state import differing, module_state, restore_module
 from accel_train.checkpoint.weights import load_weights
@@ -58,7 +58,7 @@ def load(path: str | os.PathLike[str], task: Task | None = None, *, best: bool =
 
 def open_weights(path: str | os.PathLike[str], best: bool, ema: bool) -> format.Contents:
     """A checkpoint whose model has the weights that were asked for."""
-    contents = open_checkpoint(path, best)
+    contents = open_tensors(path, [format.MODEL, format.EXTRA, *[format.EMA] * (ema or best)], best=best)
     if not ema and not (best and _is_best_by_ema(contents.manifest)):
         return contents
     if contents.manifest.ema is None:

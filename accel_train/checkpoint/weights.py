@@ -28,6 +28,7 @@ from accel_train.runtime.names import (
     select,
     unwrap,
 )
+from accel_train.runtime.sharding import local, mesh_of
 from accel_train.runtime.snapshot import in_mode
 from accel_train.runtime.tensors import is_dense
 
@@ -105,7 +106,8 @@ def _load(
 ) -> LoadReport:
     current = plain_state(target)
     lead = f"{prefix.rstrip('.')}." if prefix else ""
-    weights = strip_wrappers(read_weights(path, prefix), {lead + name for name in current})
+    mesh = None if hasattr(target, "adapt_weights") else mesh_of(target)
+    weights = strip_wrappers(read_weights(path, prefix, mesh), {lead + name for name in current})
     if prefix:
         chosen = select(weights, prefix, f"prefix for {path}")
         weights = strip_wrappers({n.removeprefix(lead): weights[n] for n in weights if n in chosen}, current)
@@ -124,7 +126,7 @@ def _load(
     loaded = [name for name in shared if name not in mismatched]
     filled = {tied[name] for name in loaded}  # a tied tensor may be stored under one of its names
     absent = [name for name in current if name in wanted and name not in weights]
-    missing = [name for name in absent if tied[name] not in filled and not _is_optional(name)]
+    missing = [name for name in absent if tied[name] not in filled and not is_optional(name)]
     unexpected = [name for name in weights if name in wanted and name not in current]
 
     if copy and hasattr(target, "check_source_config"):
@@ -187,7 +189,7 @@ def _identities(module: nn.Module, state: dict[str, Any]) -> dict[str, object]:
     return {name: identity(name, value) for name, value in state.items()}
 
 
-def _is_optional(name: str) -> bool:
+def is_optional(name: str) -> bool:
     """State that files of weights alone do not carry."""
     return matches(name, "*num_batches_tracked") or name.endswith(EXTRA_STATE)
 
@@ -196,5 +198,9 @@ def _check_ties(names: list[str], weights: dict[str, Any], tied: dict[str, objec
     first: dict[object, str] = {}
     for name in names:
         other = first.setdefault(tied[name], name)
-        if other != name and isinstance(weights[name], Tensor) and not torch.equal(weights[name], weights[other]):
+        if (
+            other != name
+            and isinstance(weights[name], Tensor)
+            and not torch.equal(local(weights[name]), local(weights[other]))
+        ):
             raise InputError(f"{other} and {name} are tied in the module, but differ in {path}. Exclude one of them.")

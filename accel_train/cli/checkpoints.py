@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,11 +69,14 @@ def inspect(path: str) -> None:
 def _facts(contents: format.Contents) -> list[list[object]]:
     manifest, weights = contents.manifest, contents.tensors[format.MODEL]
     config, best = manifest.config, manifest.best
+    sharded = manifest.shards.shapes.get(format.MODEL, {}).values() if manifest.shards else ()
+    sizes = [*(tensor.numel() for tensor in weights.values()), *map(math.prod, sharded)]
     facts = {
         "format version": manifest.format_version,
         "step": manifest.step,
         "task": manifest.task and manifest.task["class_path"],
-        "weights": f"{sum(tensor.numel() for tensor in weights.values()):,} values in {len(weights)} tensors",
+        "weights": f"{sum(sizes):,} values in {len(sizes)} tensors",
+        "shards": manifest.shards and manifest.shards.count,
         "left out": f"{len(manifest.left_out)} tensors that the Task is built with" if manifest.left_out else None,
         "optimizer": manifest.optimizer and manifest.optimizer.kind,
         **{f"optimizer {name}": optimizer.kind for name, optimizer in manifest.optimizers.items()},

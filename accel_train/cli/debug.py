@@ -74,7 +74,7 @@ def _values_of(run: str, config: str | None) -> JsonObject:
 
 def _sandbox(settings: TrainConfig) -> Sandbox:
     """Each Task is built anew, as `train` would build it."""
-    sandbox = build_trainer(settings, Distributed(precision=settings.precision))._sandbox()
+    sandbox = build_trainer(settings, Distributed(precision=settings.precision, shards=bool(settings.fsdp)))._sandbox()
     return dataclasses.replace(sandbox, new_task=lambda _: build_from(settings, "task").value)
 
 

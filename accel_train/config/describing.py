@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from accel_train.runtime.sharding import is_sharded
 from accel_train.runtime.tensors import as_bytes
 from accel_train.schedules import Schedule
 
@@ -149,6 +150,8 @@ def _digests(value: Any) -> list[str]:
 
 def digest(value: object) -> str:
     """A short hash of a tensor's or an array's values, or of anything else's `repr`."""
+    if isinstance(value, torch.Tensor) and is_sharded(value):  # whose values no one process has
+        return digest(["sharded", value.shape])
     if isinstance(value, torch.Tensor) and (value.is_nested or value.is_mkldnn):
         return digest([digest(part) for part in (value.unbind() if value.is_nested else [value.to_dense()])])
     if isinstance(value, torch.Tensor) and not value.is_meta:

@@ -77,6 +77,18 @@ class WandbOptions:
 
 
 @dataclass
+class Fsdp:
+    """The config's `fsdp`. Each module that matches is a unit, and each group of so many processes holds one copy."""
+
+    modules: list[str] = field(default_factory=list)
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.group_size is not None and self.group_size < 1:
+            raise InputError(f"fsdp.group_size must be 1 or more, not {self.group_size}")
+
+
+@dataclass
 class Plateau:
     """The config's `plateau`: after `patience` evaluations with no better score, multiply the LR by `factor`."""
 
@@ -184,6 +196,8 @@ class TrainConfig:
     """Keep 4-D weights and float inputs in channels-last memory format."""
     activation_checkpointing: bool | list[str] = False
     """Recompute activations in the backward pass: true for every block, or patterns of modules."""
+    fsdp: bool | Fsdp = False
+    """Shard the weights with FSDP2: true for every block over all processes, or {modules, group_size}."""
     workers: int = 0
     """Loader processes for each training process."""
     profile: bool = False

@@ -25,7 +25,7 @@ _VALUES = 4096  # that are compared of each array
 def refuse_differences(key: str, identity: JsonObject, parts: Iterable[Any], distributed: Distributed) -> None:
     """`parts` are the dataset and all inside it. Every process must call this."""
     columns = [(name, _marks(entries)) for part in parts for name, entries in _columns(part, type(part).__name__)]
-    (first_identity, first_columns), *others = distributed.gather((identity, columns))
+    (first_identity, first_columns), *others = distributed.distinct((identity, columns))
     for rank, (own_identity, own_columns) in enumerate(others, 1):
         pairs = zip(first_columns, own_columns, strict=False)
         names = [name for (name, first), (other, own) in pairs if name == other and not _are_alike(first, own)]

@@ -104,7 +104,7 @@ def replay(sandbox: Sandbox, step: int, save_batch: Path | None) -> Replay:
             _go_to(each.stop, state, batches, stored.folder)
             store.save(state.state_dict(), Retention())
             store.wait()
-            saved = store.read(store.folder.checkpoint(each.stop))
+            saved = store.read(store.folder.checkpoint(each.stop)).map_shards()
     last_step = min(step + sandbox.config.log_every, leg.stop)
     with leg.sandbox.open(saved, last_step) as (state, batches):
         retracer = _go_to(step - 1, state, batches, stored.folder)

@@ -15,7 +15,7 @@ def take_main_buffers(module: nn.Module, distributed: Distributed) -> None:
     """Of every buffer that has one shape on all processes."""
     if distributed.world_size > 1:
         mine = {name: buffer for name, buffer in named_buffers(module).items() if is_dense(buffer)}
-        by_rank = distributed.gather({name: buffer.shape for name, buffer in mine.items()})
+        by_rank = distributed.distinct({name: buffer.shape for name, buffer in mine.items()})
         shared = [name for name, shape in by_rank[0].items() if all(each.get(name) == shape for each in by_rank)]
         copy_buffers_from_main((mine[name] for name in shared), distributed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import itertools
 import operator
 import random
 import sys
@@ -28,6 +29,7 @@ MAX_BYTES = 2**30  # a larger tensor or array is taken for data, which does not 
 ABSENT: Any = object()
 
 _NOT_SEARCHED = MODULE_BOOKKEEPING | SET_BY_THE_TRAINER | {"forward", "train"}
+_VALUES = operator.methodcaller("values")
 _LARGE_BYTES, _LARGE_LENGTH = 2**20, 1000
 _SEEDED = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
 # Objects of these packages stand for something outside the model, such as a file, a log, a dataset or the Trainer.
@@ -93,6 +95,57 @@ class Cell(NamedTuple):
     @property
     def is_table(self) -> bool:
         return self.role is not Role.VALUE or isinstance(self.held, dict)
+
+
+class Cells(list[Cell]):
+    """All that one search has found. Most steps change no table, which this can tell without a Python loop."""
+
+    @functools.cached_property
+    def _flattened(self) -> tuple[list[Any], list[int], list[Any], list[Cell]]:
+        tables = self._tables
+        entries = [value for cell in tables for value in cell.then.values()]
+        others = [cell for cell in self if not cell.is_table]
+        return [cell.held for cell in tables], [len(cell.then) for cell in tables], entries, others
+
+    @property
+    def others(self) -> list[Cell]:
+        """Those that are no tables."""
+        return self._flattened[3]
+
+    def has_same_tables(self) -> bool:
+        tables, lengths, entries, _ = self._flattened
+        now = itertools.chain.from_iterable(map(_VALUES, filter(len, tables)))
+        return list(map(len, tables)) == lengths and all(map(operator.is_, now, entries))
+
+    def changed_entries(self) -> list[tuple[Cell, Any]]:
+        """Each key of a table whose entry is new, gone or another."""
+        tables = () if self.has_same_tables() else (cell for cell in self if cell.is_table)
+        return [(cell, key) for cell in tables for key in cell.changed_keys()]
+
+    def again(self) -> Cells | None:
+        """What the same search would find now, if only the contents of tensors, arrays and generators can differ."""
+        containers = (cell for cell in self.others if isinstance(cell.held, list | set | deque))
+        if not self.has_same_tables() or any(cell.has_changed() for cell in containers):
+            return None
+        if all(isinstance(cell.held, list | set | deque) for cell in self.others):
+            return self
+        others = [cell._replace(then=_contents(cell.held)) for cell in self.others]
+        found = Cells([*self._tables, *others])
+        found._flattened, found._tables = (*self._flattened[:3], others), self._tables
+        return found
+
+    @functools.cached_property
+    def _tables(self) -> list[Cell]:
+        return [cell for cell in self if cell.is_table]
+
+
+def _contents(held: Any) -> Any:
+    """A copy of those of anything but a table."""
+    if isinstance(held, Tensor):
+        return copy_of(held)
+    if isinstance(held, list | deque):
+        return list(held)
+    return held.copy() if isinstance(held, np.ndarray | set) else state_of(held)
 
 
 def state_of(held: Any) -> Any:
@@ -163,7 +216,7 @@ def attribute_tables(value: object) -> list[MutableMapping[str, Any]]:
 
 def find_cells(
     root: nn.Module, *, within: Container[nn.Module] | None = None, changing: Collection[str] | None = None
-) -> list[Cell]:
+) -> Cells:
     """The cells of a module and of all below it, by plain names. The values of parameters and buffers are not cells.
 
     Args:
@@ -188,7 +241,7 @@ def find_cells(
 class _Search:
     def __init__(self, modules: list[nn.Module], changing: Collection[str] | None) -> None:
         self._modules, self._changing = modules, changing
-        self._cells: list[Cell] = []
+        self._cells = Cells()
         self._seen: dict[int, object] = dict.fromkeys([*_SEEDED, *map(id, modules)])
         self._pending: deque[tuple[str, Any]] = deque()
 
@@ -202,7 +255,7 @@ class _Search:
             if name not in _NOT_SEARCHED and type(value) not in ATOMS and not name.startswith("__"):
                 self._pending.append((_attribute_path(path, name), value))
 
-    def finish(self) -> list[Cell]:
+    def finish(self) -> Cells:
         while self._pending:
             path, value = self._pending.popleft()
             if id(value) not in self._seen and (self._changing is None or self._is_wanted(path, value)):
@@ -226,7 +279,7 @@ class _Search:
                 self._cells.append(Cell(path, value, copy_of(value, on_host=on_host)))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= MAX_BYTES and not value.dtype.hasobject:
-                self._cells.append(Cell(path, value, value.copy()))
+                self._cells.append(Cell(path, value, _contents(value)))
         elif isinstance(value, GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 self._cells.append(Cell(path, value, state_of(value)))

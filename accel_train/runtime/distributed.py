@@ -7,16 +7,18 @@ import contextlib
 import copy
 import datetime
 import functools
+import hashlib
 import math
 import multiprocessing
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 
@@ -40,7 +42,9 @@ class Distributed:
     Decisions travel between the hosts over a gloo group of their own, so that they never wait for a device.
     """
 
-    def __init__(self, accelerator: Accelerator | None = None, precision: str | None = None) -> None:
+    def __init__(
+        self, accelerator: Accelerator | None = None, precision: str | None = None, shards: bool = False
+    ) -> None:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         self._own_state: dict[Any, dict[str, object]] = {}  # stays empty with the user's Accelerator
         if accelerator is None:
@@ -51,7 +55,8 @@ class Distributed:
         self.rank: int = accelerator.process_index
         self.world_size: int = accelerator.num_processes
         self.is_main = self.rank == 0
-        self.is_sharded: bool = accelerator.is_fsdp2
+        self.fsdp_plugin = self._launchers_fsdp()
+        self.is_sharded: bool = accelerator.is_fsdp2 or (self.world_size > 1 and bool(shards or self.fsdp_plugin))
         self.precision: Literal["fp32", "bf16", "fp16"] = (
             "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         )
@@ -85,6 +90,20 @@ class Distributed:
             outside = _swap_state(PartialState, {})
             _swap_state(PartialState, outside or dict(self._own_state[PartialState]))
         return accelerator
+
+    def _launchers_fsdp(self) -> Any:
+        """Its settings, also on a CPU, where Accelerate drops them."""
+        if self.accelerator.distributed_type == DistributedType.FSDP:
+            return self.accelerator.state.fsdp_plugin
+        is_asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        return FullyShardedDataParallelPlugin() if is_asked and self.world_size > 1 else None
+
+    def parallel_size(self, kind: str) -> int:
+        """Of Accelerate's `parallelism_config`, such as "tp", or of the launcher's."""
+        layout = self.accelerator.parallelism_config
+        return getattr(layout, f"{kind}_size", None) or int(
+            os.environ.get(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE", 1)
+        )
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -140,8 +159,14 @@ class Distributed:
             raise InputError(f"the Accelerator runs in {self.precision}, which contradicts precision: {precision}")
         if self.precision not in ("fp32", "bf16", "fp16") or (self.precision == "fp16" and accelerator.scaler is None):
             raise InputError(f"precision {self.precision} is not available on {self.device.type}. Use bf16 or fp32.")
-        kind = accelerator.distributed_type
-        if kind in _UNSUPPORTED or (kind == DistributedType.FSDP and not self.is_sharded):
+        for short, name in {"tp": "tensor", "cp": "context", "sp": "sequence"}.items():
+            if (size := self.parallel_size(short)) > 1:
+                raise InputError(
+                    f"{name} parallelism ({short}_size {size}) is not supported: each process must take samples of its "
+                    "own. Leave it out, and shard the model with the config's fsdp."
+                )
+        kind = DistributedType.FSDP if self.fsdp_plugin else accelerator.distributed_type
+        if kind in _UNSUPPORTED or (self.fsdp_plugin and self.fsdp_plugin.fsdp_version != 2):
             raise InputError(f"{kind.value} is not supported. Launch with DDP, or with FSDP and fsdp_version: 2.")
 
     def say(self, message: str) -> None:
@@ -155,12 +180,31 @@ class Distributed:
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
+        values = self.distinct(value)
+        return values * (self.world_size // len(values))
+
+    def distinct(self, value: T) -> list[T]:
+        """`gather`, or the one value that all processes have. Then only its hash travels, whatever their number."""
         if self.world_size == 1:
             return [value]
+        mark = int.from_bytes(hashlib.blake2b(pickle.dumps(value), digest_size=7).digest())
+        highest, negated_lowest = self.largest([mark, -mark])
+        if highest == -negated_lowest:
+            return [value]
         values: list[Any] = [None] * self.world_size
-        self.watchdog.arrive()
         dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def total_on_host(self, numbers: Tensor) -> Tensor:
+        """The sum of a CPU tensor over all processes, taken in the order of their ranks whatever its shape."""
+        if self.world_size == 1:
+            return numbers
+        self.watchdog.arrive()
+        shares = [torch.empty_like(numbers) for _ in range(self.world_size)] if self.is_main else None
+        dist.gather(numbers, shares, 0, group=self.host_group)
+        total = functools.reduce(torch.add, shares) if shares else torch.empty_like(numbers)
+        dist.broadcast(total, 0, group=self.host_group)
+        return total
 
     def scatter(self, values: list[T]) -> T:
         """This process's entry in the main process's list. The others' lists are not looked at."""
@@ -173,35 +217,39 @@ class Distributed:
 
     def together(self, function: Callable[[], T]) -> list[T]:
         """Every process's result of a function that has no collectives. If one fails, all raise."""
-        try:
-            result = function()
-        except Exception as error:
-            self._share_failure(error)
-            raise
-        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
-        for _, failure in outcomes:
-            if failure:
-                raise failure
-        return [result for result, _ in outcomes]
+        return self.gather(self.each(function))
 
     def each(self, function: Callable[[], T]) -> T:
-        """`together` for this process's own result, which stays here. It takes one small exchange."""
+        """`together` for this process's own result, which stays here."""
         try:
             result = function()
         except Exception as error:
-            self.largest([1])
-            self._share_failure(error)
+            self.distinct(for_others(error, self.rank))
             raise
-        if any(self.largest([0])):
-            self.together(lambda: None)
+        failures: list[Exception | None] = self.distinct(None)
+        for failure in filter(None, failures):
+            raise failure
         return result
-
-    def _share_failure(self, error: Exception) -> None:
-        self.gather((None, for_others(error, self.rank)))
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call the function on the main process. All get its result, or all raise."""
-        return self.together(function if self.is_main else lambda: None)[0]  # type: ignore[return-value]
+        if self.world_size == 1:
+            return function()
+        try:
+            result = function() if self.is_main else None
+        except Exception as error:
+            self._from_main(for_others(error, self.rank), is_failure=True)
+            raise
+        return cast(T, self._from_main(result))
+
+    def _from_main(self, value: object, is_failure: bool = False) -> object:
+        has_value, has_failed = self.largest([value is not None, is_failure])
+        box = [value]
+        if has_value:
+            dist.broadcast_object_list(box, 0, group=self.host_group)
+        if has_failed and not self.is_main:
+            raise cast(Exception, box[0])
+        return value if self.is_main else box[0]
 
     def main_first(self, function: Callable[[], T]) -> T:
         """Call the function on the main process and then on the others, so that a cache is filled once."""
@@ -214,10 +262,12 @@ class Distributed:
         if self.world_size == 1:
             return numbers
         self.watchdog.arrive()
-        mine = torch.tensor(numbers, device="cpu")
-        every = mine.new_empty(self.world_size, len(mine))
-        try:  # gathering takes half as many rounds as reducing
-            work = dist.all_gather(list(every), mine, group=self.host_group, async_op=True)
+        every = torch.tensor([numbers] * (2 if self.world_size == 2 else 1), dtype=torch.int64, device="cpu")
+        try:
+            if self.world_size == 2:  # where gathering takes one round, and reducing two
+                work = dist.all_gather(list(every), every[0].clone(), group=self.host_group, async_op=True)
+            else:
+                work = dist.all_reduce(every, dist.ReduceOp.MAX, group=self.host_group, async_op=True)
             work.wait(*([] if timeout_s is None else [datetime.timedelta(seconds=timeout_s)]))
         except RuntimeError as error:
             raise RunError(
@@ -227,7 +277,10 @@ class Distributed:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of a few numbers on the device over all processes, left on the device."""
-        return self.accelerator.gather(tensor[None]).sum(0) if self.world_size > 1 else tensor
+        if self.world_size <= 2:
+            return self.accelerator.gather(tensor[None]).sum(0) if self.world_size == 2 else tensor
+        dist.all_reduce(total := tensor.detach().clone())
+        return total
 
     def gather_tensors(self, value: T) -> list[T]:
         """`gather` for any nesting with tensors on the device. They travel in one exchange, with no wait for it."""

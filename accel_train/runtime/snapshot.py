@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from accel_train.runtime.cells import Cell, find_cells, holds, refill
+from accel_train.runtime.cells import Cell, Cells, find_cells, holds, refill
 from accel_train.runtime.foreach import copy_each
 from accel_train.runtime.names import all_members
 from accel_train.runtime.sharding import is_sharded
@@ -31,6 +31,7 @@ class TaskSnapshot:
         parameters: also cover the values of these parameters.
         on_host: keep the parameters' copies in host memory.
         changing: if given, a large attribute is covered only if one of these paths lies within it.
+        earlier: the cells of a snapshot that was taken in the same way, which may save the search.
     """
 
     def __init__(
@@ -40,13 +41,14 @@ class TaskSnapshot:
         *,
         on_host: bool = True,
         changing: Collection[str] | None = None,
+        earlier: Cells | None = None,
     ) -> None:
         every = all_members(module)
         self._tables = [(own.buffers, dict(own.buffers)) for own in every]
         self._switches = [(p, p.requires_grad) for own in every for p in own.parameters.values() if p is not None]
         buffers = {id(b): b for _, entries in self._tables for b in entries.values() if _has_values(b)}.values()
         self._packs = _packed(filter(is_dense, buffers))
-        self.cells = find_cells(module, changing=changing)
+        self.cells = (earlier and earlier.again()) or find_cells(module, changing=changing)
         self._odd_buffers = [Cell("", buffer, copy_of(buffer)) for buffer in buffers if not is_dense(buffer)]
         # The alias keeps the parameter's memory and shape.
         self._parameters = {p: (p.data, copy_of(p, on_host=on_host)) for p in parameters if _has_values(p)}
@@ -81,7 +83,7 @@ class TaskSnapshot:
             return
         for pack in self._packs:
             pack.write(torch.where(flag.to(pack.saved.device), pack.saved, pack.read()))
-        for cell in (cell for cell in self.cells if cell.is_on_device):
+        for cell in (cell for cell in self.cells.others if cell.is_on_device):
             overwrite(cell.held, torch.where(flag, cell.then, cell.held))
         for table, name, then in self._replaced():  # into new memory, as the new one may be a view of the batch
             table[name] = torch.where(flag.to(then.device), then, table[name])
@@ -105,12 +107,8 @@ class TaskSnapshot:
     def changed_attributes(self) -> list[str]:
         """The names of the plain attributes that differ by now. A tensor on a GPU is compared only by identity."""
         names = ["requires_grad"] * bool(self._switched())
-        for cell in self.cells:
-            if cell.is_table:
-                names += map(cell.path_of, cell.changed_keys())
-            elif not cell.is_on_device and cell.has_changed():
-                names.append(cell.path)
-        return names
+        names += [cell.path_of(key) for cell, key in self.cells.changed_entries()]
+        return names + [cell.path for cell in self.cells.others if not cell.is_on_device and cell.has_changed()]
 
     def changed_cells(self) -> set[str]:
         """The paths of the objects that were changed in place. This waits for the device."""
@@ -143,7 +141,7 @@ class TaskSnapshot:
             all(len(table) == len(entries) for table, entries in self._tables)
             and all(pack.has_same_forms() for pack in self._packs)
             and all(has_same_form(then, table[name]) for table, name, then in self._replaced())
-            and all(has_same_form(cell.then, cell.held) for cell in self.cells if cell.is_on_device)
+            and all(has_same_form(cell.then, cell.held) for cell in self.cells.others if cell.is_on_device)
             and not self.changed_attributes()
         )
 

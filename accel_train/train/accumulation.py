@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from accel_train.train.metrics import MicroBatchResult, Term, take_terms
 from accel_train.train.objective import Finish, Losses, Objective, require_gradient
 from accel_train.train.weighting import Counts, LossWeighter, declares_counts, with_counts
 
+T = TypeVar("T")
 _UNEVEN = (
     "the forward pass or the loss communicates between processes, but they do not all get micro-batches of the same "
     "number and size, so it would hang. Choose a batch_size that is a multiple of processes x micro_batch_size, or "
@@ -39,6 +40,11 @@ class PassResult(NamedTuple):
     loss: Tensor  # what was back-propagated
     traced: TracedLoss | None = None
     sums: Sequence[Value] = ()
+
+
+def _without_repeats(summaries: list[T]) -> list[T]:
+    """So that processes with other numbers of like micro-batches still agree."""
+    return summaries[:1] + [each for each in summaries[1:] if each != summaries[0]]
 
 
 class Accumulation:
@@ -134,7 +140,7 @@ class Accumulation:
         before = self.choice or Choice()
         reads_counts = before.route is Route.SHARES
         mine = [each.traced.summaries(each.sums, reads_counts, self._has_counts) for each in passes if each.traced]
-        every = [summary for share in self.distributed.gather(mine) for summary in share]
+        every = [summary for share in self.distributed.distinct(_without_repeats(mine)) for summary in share]
         is_first, (self.choice, pooled) = self.choice is None, routes.choose(before, every, self._has_counts)
         can_go_on = is_first and self.choice.route <= Route.ONE_COUNT and not self.choice.traces_predict
         if self.choice != before and not can_go_on:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from torch import Tensor, nn
 
 from accel_train.config.describing import digest
@@ -24,7 +22,9 @@ class SharedBuffers:
     def __init__(self, task: nn.Module, local_patterns: list[str], distributed: Distributed) -> None:
         self._task, self._distributed = task, distributed
         plain = plain_namer(task)
-        norms = [(plain(path), module) for path, module in task.named_modules() if _is_norm(module)]
+        norms = [
+            (plain(path), module) for path, module in task.named_modules(remove_duplicate=False) if _is_norm(module)
+        ]
         self._of_norms = {f"{path}.{name}".lstrip(".") for path, norm in norms for name, _ in norm.named_buffers()}
         self._of_norms.update(name for norm in spectral_norms(named_tensors(task)) for name in (norm.u, norm.v))
         self._patterns = local_patterns
@@ -43,8 +43,10 @@ class SharedBuffers:
             return
         buffers = named_buffers(self._task)
         shared = buffers.keys() - self._local(buffers)
-        by_rank = self._distributed.gather({name: (_shape(buffers[name]), digest(buffers[name])) for name in shared})
-        transient = set().union(*self._distributed.gather(set(transient_buffers(self._task))))
+        by_rank = self._distributed.distinct(
+            {name: (_shape(buffers[name]), digest(buffers[name])) for name in sorted(shared)}
+        )
+        transient = set().union(*self._distributed.distinct(list(transient_buffers(self._task))))
         apart = []
         for name in sorted(set().union(*by_rank)):
             found = {each.get(name, (None, None)) for each in by_rank}
@@ -58,9 +60,11 @@ class SharedBuffers:
                 "list them in local_buffers, if it is enough that they follow the main process."
             )
 
-    def _local(self, names: Iterable[str]) -> set[str]:
-        names = list(names)
-        return self._of_norms.intersection(names) | select(names, self._patterns, "local_buffers", is_strict=False)
+    def _local(self, buffers: dict[str, Tensor]) -> set[str]:
+        """With each other name that such a buffer has."""
+        named = self._of_norms.intersection(buffers) | select(buffers, self._patterns, "local_buffers", is_strict=False)
+        tensors = {buffers[name] for name in named}
+        return {name for name, buffer in buffers.items() if buffer in tensors}
 
 
 def _is_norm(module: nn.Module) -> bool:

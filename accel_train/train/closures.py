@@ -14,7 +14,7 @@ from accel_train.optim.wrappers import layers
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_tensors
 from accel_train.runtime.sharding import local
-from accel_train.train.metrics import MicroBatchResult, PhaseResult, SkipDecision, add_terms, read_back, term_means
+from accel_train.train.metrics import MicroBatchResult, PhaseResult, SkipDecision, read_back, summed_terms, term_means
 
 
 @torch.no_grad()
@@ -55,7 +55,8 @@ def step_with_closure(
 
 def _whole_loss(micro_batches: list[MicroBatchResult], distributed: Distributed) -> Tensor:
     """The same bits on every process, so that all take the same line search."""
-    [mine] = read_back([PhaseResult("", micro_batches, SkipDecision(0.0, 0.0, 0.0))])
+    [parts] = summed_terms(read_back([PhaseResult("", micro_batches, SkipDecision(0.0, 0.0, 0.0))]), distributed)
     sums = Sums()
-    add_terms(sums, (each for share in distributed.gather(mine.micro_batches) for each in share))
+    for part in parts:
+        sums.add(*part)
     return torch.tensor(term_means(sums).get("loss", 0.0), dtype=torch.float64, device=distributed.device)

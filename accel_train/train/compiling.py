@@ -22,12 +22,12 @@ def _launcher_backend(distributed: Distributed) -> str:
 
 
 def compile_backend(wanted: bool | str | None, distributed: Distributed) -> str | None:
-    """The backend that we have to compile with. None if nobody asks, or if Accelerate does it for the launcher."""
+    """The backend that we have to compile with. None if nobody asks, or if Accelerate does it in `prepare`."""
     launcher = _launcher_backend(distributed)
     if launcher != "no":
         if wanted not in (None, True, launcher):
             raise InputError(f"the launcher's --dynamo_backend {launcher} contradicts compile: {wanted}")
-        return None
+        return launcher if distributed.is_sharded else None
     if isinstance(wanted, str) and wanted not in torch.compiler.list_backends(()):
         raise InputError(f"compile must be true, false or a backend such as inductor, not {wanted!r}")
     if wanted is True:

@@ -99,7 +99,7 @@ class Trained:
             mine: JsonObject = {name: "was removed" for name in self.known if name not in now}
             mine |= {name: f"has requires_grad {trains}" for name, trains in switches.items()}
             mine |= {name: _described(p) for name, p in now.items() if not self._is_known(name, p)}
-            _refuse_disagreement(distributed.gather(mine))
+            _refuse_disagreement(distributed.distinct(mine))
         return switches
 
     def record(self, step: int, switches: dict[str, bool] | None) -> None:

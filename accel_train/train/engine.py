@@ -15,8 +15,10 @@ from accel_train.checkpoint.attributes import AsBuilt
 from accel_train.checkpoint.format import EMA, EXTRA, MODEL, OPTIMIZER, Contents
 from accel_train.checkpoint.manifest import SavedAverage
 from accel_train.checkpoint.optimizers import changed_scales, restore_optimizer
+from accel_train.checkpoint.shards import with_shards
 from accel_train.checkpoint.state import attribute_changes, collect, find_helpers, restore_checked
 from accel_train.config import changes
+from accel_train.config.describing import digest
 from accel_train.config.settings import TrainConfig
 from accel_train.data.clock import Clock
 from accel_train.data.collating import MicroBatch
@@ -30,11 +32,11 @@ from accel_train.optim.rows import RowEdit, apply_edits, follow_edits
 from accel_train.optim.scheduling import ScheduledOptimizer, Schedules
 from accel_train.optim.state import Fields
 from accel_train.runtime.buffers import take_main_buffers
-from accel_train.runtime.cells import Cell
+from accel_train.runtime.cells import Cells
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.heap import trim_heap
-from accel_train.runtime.names import EXTRA_STATE
-from accel_train.runtime.sharding import unsharded
+from accel_train.runtime.names import EXTRA_STATE, named_parameters
+from accel_train.runtime.sharding import local, mesh_of, unsharded
 from accel_train.runtime.snapshot import TaskSnapshot
 from accel_train.task import Task
 from accel_train.train.buffers import SharedBuffers
@@ -80,11 +82,14 @@ class Engine:
         self._built = AsBuilt.of(task)
         self._buffers = SharedBuffers(task, config.local_buffers, distributed)
         self._before: TaskSnapshot | None = None  # from before the gradients that await their update
-        self._before_step: list[Cell] | None = None
+        self._before_step = Cells()
         self._latest_phase: tuple[Phase, int | None]
         self._steps_taken = 0
         self._has_begun_update = True  # in the latest step
         self._is_in_a_pass = False
+        may_be_left_out = distributed.is_sharded and not config.save_frozen
+        frozen = named_parameters(task, aliases=True).items() if may_be_left_out else ()
+        self._first_rows = {name: digest(local(p)) for name, p in frozen if not p.requires_grad}
         task.scheduled.step = 0
         follow_edits(task, self._edit_rows)
 
@@ -102,7 +107,7 @@ class Engine:
         If the parameters have changed since the last step, call `adapt` first. With a fused optimizer, nothing here
         waits for the device, unless the Task has an `after_update`.
         """
-        self._before, self._before_step, self._has_begun_update = None, None, False
+        self._before, self._before_step, self._has_begun_update = None, Cells(), False
         self.task.scheduled.step = step
         if not self.task.training:
             self.task.train()
@@ -153,11 +158,11 @@ class Engine:
 
     def _note_changes(self) -> None:
         """State that cannot be saved shows in the second step, so that is when it is refused."""
-        self._built.note_step(self.task, self._before_step or [])
+        self._built.note_step(self.task, self._before_step)
         self._steps_taken += 1
         if self._steps_taken == 2:
             self._buffers.check()
-            self.distributed.together(lambda: len(attribute_changes(self.task)))
+            self.distributed.each(lambda: attribute_changes(self.task))
 
     def compute_gradients(
         self, batch: list[MicroBatch], phase: Phase | None = None, step: int | None = None
@@ -267,7 +272,7 @@ class Engine:
         """After `step` has raised: go back to the state before it. Returns whether that could be done."""
         has_host_state = find_helpers(self.task) or any(name.endswith(EXTRA_STATE) for name in self.task.state_dict())
         if self._has_begun_update or (self._before is not None and has_host_state):
-            self._built.note_step(self.task, self._before_step or [])  # for a load to undo
+            self._built.note_step(self.task, self._before_step)  # for a load to undo
             return False
         self._undo_passes()
         return True
@@ -386,11 +391,12 @@ class Engine:
             loss_routes={each.name: list(choice) for each in self.phases if (choice := each.accumulation.choice)},
         )
         tensors = contents.tensors | {EMA: average.tensors if average else {}}
-        return dataclasses.replace(contents, manifest=manifest, tensors=tensors)
+        return dataclasses.replace(contents, manifest=manifest, tensors=tensors, first_rows=self._first_rows)
 
     def load_state_dict(self, saved: Contents, has_same_settings: bool = True) -> None:
         """Take a checkpoint's state. With other settings, the optimizers' hyperparameters come from the config."""
         manifest, self._builder.is_new_run, self.task.scheduled.step = saved.manifest, False, saved.manifest.step
+        saved = with_shards(saved, list(saved.tensors), mesh_of(self.task))
         constants = changes.new_constants(manifest.task, saved.tensors[MODEL], self.task, self.config)
         saved = dataclasses.replace(saved, tensors=saved.tensors | {MODEL: saved.tensors[MODEL] | constants})
         if constants:

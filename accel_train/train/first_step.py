@@ -17,7 +17,7 @@ def first_step_warnings(engine: Engine, saved: Manifest) -> list[str]:
         # A checkpoint holds full tensors, and only one of its parameter's shape can be sharded again.
         state = saved.every_optimizer[optimizer.settings.name]
         has_other_shapes = any(
-            is_sharded(tensor) and tensor.shape != parameter.shape
+            tensor.numel() > 1 and (tensor.shape != parameter.shape or not is_sharded(tensor))
             for parameter in optimizer.parameters
             for tensor in tensors(optimizer.inner.state.get(parameter))
         )

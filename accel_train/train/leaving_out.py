@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,22 +16,28 @@ from accel_train.config.settings import TrainConfig, weight_sources
 from accel_train.config.specs import build, check_arguments
 from accel_train.data.seeds import derive_seed, seed_all, undisturbed
 from accel_train.errors import abridged
+from accel_train.optim.freezing import stage_of_each
+from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.names import EXTRA_STATE, named_parameters, plain_state
+from accel_train.runtime.sharding import mesh_of, unsharded
 from accel_train.runtime.tensors import is_storable
 from accel_train.task import Task
 
+T = TypeVar("T")
 _MOSTLY = 2 / 3
 
 
 def choose_left_out(
-    task: Task, config: TrainConfig, device: torch.device, saved: Manifest, notes: list[str]
+    task: Task, config: TrainConfig, distributed: Distributed, saved: Manifest, notes: list[str]
 ) -> tuple[dict[str, str], int | None]:
-    """The hashes of those tensors, and the seed to build a Task from. Call this before a checkpoint is restored."""
-    parameters = list(task.parameters())
+    """The hashes of those tensors, and the seed to build a Task from. Every process must call this, before a resume."""
+    parameters, staged = list(task.parameters()), stage_of_each(task, config.unfreeze)
     trained_bytes = _bytes(parameter for parameter in parameters if parameter.requires_grad)
     if config.save_frozen:
-        if (share := 1 - trained_bytes / _bytes(parameters)) > _MOSTLY:
-            notes.append(f"{share:.1%} of the weights are frozen. With save_frozen: false, checkpoints leave them out.")
+        later = _bytes(p for n, p in named_parameters(task).items() if n in staged and not p.requires_grad)
+        if (share := 1 - (trained_bytes + later) / _bytes(parameters)) > _MOSTLY:
+            percent = f"{min(share, 0.999):.1%}"
+            notes.append(f"{percent} of the weights are frozen. With save_frozen: false, checkpoints leave them out.")
         return {}, None
     if has_chosen(saved):
         return saved.left_out, saved.task_seed
@@ -40,15 +47,33 @@ def choose_left_out(
         for name, value in plain_state(task).items()
         if isinstance(value, Tensor) and is_storable(value) and name not in trained and not name.endswith(EXTRA_STATE)
     }
-    hashes, seed = {name: digest(tensor) for name, tensor in frozen.items()}, _seed_of_the_task(config)
+    hashes = on_main_unless_sharded(task, distributed, lambda: {n: digest(unsharded(t)) for n, t in frozen.items()})
+    sizes = {name: _bytes([tensor]) for name, tensor in frozen.items()}
+    return distributed.on_main(lambda: _rebuildable(task, config, distributed.device, hashes, sizes, notes))
+
+
+def on_main_unless_sharded(task: Task, distributed: Distributed, function: Callable[[], T]) -> T:
+    """For work on the Task's full tensors, which takes every process once they are sharded."""
+    return distributed.on_main(function) if mesh_of(task) is None else function()
+
+
+def _rebuildable(
+    task: Task,
+    config: TrainConfig,
+    device: torch.device,
+    hashes: dict[str, str],
+    sizes: dict[str, int],
+    notes: list[str],
+) -> tuple[dict[str, str], int]:
+    seed, trained_bytes = _seed_of_the_task(config), _bytes(p for p in task.parameters() if p.requires_grad)
     if (twin := _built_again(task, config, device, seed, notes)) is None:
         kept = hashes.keys() - found_in_sources(hashes, weight_sources(config)).keys()
         remedy = "Build the model in the Task's constructor from plain arguments, or name its weights in load_weights."
     else:
         kept = set(differing(hashes, twin))
         remedy = "They start random: call torch.manual_seed just before you build the Task."
-    if (size := _bytes(frozen[name] for name in kept)) > trained_bytes:
-        names = abridged((name for name in frozen if name in kept), 2)
+    if (size := sum(sizes[name] for name in kept)) > trained_bytes:
+        names = abridged((name for name in hashes if name in kept), 2)
         notes.append(f"checkpoints hold {names} ({size / 2**20:,.1f} MiB), which could not be had again. {remedy}")
     return {name: known for name, known in hashes.items() if name not in kept}, seed
 

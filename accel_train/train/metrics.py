@@ -109,6 +109,33 @@ def add_terms(sums: Sums, micro_batches: Iterable[MicroBatchResult[float]], own_
             sums.add(_USERS_GRAD_NORM if name == _GRAD_NORM else str(name), position, *weighted)
 
 
+def summed_terms(
+    results: list[PhaseResult[float]], distributed: Distributed
+) -> list[list[tuple[str, int, float, float]]]:
+    """For each result, the name, position, total and count of each part over all processes. All must call this."""
+    parts = []
+    for result in results:
+        add_terms(sums := Sums(), result.micro_batches)
+        parts.append({(name, n): pair for name, pairs in sums.as_json().items() for n, pair in enumerate(pairs)})
+    if distributed.world_size > 1 and results:
+        own_keys = list(dict.fromkeys(key for each in parts for key in each))
+        keys = list(dict.fromkeys(key for share in distributed.distinct(own_keys) for key in share))
+        table = [[[*each[key], 1] if key in each else [0, 0, 0] for key in keys] for each in parts]
+        totals = distributed.total_on_host(torch.tensor(table, dtype=torch.float64, device="cpu")).tolist()
+        parts = [{key: pair for key, (*pair, is_there) in zip(keys, row, strict=True) if is_there} for row in totals]
+    return [[(*key, total, count) for key, (total, count) in each.items()] for each in parts]
+
+
+def _check_counts(step: int, result: PhaseResult[float]) -> None:
+    counted = () if result.decision.failures_in_a_row else (each for each in result.micro_batches if each.samples)
+    for _, _, _, count, assumed, _ in (term for each in counted for term in each.terms):
+        if assumed is not None and count is not None and not math.isclose(assumed, count, rel_tol=1e-5):
+            raise InputError(
+                f"at step {step}, counts(batch) gave {assumed:g} for a Mean whose count in the loss is "
+                f"{count:g}. Return the same counts, in the order in which the loss adds the Means."
+            )
+
+
 def term_means(sums: Sums) -> dict[str, float]:
     """The mean of each of the Task's loss terms."""
     means = sums.means(empty=0.0)
@@ -151,34 +178,33 @@ class MetricBuffer:
         self._pending[step] = results
 
     def flush(self) -> None:
-        """Read the pending steps, in one copy from the device and one exchange. Every process must call this."""
+        """Read the pending steps, in one copy from the device. Every process must call this."""
         pending = self._pending
         if not pending:
             return
-        by_rank = self._distributed.gather(read_back([result for results in pending.values() for result in results]))
-        of_all_ranks, tallies = zip(*by_rank, strict=True), dict(self.tallies)
+        steps = [step for step, results in pending.items() for _ in results]
+        mine = read_back([result for results in pending.values() for result in results])
+        self._distributed.each(lambda: list(map(_check_counts, steps, mine)))
+        tallies, fatal = dict(self.tallies), None
         sums = {phase: Sums(tally.sums) for phase, tally in tallies.items()}
-        fatal = ""
-        for step, results in pending.items():
-            for _ in results:
-                ranks = next(of_all_ranks)
-                phase, _, decision = ranks[0]  # all processes have the same decision
-                micro_batches = [each for rank in ranks for each in rank.micro_batches if each.samples]
-                failures = int(decision.failures_in_a_row)
-                tallies[phase] = Tally({}, tallies[phase].skipped + int(decision.skip), failures)
-                if failures:
-                    fatal = self._report_failure(step, phase, failures, micro_batches) or fatal
-                    continue
-                self._check_counts(step, micro_batches)
-                add_terms(sums[phase], micro_batches)
-                if not decision.skip:
-                    sums[phase].add(_GRAD_NORM, 0, decision.grad_norm, 1)
-            if fatal:
+        for step, (phase, own, decision), terms in zip(steps, mine, summed_terms(mine, self._distributed), strict=True):
+            if fatal and step > fatal[1]:
                 break
+            failures = int(decision.failures_in_a_row)  # all processes have the same decision
+            tallies[phase] = Tally({}, tallies[phase].skipped + int(decision.skip), failures)
+            if failures:
+                micro_batches = [each for share in self._distributed.gather(own) for each in share if each.samples]
+                message = self._report_failure(step, phase, failures, micro_batches)
+                fatal = (message, step) if message else fatal
+                continue
+            for part in terms:
+                sums[phase].add(*part)
+            if not decision.skip:
+                sums[phase].add(_GRAD_NORM, 0, decision.grad_norm, 1)
         tallies = {phase: dataclasses.replace(tally, sums=sums[phase].as_json()) for phase, tally in tallies.items()}
         self.tallies, self._pending = tallies, {}
         if fatal:
-            self._give_up(fatal, step)
+            self._give_up(*fatal)
 
     def report(self, phase: str) -> tuple[dict[str, float], dict[str, float]]:
         """The means since `reset`, as of the last `flush`: of the Task's loss terms, and of our own figures."""
@@ -207,15 +233,6 @@ class MetricBuffer:
         good_step = step - min(tally.failures for tally in self.tallies.values())
         self.tallies = {phase: dataclasses.replace(tally, failures=0) for phase, tally in self.tallies.items()}
         raise TooManyFailures(message, good_step)
-
-    def _check_counts(self, step: int, micro_batches: list[MicroBatchResult[float]]) -> None:
-        for _, _, _, count, assumed, _ in (term for each in micro_batches for term in each.terms):
-            if assumed is None or count is None or math.isclose(assumed, count, rel_tol=1e-5):
-                continue
-            raise InputError(
-                f"at step {step}, counts(batch) gave {assumed:g} for a Mean whose count in the loss is "
-                f"{count:g}. Return the same counts, in the order in which the loss adds the Means."
-            )
 
     def _report_failure(
         self, step: int, phase: str, in_a_row: int, micro_batches: list[MicroBatchResult[float]]

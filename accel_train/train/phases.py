@@ -19,7 +19,7 @@ from accel_train.optim.freezing import requiring_grad
 from accel_train.optim.scheduling import ScheduledOptimizer
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.names import named_parameters
-from accel_train.task import Task, enter_phase, has_batch_loss
+from accel_train.task import Task, enter_phase
 from accel_train.train import cuda_graph
 from accel_train.train.accumulation import Accumulation
 from accel_train.train.edits import Trained
@@ -91,10 +91,7 @@ class PhaseBuilder:
         known: set[Tensor] = {parameter for parameter, _ in trained.known.values()}
         resized: set[Tensor] = {p for p, form in trained.known.values() if (p.shape, p.dtype) != form}
         trained.note()
-        names = [name for name, p in named_parameters(task).items() if p.requires_grad]
-        try:
-            for parameter in trained.held:
-                parameter.requires_grad_(True)
+        with requiring_grad(trained.held, True):
             claims = claims_by_phase(task, self.config, trained.edits.groups)
             self._check_supported(claims, earlier)
             if not distributed.is_sharded:
@@ -106,12 +103,9 @@ class PhaseBuilder:
             if list(claims) != [MAIN]:
                 enter_phase(task, next(iter(claims)))
             by_name = {phase.name: phase for phase in earlier}
-            return [self._build(name, own, by_name.get(name), known, resized) for name, own in claims.items()]
-        finally:
-            trainable = set(names)
-            for name, parameter in named_parameters(task).items():  # by name, as FSDP has made new parameters
-                parameter.requires_grad_(name in trainable)
-            trained.note()
+            phases = [self._build(name, own, by_name.get(name), known, resized) for name, own in claims.items()]
+        trained.note()
+        return phases
 
     def _build(
         self, name: str, claims: list[Claim], earlier: Phase | None, known: set[Tensor], resized: set[Tensor]
@@ -127,7 +121,7 @@ class PhaseBuilder:
                 objective = Objective(task, config.compile, distributed, is_split)
         kept = {each.settings.name: each for each in earlier.optimizers} if earlier else {}
         optimizers = []
-        for claim in claims:  # only now, as an optimizer may copy the weights, and FSDP has made new parameters
+        for claim in claims:  # only now, as an optimizer may copy the weights
             inner = build_optimizer(task, config, claim)
             for group in inner.param_groups:  # or else torch would refuse a group that the user adds without names
                 group.pop("param_names", None)
@@ -159,11 +153,3 @@ class PhaseBuilder:
             raise InputError(
                 "a run with phases sets the Task's `phase`, but this Task has one of its own. Rename that."
             )
-        if not self.distributed.is_sharded:
-            return
-        if len(claims) > 1 or not all(claim.settings.is_always_due for own in claims.values() for claim in own):
-            raise InputError(
-                "FSDP cannot run several phases, or an optimizer with every or start_step. Launch with DDP."
-            )
-        if has_batch_loss(task):
-            raise InputError("FSDP cannot run the two passes of batch_loss. Launch with DDP.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ class _AsItWas:
     Restoring buffers in place would not do, as the backward pass reads what the recomputation has saved.
     """
 
-    def __init__(self, module: nn.Module, find: functools.partial[list[Cell]]) -> None:
+    def __init__(self, module: nn.Module, find: Callable[[], list[Cell]]) -> None:
         self._find = find
         self.cells = self._attributes()
         self._tables = [own.buffers for own in all_members(module) if own.buffers]

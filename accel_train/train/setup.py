@@ -29,9 +29,11 @@ from accel_train.optim.freezing import (
 from accel_train.optim.groups import NOTHING_TO_TRAIN
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.names import named_parameters, named_tensors
-from accel_train.runtime.sharding import is_sharded
+from accel_train.runtime.sharding import is_sharded, mesh_of
 from accel_train.task import Task
-from accel_train.train.leaving_out import choose_left_out, has_chosen
+from accel_train.train.deferred import initialize
+from accel_train.train.fsdp import shard
+from accel_train.train.leaving_out import choose_left_out, has_chosen, on_main_unless_sharded
 from accel_train.train.memory import lay_out
 from accel_train.train.recomputing import checkpoint_activations
 
@@ -52,11 +54,17 @@ def prepare_task(
     if any(map(is_sharded, task.parameters())):
         raise InputError("this Task is already sharded. Build a new one: the run continues from its checkpoint.")
     manifest = saved.manifest if saved else Manifest(step=0)
+    checkpoint_activations(task, config.activation_checkpointing)
+    is_deferred = distributed.is_sharded and all(parameter.is_meta for parameter in task.parameters())
+    if is_deferred:
+        shard(task, config, distributed, notes)
+        is_new_choice = not config.save_frozen and not has_chosen(manifest)
+        initialize(task, config, distributed, manifest.left_out if saved and not is_new_choice else None)
     if saved:
         frozen_by_load = manifest.frozen_by_load
         _load_left_out(task, config, distributed, manifest)
-        materialize(task, saved.tensors[MODEL])
-        distributed.on_main(lambda: check_left_out(saved, task))
+        materialize(task, {*saved.tensors[MODEL], *(manifest.shards.shapes.get(MODEL, ()) if manifest.shards else ())})
+        on_main_unless_sharded(task, distributed, lambda: check_left_out(saved, task))
     else:
         frozen_by_load = distributed.main_first(lambda: load_starting_weights(task, config, notes))
     by_hand = apply_freezing(task, config, frozen_by_load, manifest.held_norms)
@@ -69,7 +77,9 @@ def prepare_task(
     if not any(parameter.requires_grad for parameter in task.parameters()):
         raise InputError(NOTHING_TO_TRAIN)
     _place(task, config, distributed)
-    left_out, seed = distributed.on_main(lambda: choose_left_out(task, config, distributed.device, manifest, notes))
+    left_out, seed = choose_left_out(task, config, distributed, manifest, notes)
+    if distributed.is_sharded and not is_deferred:
+        shard(task, config, distributed, notes)
     return Frozen(frozen_by_load, held, left_out, seed)
 
 
@@ -85,7 +95,7 @@ def _load_left_out(task: Task, config: TrainConfig, distributed: Distributed, sa
     if not config.load_weights:
         return
     is_new_choice = not config.save_frozen and not has_chosen(saved)
-    if is_new_choice or distributed.on_main(lambda: differing(saved.left_out, task)):
+    if is_new_choice or on_main_unless_sharded(task, distributed, lambda: differing(saved.left_out, task)):
         distributed.main_first(lambda: load_starting_weights(task, config, []))
 
 
@@ -98,10 +108,8 @@ def _place(task: Task, config: TrainConfig, distributed: Distributed) -> None:
             raise InputError(f"{name} is on the meta device, and has no values. Build it, or name it in load_weights.")
     if not distributed.is_sharded:  # FSDP moves one shard at a time
         task.to(distributed.device)
-    elif config.channels_last:
-        raise InputError("FSDP cannot shard channels-last weights. Turn channels_last off.")
-    lay_out(task, config.channels_last)
-    checkpoint_activations(task, config.activation_checkpointing)
+    if mesh_of(task) is None:
+        lay_out(task, config.channels_last)
     task.train()
 
 
@@ -109,7 +117,7 @@ def _place(task: Task, config: TrainConfig, distributed: Distributed) -> None:
 
 
 class _FrozenByConfig(NamedTuple):
-    parameters: list[nn.Parameter]
+    parameters: set[str]
     norms: list[nn.Module]
     by_hand: list[nn.Module]
 
@@ -136,15 +144,16 @@ def apply_freezing(
     Norms that the user has put in eval mode stay there: `held_norms`, if the run has begun. Returns those that look so.
     """
     if earlier := _frozen_by_config.pop(task, None):
-        for parameter in earlier.parameters:
-            parameter.requires_grad_(True)
+        for name, parameter in named_parameters(task).items():
+            if name in earlier.parameters:
+                parameter.requires_grad_(True)
         for norm in earlier.norms:
             release_from_eval(norm)
             norm.train(task.training)
         for norm in earlier.by_hand:
             release_from_eval(norm)
     by_hand = [] if config.update_frozen_statistics else norms_frozen_by_hand(task)
-    trainable = [parameter for parameter in task.parameters() if parameter.requires_grad]
+    trainable = {name: parameter for name, parameter in named_parameters(task).items() if parameter.requires_grad}
     free = [module for module in task.modules() if module is not task and not is_held_in_eval(module)]
 
     patterns, first_steps = config.freeze, stage_of_each(task, config.unfreeze)
@@ -157,7 +166,7 @@ def apply_freezing(
             parameter.requires_grad_(True)
     thaw_norms(task)
 
-    parameters = [parameter for parameter in trainable if not parameter.requires_grad]
+    parameters = {name for name, parameter in trainable.items() if not parameter.requires_grad}
     norms = list(filter(is_held_in_eval, free))
     modules = dict(task.named_modules(remove_duplicate=False))
     by_hand = [name for name in by_hand if not is_held_in_eval(modules[name])]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -85,7 +84,7 @@ class TrainState:
         self.data.load_state_dict(data_state, self.step)
         self.clock = Clock(config, self.samples, self.data.plan.layout)
         self.total_steps = self.clock.total_steps
-        notes += self.data.notes + _warnings(distributed)
+        notes += self.data.notes
 
         trainable = [name for name, parameter in named_parameters(task).items() if parameter.requires_grad]
         self.settings = changes.settings(config, task, self.data.identity(), trainable)  # for a resume to compare
@@ -299,12 +298,6 @@ def _refuse_shared_hooks(train_data: Any, val_sets: dict[str, IndexedDataset]) -
                 f"the {name} set shares an object with train_data whose set_epoch or set_step is called, so its scores "
                 "would depend on how far training is, and on workers. Give it a dataset and a transform of its own."
             )
-
-
-def _warnings(distributed: Distributed) -> list[str]:
-    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and not distributed.is_sharded:
-        return ["warning: Accelerate shards only across GPUs, so this run is not sharded"]
-    return []
 
 
 def _under(owner: str, values: Mapping[str, float]) -> dict[str, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from accel_train.runtime.cells import Cells
 from accel_train.runtime.names import named_parameters
 from accel_train.runtime.snapshot import TaskSnapshot, affordable_frozen
 
@@ -20,6 +21,7 @@ class Snapshots:
         self._batches = 0
         self._written: list[str] = []  # by name, which outlasts an edit
         self._changing: set[str] = set()
+        self._latest: Cells | None = None
 
     def renew(self, trained: list[Tensor]) -> None:
         self._trained = trained
@@ -34,14 +36,19 @@ class Snapshots:
             return TaskSnapshot(self._task, self._task.parameters())
         is_watched = (self._batches + 1).bit_count() == 1
         frozen = affordable_frozen(self._task, self._trained) if with_frozen or is_watched else []
-        changing = None if is_watched else self._changing
-        return TaskSnapshot(self._task, [*self._written_parameters(), *frozen], on_host=False, changing=changing)
+        parameters = [*self._written_parameters(), *frozen]
+        if is_watched:
+            self._latest = None
+            return TaskSnapshot(self._task, parameters, on_host=False)
+        snapshot = TaskSnapshot(self._task, parameters, on_host=False, changing=self._changing, earlier=self._latest)
+        self._latest = snapshot.cells
+        return snapshot
 
     def learn(self, snapshot: TaskSnapshot) -> None:
         """After a batch's passes. The snapshot then covers only those parameters that they write to."""
         self._batches += 1
         if self._batches.bit_count() == 1:
-            self._changing |= snapshot.changed_cells()
+            self._changing, self._latest = self._changing | snapshot.changed_cells(), None
             changed = set(snapshot.changed_parameters())
             names = [name for name, p in named_parameters(self._task).items() if p in changed] if changed else []
             self._written = list(dict.fromkeys([*self._written, *names]))

@@ -300,6 +300,7 @@ class Codebook(at.Supervised):
     def __init__(self, reduces=False):
         super().__init__(seeded(mlp), nn.functional.mse_loss)
         self.reduces = reduces
+        self.model[1] = self.same_norm = nn.BatchNorm1d(8)
         self.register_buffer("total", torch.zeros(4))
         self.register_buffer("cache", torch.zeros(0), persistent=False)
 
