@@ -4,7 +4,6 @@ from accel_train.recipes.flow.benchmarks import KITTI, Sintel
 from accel_train.recipes.flow.data import FlyingChairs2
 from accel_train.recipes.flow.mvsec import MVSEC
 from accel_train.recipes.flow.scenes import MovingLayers
-from accel_train.recipes.flow.task import RAFT, DCEIFlow
-from accel_train.recipes.flow.task import ReplayFlow as ReplayFlow
+from accel_train.recipes.flow.task import RAFT, DCEIFlow, ReplayFlow
 
-__all__ = ["KITTI", "MVSEC", "RAFT", "DCEIFlow", "FlyingChairs2", "MovingLayers", "Sintel"]
+__all__ = ["KITTI", "MVSEC", "RAFT", "DCEIFlow", "FlyingChairs2", "MovingLayers", "ReplayFlow", "Sintel"]
