@@ -53,7 +53,7 @@ class LogSender:
             size = file.seek(0, io.SEEK_END)
             is_unchanged = places == self._places and size == places[-1].offset
             if not is_unchanged or (whole and len(places) > 2):
-                while len(places) > 1 and (whole or _is_outgrown(*places[-2:], size)):
+                while len(places) > 1 and (whole or _is_outgrown(places[-2], places[-1], size)):
                     places.pop()
                 file.seek(places[-1].offset)
                 data = file.read()
