@@ -22,8 +22,9 @@ from torch import Tensor
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import with_parts_joined
 from accel_train.checkpoint.folder import RunFolder
+from accel_train.checkpoint.left_out import LeftOut
 from accel_train.checkpoint.shards import open_tensors
-from accel_train.checkpoint.state import LeftOut, module_state
+from accel_train.checkpoint.state import module_state
 from accel_train.errors import InputError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.names import WRAPPER_SEGMENTS

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,6 +13,8 @@ from torch.optim import Optimizer
 from accel_train.checkpoint.attributes import AsBuilt, Change
 from accel_train.checkpoint.encoding import decode, encode
 from accel_train.checkpoint.format import EXTRA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.helpers import collect_helpers, find_helpers, restore_helpers
+from accel_train.checkpoint.left_out import check_left_out
 from accel_train.checkpoint.manifest import Manifest, SavedOptimizer
 from accel_train.checkpoint.modules import Comparison, changed_buffers, compare, copy_into, set_buffer
 from accel_train.checkpoint.optimizers import collect_optimizer, parameter_names
@@ -25,13 +26,10 @@ from accel_train.optim.wrappers import Modes
 from accel_train.runtime import nested
 from accel_train.runtime.names import (
     EXTRA_STATE,
-    MODULE_BOOKKEEPING,
     named_parameters,
-    plain_namer,
     plain_state,
     unwrap,
 )
-from accel_train.runtime.sharding import unsharded
 from accel_train.runtime.snapshot import in_mode
 from accel_train.runtime.tensors import copy_of, is_storable
 from accel_train.task import Task
@@ -58,7 +56,7 @@ def collect(
             tensors[MODEL][name] = value
         else:
             encoded_state[name] = encode(value, name, tensors[EXTRA])
-    helpers = _collect_helpers(module, tensors[EXTRA])
+    helpers = collect_helpers(module, tensors[EXTRA])
     parameters, task = named_parameters(module), unwrap(module)
     attributes = _changes_by_rank(task, distributed)
     changes, built = [Change(**change) for change in (attributes or [[]])[0]], AsBuilt.if_known(task)
@@ -91,7 +89,7 @@ def collect(
 def attribute_changes(task: nn.Module) -> list[Change]:
     """What differs from the Task as it was built, outside its state dict and its helpers."""
     helpers = find_helpers(task)
-    return AsBuilt.if_known(task).changes(task, [helpers[name] for name in _collect_helpers(task, {})])
+    return AsBuilt.if_known(task).changes(task, [helpers[name] for name in collect_helpers(task, {})])
 
 
 def _changes_by_rank(task: nn.Module, distributed: Distributed | None) -> list[list[Any]]:
@@ -200,7 +198,7 @@ def restore_checked(
     for name in changed:
         set_buffer(module, name, saved[name])
     copy_into(module, saved)
-    unplaced += _restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
+    unplaced += restore_helpers(manifest.helpers, contents.tensors[EXTRA], module)
     sentences = [f"the module has no place for the saved state of {abridged(unplaced)}"] if unplaced else []
     is_main = distributed is None or distributed.is_main
     if is_same_task and is_main and (others := other_constants(manifest.constants, AsBuilt.of(task))):
@@ -236,116 +234,3 @@ def other_constants(constants: dict[str, list[float]], built: AsBuilt) -> list[s
     now = built.constants([])
     pairs = ((name, then, now.get(name, then)) for name, then in constants.items())
     return [name for name, a, b in pairs if len(a) == len(b) and not np.allclose(a, b, rtol=0.02, atol=1e-3)]
-
-
-# Helpers
-
-
-class Helper(Protocol):
-    """An attribute that keeps state but is no module, such as diffusers' `EMAModel`."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> object: ...
-
-
-def find_helpers(module: nn.Module) -> dict[str, Helper]:
-    """By plain name, in the module and all below it. A list or dict of them counts too."""
-    plain = plain_namer(module)
-    found: dict[str, Helper] = {}
-    for path, owner in module.named_modules():
-        for name in sorted(vars(owner).keys() - MODULE_BOOKKEEPING):
-            for suffix, value in _with_members(vars(owner)[name]).items():
-                if _is_helper(value) and not any(value is other for other in found.values()):
-                    found[plain(f"{path}.{name}{suffix}".lstrip("."))] = value
-    return found
-
-
-def _with_members(value: object) -> dict[str, Any]:
-    if isinstance(value, dict) and _is_helper(next(iter(value.values()), None)):
-        return {f".{key}": member for key, member in value.items()}
-    if isinstance(value, list | tuple) and _is_helper(next(iter(value), None)):
-        return {f".{index}": member for index, member in enumerate(value)}
-    return {"": value}
-
-
-def _is_helper(value: object) -> bool:
-    has_methods = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
-    return has_methods and not isinstance(value, nn.Module)
-
-
-def _collect_helpers(module: nn.Module, into: dict[str, Tensor]) -> JsonObject:
-    """Each helper's state, encoded. One whose state dict holds other objects is saved as any attribute is."""
-    states = {}
-    for name, helper in find_helpers(module).items():
-        own: dict[str, Tensor] = {}
-        with contextlib.suppress(InputError):
-            states[name] = encode(helper.state_dict(), name, own)
-            into.update(own)
-    return states
-
-
-def _restore_helpers(saved: JsonObject, saved_tensors: Mapping[str, Tensor], module: nn.Module) -> list[str]:
-    """Returns the names of the states that have no helper."""
-    helpers = find_helpers(module)
-    for name, helper in helpers.items():
-        if name in saved:
-            helper.load_state_dict(_placed_like(decode(saved[name], saved_tensors), helper.state_dict()))
-    return [name for name in saved if name not in helpers]
-
-
-def _placed_like(state: Any, current: Any) -> Any:
-    """Each tensor goes to the device of the one that it replaces, if they pair up."""
-    devices = [tensor.device for tensor in nested.tensors(current) if not tensor.is_meta]
-    if len(devices) != len(nested.tensors(state)):
-        return state
-    remaining = iter(devices)
-    return nested.map_tensors(lambda tensor: tensor.to(next(remaining)), state)
-
-
-# `save_frozen: false`: tensors that a checkpoint holds only as hashes, because the Task is built with them
-
-
-class LeftOut(NamedTuple):
-    """Stands in a state dict for a tensor of which only the hash is known."""
-
-    digest: str
-
-
-def without_unchanged(contents: Contents) -> Contents:
-    """Drop the tensors that still have the hash that `left_out` gives them, and the hashes of the others."""
-    weights = contents.tensors[MODEL]
-    unchanged = {
-        name: known
-        for name, known in contents.manifest.left_out.items()
-        if digest(weights.get(name)) == known or (name not in weights and name in contents.first_rows)
-    }
-    kept = {name: tensor for name, tensor in weights.items() if name not in unchanged}
-    manifest = dataclasses.replace(contents.manifest, left_out=unchanged)
-    return dataclasses.replace(contents, manifest=manifest, tensors=contents.tensors | {MODEL: kept})
-
-
-def differing(hashes: Mapping[str, str], module: nn.Module) -> list[str]:
-    """The names for which the module has no tensor with this hash."""
-    state = plain_state(module) if hashes else {}
-    return [name for name, known in hashes.items() if name not in state or digest(unsharded(state[name])) != known]
-
-
-def check_left_out(contents: Contents, module: nn.Module) -> None:
-    if names := differing(contents.manifest.left_out, module):
-        raise InputError(
-            f"{contents.path} was saved with save_frozen: false, so it takes {abridged(names)} from the Task, but this "
-            "one has other values than the run began with. Build it from the same pretrained weights, dtype and seed, "
-            "or leave it to load(run) to build."
-        )
-
-
-def filled_in(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Each `LeftOut` becomes the module's own tensor of that name if it has the hash, and is dropped if not."""
-    filled = {}
-    for name, value in weights.items():
-        if not isinstance(value, LeftOut):
-            filled[name] = value
-        elif isinstance(own.get(name), Tensor) and digest(own[name]) == value.digest:
-            filled[name] = own[name]
-    return filled

@@ -18,12 +18,12 @@ from torch import Tensor
 from accel_train.checkpoint import format, shards
 from accel_train.checkpoint.folder import Retention, RunFolder
 from accel_train.checkpoint.format import EMA, MODEL, OPTIMIZER, REPLACED, Contents
+from accel_train.checkpoint.left_out import without_unchanged
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.peers import ShardedSave
 from accel_train.checkpoint.shards import OWN, key_of
 from accel_train.checkpoint.sharing import has_same, read_everywhere
 from accel_train.checkpoint.staging import StagingBuffers
-from accel_train.checkpoint.state import without_unchanged
 from accel_train.errors import InputError, RunError, abridged
 from accel_train.runtime.console import warn
 from accel_train.runtime.files import WRITING, fsync, naming_failure, write_failure

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from accel_train.checkpoint import format
 from accel_train.checkpoint.encoding import in_storable_parts
+from accel_train.checkpoint.left_out import differing
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.shards import open_tensors
 from accel_train.checkpoint.sources import read_weights
-from accel_train.checkpoint.state import differing, module_state, restore_module
+from accel_train.checkpoint.state import module_state, restore_module
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.describing import JsonObject, digest, is_opaque
 from accel_train.config.settings import WeightSource, config_from, weight_sources

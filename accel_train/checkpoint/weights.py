@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_train.checkpoint.left_out import LeftOut, filled_in
 from accel_train.checkpoint.modules import compare, copy_into
 from accel_train.checkpoint.sources import read_stated, read_weights, strip_wrappers
-from accel_train.checkpoint.state import LeftOut, filled_in
 from accel_train.errors import InputError, abridged, suggest
 from accel_train.optim.freezing import freeze_names
 from accel_train.runtime.console import Rows, Tabular

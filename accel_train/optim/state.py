@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -100,10 +101,17 @@ def attributes_of(optimizer: Optimizer) -> dict[str, object]:
         name: value
         for name, value in vars(optimizer).items()
         if name.lstrip("_") not in settings
-        and isinstance(value, int | float | Tensor)
+        and (isinstance(value, int | float | Tensor) or _is_history(value))
         and not isinstance(value, nn.Parameter)
         and not (isinstance(value, bool) and name.startswith("_"))  # torch's notes to itself
     }
+
+
+def _is_history(value: object) -> bool:
+    """A list of numbers or scalar tensors, such as the latest gradient norms."""
+    if not isinstance(value, list | deque) or not value:
+        return False
+    return all(isinstance(each, int | float) or (type(each) is Tensor and each.ndim == 0) for each in value)
 
 
 def merged_fields(group: StateDict, saved: StateDict, optimizer: Optimizer, fields: Fields) -> StateDict:

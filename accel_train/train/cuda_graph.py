@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_train.checkpoint.state import find_helpers
+from accel_train.checkpoint.helpers import find_helpers
 from accel_train.config.settings import TrainConfig
 from accel_train.data.collating import MicroBatch
 from accel_train.data.order import Plan

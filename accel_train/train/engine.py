@@ -13,10 +13,11 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from accel_train.checkpoint.attributes import AsBuilt
 from accel_train.checkpoint.format import EMA, EXTRA, MODEL, OPTIMIZER, Contents
+from accel_train.checkpoint.helpers import find_helpers
 from accel_train.checkpoint.manifest import SavedAverage
 from accel_train.checkpoint.optimizers import changed_scales, restore_optimizer
 from accel_train.checkpoint.shards import with_shards
-from accel_train.checkpoint.state import attribute_changes, collect, find_helpers, restore_checked
+from accel_train.checkpoint.state import attribute_changes, collect, restore_checked
 from accel_train.config import changes
 from accel_train.config.describing import digest
 from accel_train.config.settings import TrainConfig

@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from accel_train.checkpoint.left_out import differing
 from accel_train.checkpoint.manifest import Manifest
-from accel_train.checkpoint.state import differing
 from accel_train.checkpoint.tasks import apply_sources, found_in_sources
 from accel_train.config.describing import describe, digest, is_opaque
 from accel_train.config.settings import TrainConfig, weight_sources

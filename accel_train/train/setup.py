@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from accel_train.checkpoint.format import MODEL, Contents
+from accel_train.checkpoint.left_out import check_left_out, differing
 from accel_train.checkpoint.manifest import Manifest
 from accel_train.checkpoint.modules import materialize
-from accel_train.checkpoint.state import check_left_out, differing
 from accel_train.checkpoint.weights import load_weights
 from accel_train.config.settings import TrainConfig, weight_sources
 from accel_train.errors import InputError, abridged

@@ -204,3 +204,20 @@ def test_an_optimizer_whose_step_takes_no_closure_trains():
     take_steps(net, torch.optim.SGD(net.parameters(), lr=0.1), 3)
     fit(task := supervised(), PAIRS, optimizer=WithoutAClosure, lr=0.1, steps=3, batch_size=16)
     assert_close_state(task.model, net)
+
+
+def test_a_list_that_an_optimizer_keeps_outside_its_state_dict_is_resumed():
+    class Averaging(torch.optim.SGD):
+        def __init__(self, params, lr):
+            super().__init__(params, lr)
+            self.norms = []
+
+        def step(self, closure=None):
+            self.norms.append(self.param_groups[0]["params"][0].grad.norm())
+            for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+                parameter.grad /= sum(self.norms)
+            super().step()
+
+    for run_dir, stop in (("unbroken", None), ("run", 3), ("run", None)):
+        fit(supervised(), PAIRS, run_dir=run_dir, stop_after=stop, optimizer=Averaging)
+    assert_same_run("run", "unbroken")
