@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -51,10 +51,12 @@ def _is_helper(value: object) -> bool:
     return has_methods and not isinstance(value, nn.Module)
 
 
-def collect_helpers(module: nn.Module, into: dict[str, Tensor]) -> JsonObject:
+def collect_helpers(module: nn.Module, into: dict[str, Tensor], but: Collection[object] = ()) -> JsonObject:
     """Each helper's state, encoded. One whose state dict holds other objects is saved as any attribute is."""
     states = {}
     for name, helper in find_helpers(module).items():
+        if any(helper is other for other in but):
+            continue
         own: dict[str, Tensor] = {}
         with contextlib.suppress(InputError):
             states[name] = encode(helper.state_dict(), name, own)

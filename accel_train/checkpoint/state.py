@@ -56,7 +56,7 @@ def collect(
             tensors[MODEL][name] = value
         else:
             encoded_state[name] = encode(value, name, tensors[EXTRA])
-    helpers = collect_helpers(module, tensors[EXTRA])
+    helpers = collect_helpers(module, tensors[EXTRA], but=optimizers.values())
     parameters, task = named_parameters(module), unwrap(module)
     attributes = _changes_by_rank(task, distributed)
     changes, built = [Change(**change) for change in (attributes or [[]])[0]], AsBuilt.if_known(task)

@@ -130,6 +130,14 @@ def test_an_edit_between_steps_equals_a_plain_loop_and_resumes(name):
     edit_and_resume(name)
 
 
+def test_a_task_that_holds_the_runs_optimizers_resumes():
+    for run_dir, stop in (("unbroken", None), ("run", 2), ("run", None)):
+        running = trainer(supervised(editable), PAIRS, run_dir=run_dir, stop_after=stop)
+        for _ in running.steps():
+            running.task.optimizers = running.optimizers
+    assert_same_run("run", "unbroken")
+
+
 def test_an_edit_before_a_break_or_after_the_last_step_is_saved():
     running = trainer(supervised(editable), PAIRS, PAIRS, eval_every=1, save_every=1)
     for step in running.steps():
