@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from accel_train.optim.freezing import freeze
     from accel_train.optim.groups import parameter_groups
     from accel_train.reporting.runs import Run, plot_runs
+    from accel_train.runtime.restarts import restart_handlers
     from accel_train.schedules import (
         Constant,
         Cosine,
@@ -76,6 +77,7 @@ __all__ = [
     "parameter_groups",
     "plot_runs",
     "predict",
+    "restart_handlers",
     "save_checkpoint",
     "surface_scores",
     "wait_for_checkpoint",
@@ -103,6 +105,7 @@ _HOMES = {
     "optim.freezing": ["freeze"],
     "optim.groups": ["parameter_groups"],
     "reporting.runs": ["Run", "plot_runs"],
+    "runtime.restarts": ["restart_handlers"],
     "schedules": [
         "Constant",
         "Cosine",

@@ -11,7 +11,7 @@ import tarfile
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
+from filelock import FileLock
 from torch import nn
 from torch.nn import functional as F
 
@@ -56,11 +56,11 @@ class ByteModel(at.Task):
 
 def main(steps, out):
     modules, folder = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")), Path(out, "shards")
-    if not (folder / "9.tar").exists() and PartialState().is_main_process:
-        folder.mkdir(parents=True, exist_ok=True)
-        for number in range(10):
-            write_shard(folder / f"{number}.tar", modules[number::10])
-    PartialState().wait_for_everyone()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # the first process writes them, while the others wait
+        if not (folder / "9.tar").exists():
+            for number in range(10):
+                write_shard(folder / f"{number}.tar", modules[number::10])
     train, val = at.Shards(f"{folder}/{{1..9}}.tar", as_tokens), at.Shards(f"{folder}/0.tar", as_tokens)
 
     def fit(name, **settings):

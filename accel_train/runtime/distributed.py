@@ -81,7 +81,7 @@ class Distributed:
                 accelerator = Accelerator(
                     cpu=cpu,
                     mixed_precision="no" if precision == "fp32" else precision,
-                    kwargs_handlers=restarts.handlers(),
+                    kwargs_handlers=restarts.restart_handlers(),
                 )
             except ValueError as error:
                 raise InputError(f"Accelerate cannot start with precision {precision}: {error}") from error

@@ -14,8 +14,8 @@ from accelerate.utils import InitProcessGroupKwargs
 _SCHEME, _QUEUE = "accel-train", "accel_train/attempts"
 
 
-def handlers() -> list[InitProcessGroupKwargs]:
-    """For the Accelerator that forms the process group."""
+def restart_handlers() -> list[InitProcessGroupKwargs]:
+    """The `kwargs_handlers` with which an Accelerator's processes meet again after the launcher has restarted them."""
     is_launchers_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return [InitProcessGroupKwargs(init_method=f"{_SCHEME}://")] if is_launchers_store else []
 

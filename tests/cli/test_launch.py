@@ -98,14 +98,15 @@ def test_two_nodes_on_loopback():
     assert_equals_one_process()
 
 
-def restart_a_killed_worker(port):
+def restart_a_killed_worker(port, own):
     flags = ["--num_processes", 3, "--main_process_port", port, "--max_restarts", 1]
-    run_launcher("multi-gpu", *flags, program=[troubled.__file__, "run", "kill"])
+    run_launcher("multi-gpu", *flags, program=[troubled.__file__, "run", "kill", own])
 
 
 @pytest.mark.slow
-def test_the_launcher_restarts_its_workers_and_the_run_goes_on_to_the_same_bits():
-    assert "from step 1" in finish(Job(restart_a_killed_worker, free_port()))
+@pytest.mark.parametrize("own", ["", "own"], ids=["the Trainer's Accelerator", "the script's"])
+def test_the_launcher_restarts_its_workers_and_the_run_goes_on_to_the_same_bits(own):
+    assert "from step 1" in finish(Job(restart_a_killed_worker, free_port(), own))
     on_ranks(3, troubled.train, "unbroken")
     assert_same_run("run", "unbroken")
 
