@@ -111,11 +111,16 @@ def pieces_beside(log: Path) -> Iterator[bytes]:
         yield from _following(log, lambda name: path.read_bytes() if (path := log.parent / name).exists() else None)
 
 
+def copy_log(log: Path, target: Path) -> None:
+    """As one file, with the pieces beside it."""
+    with writing(target) as staging:
+        shutil.copyfile(log, staging)
+        with staging.open("ab") as file:
+            file.writelines(pieces_beside(log))
+
+
 def join_pieces(log: Path) -> None:
     """Make the log of such a copy one file, so that it can be appended to."""
     if log.with_name(PIECES).is_dir() and log.exists():
-        with writing(log) as staging:
-            shutil.copyfile(log, staging)
-            with staging.open("ab") as file:
-                file.writelines(pieces_beside(log))
+        copy_log(log, log)
         shutil.rmtree(log.with_name(PIECES))

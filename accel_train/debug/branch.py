@@ -9,6 +9,7 @@ from accel_train.checkpoint import format
 from accel_train.checkpoint.folder import RunFolder
 from accel_train.checkpoint.manifest import Origin
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write
+from accel_train.checkpoint.pieces import copy_log
 from accel_train.checkpoint.store import Retention, RunStore
 from accel_train.config.describing import JsonObject, describe
 from accel_train.config.files import dump_config
@@ -18,7 +19,7 @@ from accel_train.debug.retrace import ROUNDING, Retracer, StoredRun
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError
 from accel_train.reporting import history
-from accel_train.runtime.files import naming_failure, write_file, writing
+from accel_train.runtime.files import naming_failure, write_file
 
 _OTHER_RUN = 1e-2  # a relative difference in the first reported loss that rounding does not explain
 
@@ -131,8 +132,7 @@ def _publish(
         entries: JsonObject = {"config": before | {"run_dir": str(new)}, "origin": origin, "wandb_id": None}
         format.replace_manifest(path, dataclasses.replace(manifest, **entries))
     if old.metrics_file.exists():
-        with writing(staging.metrics_file) as copy:
-            shutil.copyfile(old.metrics_file, copy)
+        copy_log(old.metrics_file, staging.metrics_file)
         history.cut_after(staging.metrics_file, origin.step)
     write_file(staging.config_file, dump_config(before | changes | {"run_dir": str(new)}))
     staging.note_saved(origin.step)

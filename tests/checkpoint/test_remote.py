@@ -396,6 +396,8 @@ def test_a_save_sends_what_the_log_has_gained_and_the_store_always_has_all_of_it
     assert sum(sent) < 2.2 * Path("store/metrics.jsonl").stat().st_size  # once at first, and once as one file
     assert os.listdir(f"killed/{pieces.PIECES}") and not Path("store", pieces.PIECES).exists()
     shutil.copytree("killed", "killed-copy")
+    start("killed-copy", log_every=1).branch("branched", 10)
+    assert [row["step"] for row in at.Run("branched").history][:10] == list(range(1, 11))
     for place in (Path("killed").absolute().as_uri(), "killed-copy"):
         start(place, log_every=1).fit()
     for place in ("killed", "killed-copy"):
