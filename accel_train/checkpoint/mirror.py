@@ -88,7 +88,8 @@ class MirroredFolder(RunFolder):
         store, probe = self._store, f".accel_train.probe-{uuid.uuid4().hex}"
         names = [name for name in store.retrying("read", store.names) if not name.startswith(".")]
         is_ours = store.retrying("read", lambda: store.read(OWNER) is not None or bool(self._remote.checkpoints()))
-        if names and not is_ours and (not checkpoints_only or "checkpoints" in names):
+        in_the_way = [name for name in names if name == "checkpoints" or not checkpoints_only]
+        if not is_ours and store.retrying("read", lambda: any(map(store.has_files, in_the_way))):
             raise InputError(f"{self} exists and is not a run of accel_train. Choose another run_dir.")
         store.retrying("write to", lambda: store.upload(probe, io.BytesIO(b"")))
         store.retrying("delete from", lambda: store.delete(probe))

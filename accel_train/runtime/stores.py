@@ -109,6 +109,11 @@ class Store:
             return []
         return sorted(entry.rpartition("/")[2] for entry in entries if entry.strip("/") != path.strip("/"))
 
+    def has_files(self, name: str) -> bool:
+        """Whether this is a file, or a folder with one below it. Some servers keep the folders of deleted files."""
+        path = self._path(name)
+        return self._files.isfile(path) or any(files for _, _, files in self._files.walk(path, on_error="raise"))
+
     def holding(self, folder: str, name: str) -> list[str]:
         """Those of the folders directly in this one that hold a file of that name."""
         if not self._has_whole_writes or self.url.startswith("http"):  # where `find` would pass over a failed listing

@@ -203,6 +203,15 @@ def test_every_command_reads_a_url(s3, capsys):
     assert main(["convert", URL, "other"]) == main(["branch", URL, f"{URL}-2", "--step", "1"]) == 2
 
 
+def test_a_deleted_run_leaves_its_place_free(s3):
+    start(URL).fit()
+    s3.invalidate_cache()
+    for name in s3.find(URL):  # which leaves empty folders on some servers
+        s3.rm_file(name)
+    move_to_a_new_machine()
+    assert start(URL, steps=2).fit().step == 2
+
+
 def test_a_second_job_is_refused_while_the_first_lives(s3):
     for step in start(URL).steps():
         if step == 1:  # with no checkpoint yet to compare its settings with
