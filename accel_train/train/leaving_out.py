@@ -66,11 +66,18 @@ def _rebuildable(
     notes: list[str],
 ) -> tuple[dict[str, str], int]:
     seed, trained_bytes = _seed_of_the_task(config), _bytes(p for p in task.parameters() if p.requires_grad)
-    if (twin := _built_again(task, config, device, seed, notes)) is None:
+
+    def apart(seed: int) -> set[str] | None:
+        twin = _built_again(task, config, device, seed, notes)
+        return None if twin is None else set(differing(hashes, twin))
+
+    kept = apart(derive_seed(seed, "another"))  # a few random tensors are saved, so that a Task of any seed loads them
+    if kept and sum(sizes[name] for name in kept) > trained_bytes:
+        kept = apart(seed)
+    if kept is None:
         kept = hashes.keys() - found_in_sources(hashes, weight_sources(config)).keys()
         remedy = "Build the model in the Task's constructor from plain arguments, or name its weights in load_weights."
     else:
-        kept = set(differing(hashes, twin))
         remedy = "They start random: call torch.manual_seed just before you build the Task."
     if (size := sum(sizes[name] for name in kept)) > trained_bytes:
         names = abridged((name for name in hashes if name in kept), 2)

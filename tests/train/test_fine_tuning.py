@@ -200,3 +200,20 @@ def test_the_key_may_change_within_a_run():
         assert len(saved("run")) == tensors
     fit(Pretrained(), PAIRS, freeze=["model.0"], run_dir="unbroken")
     assert_identical(saved("run"), saved("unbroken"))
+
+
+class WithARandomRemnant(Regression):
+    """As peft keeps the random head that it has replaced."""
+
+    def __init__(self):
+        super().__init__()
+        self.remnant = nn.Parameter(torch.randn(2), requires_grad=False)
+        self.register_buffer("pretrained", torch.arange(1000.0))
+
+
+def test_a_task_of_another_seed_loads_a_run_with_a_few_random_frozen_tensors():
+    torch.manual_seed(0)
+    fit(task := WithARandomRemnant(), save_frozen=False)
+    assert "remnant" in saved("run") and "pretrained" not in saved("run")
+    torch.manual_seed(1)
+    assert_same_state(at.load("run", WithARandomRemnant()), task)
