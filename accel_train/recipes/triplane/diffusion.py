@@ -1,6 +1,7 @@
 """Shape completion by diffusion over a frozen VAE's triplanes: LASA's DisCo (Liu et al., 2024)."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -43,6 +44,7 @@ from accel_train.recipes.triplane.vae import (
 
 AnyDenoiser = Denoiser | DisCoDenoiser
 MAX_SAMPLES = 64
+_checked: weakref.WeakSet[at.Task] = weakref.WeakSet()  # not on the Task, whose state a resume brings to other data
 _LOSS_LEVELS = 4  # val/loss averages over this many quantiles of the noise level
 
 
@@ -139,7 +141,6 @@ class TriplaneDiffusion(at.Task):
         else:
             self.vae = load_vae(Path(vae).expanduser())
             self.init_args["vae"] = {"init_args": self.vae.init_args, "fingerprint": fingerprint(self.vae)}
-        self._batch_checked = False
         self._thresholds = Thresholds(
             self.vae._thresholds.threshold if threshold is None else threshold, threshold_sweep
         )
@@ -199,7 +200,7 @@ class TriplaneDiffusion(at.Task):
             )
         if "vae_id" in batch and (batch["vae_id"] != int(self.init_args["vae"]["fingerprint"], 16)).any():
             raise InputError("the cached latents are another VAE's. Give the dataset's latents_from the Task's vae.")
-        self._batch_checked = True
+        _checked.add(self)
 
     def adapt_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Refuse to start from a run on another VAE: its denoiser knows other latents."""
@@ -246,7 +247,7 @@ class TriplaneDiffusion(at.Task):
         return self.vae.encode(batch["surface"], self.vae.diffusion_resolution)
 
     def predict(self, batch: Batch) -> dict[str, Tensor]:
-        if not self._batch_checked:
+        if self not in _checked:
             self._check_batch(batch)
         clean = draw(*self._posterior(batch))
         sigma = (self.noise_mean + self.noise_std * torch.randn(len(clean), device=clean.device)).exp()
