@@ -10,8 +10,6 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
-from tqdm import tqdm
-
 T = TypeVar("T")
 _LINE_EVERY_S = 15
 _said_in_blocks: list[set[str]] = []
@@ -43,6 +41,8 @@ def say(message: str) -> None:
             return
     try:
         if sys.stderr is not None:
+            from tqdm import tqdm
+
             tqdm.write(printable_lines(message), file=sys.stderr)
     except (OSError, ValueError):  # there is nobody left to tell, and metrics.jsonl has the record
         _discard_output()
@@ -91,6 +91,8 @@ def with_progress(batches: Generator[T, None, None], total: int, label: str) -> 
     """Show a bar, or where the output goes to a file, a line now and then."""
     with contextlib.closing(batches):
         if is_terminal() or in_notebook():
+            from tqdm import tqdm
+
             yield from tqdm(batches, label, total, leave=False, unit="batch", dynamic_ncols=True)
             return
         say(label)
