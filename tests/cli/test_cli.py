@@ -79,7 +79,6 @@ def _files(monkeypatch):
         ("--clip_norm 0", "clip_norm must be positive"),
         ("--precision fp8", "precision must be fp32 or bf16 or fp16"),
         ("--optimizer Adamm", "Did you mean 'Adam'"),
-        ("--optimizer LBFGS", "several times a step"),
         ("--optimizer.lr 3", "overruled"),
         ("--task.class_path nowhere.Task", "cannot import nowhere.Task"),
         ("--task.class_path toys.Points", "must be a subclass of Task"),

@@ -211,7 +211,7 @@ def score_twice():
 
 
 @pytest.mark.slow
-def test_torchmetrics_in_a_dict_and_with_an_idle_process_gives_the_whole_sets_value(capsys):
+def test_torchmetrics_in_a_dict_and_with_an_idle_process_gives_the_whole_sets_value():
     from sklearn.metrics import confusion_matrix, roc_auc_score
 
     data = Points(60)
@@ -226,8 +226,8 @@ def test_torchmetrics_in_a_dict_and_with_an_idle_process_gives_the_whole_sets_va
 
     task = Unsummarized()
     task.auroc, task.in_a_dict = WithMetrics().auroc, WithMetrics().in_a_dict
-    at.evaluate(task, data)
-    assert "only compute() in summarize(rows) gives the whole set's value" in capsys.readouterr().err
+    with pytest.raises(at.InputError, match=r"only compute\(\) in summarize\(rows\) gives the whole set's value"):
+        at.evaluate(task, data)
 
 
 def read_csv(path):

@@ -119,7 +119,9 @@ def test_the_vae_scores_as_evaluate_occupancy_does_on_its_decoder(runs, capsys):
     vae = at.load(runs[0])
     data = GeneratedShapes(3, seed=1, queries=4000, truth_points=2000, surface_points=2000, category_names=True)
     options = {"surface_metrics": True, "mesh_resolution": 17, "distance": 0.02, "group_by": "category"}
-    theirs = at.evaluate_occupancy(lambda batch: vae.encode(batch["surface"])[0], vae.decode, data, **options)
+    theirs = at.evaluate_occupancy(
+        lambda batch: vae.encode(batch["surface"])[0], vae.decode, data, bound=1.1, **options
+    )
     ours = evaluate(capsys, f"{runs[0]} --task.surface_metrics true --group_by category")
     for key, factor in {"iou": 1, "chamfer_l1": 2, "chamfer_l2": 4, "f_score": 1, "normal_consistency": 1}.items():
         assert factor * ours[f"val/{key}"] == pytest.approx(theirs[key], rel=1e-3)

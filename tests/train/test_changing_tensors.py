@@ -84,13 +84,15 @@ WAYS += ["starts as None", "starts as an integer"]
 WAYS += ["large", "large, reassigned", "large, through .data", "large, seldom"]
 
 
-def skip_some_steps(way, run_dir="run"):
+def skip_some_steps(way, run_dir="run", **settings):
     """One of each epoch's four batches holds a NaN."""
     x = X.clone()
     x[3] = torch.nan
     task = supervised(lambda: nn.Sequential(Remembering(way), mlp()))
     before, skipped = copy.deepcopy(task.state_dict()), 0
-    for _ in trainer(task, TensorDataset(x, Y), run_dir=run_dir, batch_size=4, steps=12, log_every=1).steps():
+    for _ in trainer(
+        task, TensorDataset(x, Y), run_dir=run_dir, batch_size=4, steps=12, log_every=1, **settings
+    ).steps():
         now = copy.deepcopy(task.state_dict())
         if torch.equal(now["model.1.0.weight"], before["model.1.0.weight"]):
             skipped += 1
@@ -109,7 +111,7 @@ def test_a_skipped_step_leaves_no_trace_in_a_buffer(way):
 
 def skip_in_every_way():
     for way in WAYS:
-        skip_some_steps(way, way)
+        skip_some_steps(way, way, local_buffers=["*.memory*"])
 
 
 @pytest.mark.slow
