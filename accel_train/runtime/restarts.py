@@ -15,7 +15,13 @@ _SCHEME, _QUEUE = "accel-train", "accel_train/attempts"
 
 
 def restart_handlers() -> list[InitProcessGroupKwargs]:
-    """The `kwargs_handlers` with which an Accelerator's processes meet again after the launcher has restarted them."""
+    """The `kwargs_handlers` with which an Accelerator's processes meet again after the launcher has restarted them.
+
+    Example:
+        >>> import accel_train as at
+        >>> at.restart_handlers()  # with no launcher; pass it as Accelerator(kwargs_handlers=...)
+        []
+    """
     is_launchers_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return [InitProcessGroupKwargs(init_method=f"{_SCHEME}://")] if is_launchers_store else []
 

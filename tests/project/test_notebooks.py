@@ -103,7 +103,7 @@ def test_an_interrupted_cell_goes_on_when_run_again_and_a_changed_one_names_its_
         assert client.execute_interactive(code, timeout=300)["content"]["status"] == "ok"
 
     def interrupt(code, step):
-        client.execute(code)
+        client.execute(code, stop_on_error=False)  # or the kernel drops a cell that comes just after the interrupt
         deadline = time.monotonic() + 120
         while not any(f'"step": {step},' in log.read_text() for log in Path().glob("runs/*/metrics.jsonl")):
             assert time.monotonic() < deadline
