@@ -47,10 +47,6 @@ class OptimizerSettings:
         """Whether it takes part in the step that follows `step` finished ones."""
         return step >= self.start_step and (step - self.start_step) % self.every == 0
 
-    @property
-    def is_always_due(self) -> bool:
-        return self.every == 1 and self.start_step == 0
-
 
 def checked_entry(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """An entry of `optimizers`, converted, with only the keys that it was given."""
