@@ -1,11 +1,14 @@
 """Generated scenes with exact flow: textured layers that shift, turn and grow in front of a moving background."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from accel_train.errors import InputError
 from accel_train.recipes.flow.events import simulate, voxelize
+from accel_train.recipes.flow.photographs import Photographs
 from accel_train.recipes.flow.samples import SIMULATED, Sample, make_sample
 from accel_train.recipes.generated import Generated
 
@@ -21,6 +24,7 @@ class MovingLayers(Generated[Sample]):
         motion: the background's greatest shift along each axis, in pixels. Blobs add up to 60% of it.
         events: whether to simulate events, which RAFT does not need.
         seed: picks the samples. Sets with different seeds share none.
+        textures: a folder of photographs to cut the layers from. Without one, they get random spots.
 
     Example:
         >>> from accel_train.recipes.flow import MovingLayers
@@ -36,11 +40,13 @@ class MovingLayers(Generated[Sample]):
         motion: float = 5.0,
         events: bool = True,
         seed: int = 0,
+        textures: Path | None = None,
     ) -> None:
         super().__init__(count, seed)
         if min(size) < 1 or not 0 <= motion < 1000:
             raise InputError(f"size must be positive and motion from 0 to 1000, not {list(size)} and {motion}")
         self.size, self.motion, self.events = size, motion, events
+        self.photographs = None if textures is None else Photographs(textures)
 
     def __getitem__(self, index: int) -> Sample:
         # Points are complex numbers, x + iy, so that one product turns and scales.
@@ -69,7 +75,10 @@ class MovingLayers(Generated[Sample]):
         forward = seen[0] * turn.ravel()[front[0]] + (centre + shift).ravel()[front[0]] - pixels
         backward = seen[1] + centre.ravel()[front[1]] - pixels
 
-        images = _paint(rng, seen * np.exp(draw((-2.1, -1.2), (0, 7))).ravel()[front], front, layers)
+        if self.photographs:
+            images = self.photographs.paint(rng, seen, front, layers)
+        else:
+            images = _paint(rng, seen * np.exp(draw((-2.1, -1.2), (0, 7))).ravel()[front], front, layers)
         flows = [(np.stack([flow.real, flow.imag]), np.ones(self.size, bool)) for flow in (forward, backward)]
         voxels = voxelize(simulate(images, flows[0][0], rng.uniform(0.08, 0.2)), *self.size) if self.events else None
         return make_sample(images, flows, voxels) | ({SIMULATED: torch.tensor(1.0)} if self.events else {})
