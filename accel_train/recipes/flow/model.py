@@ -110,6 +110,19 @@ class Correlation:
         return torch.cat(windows, -1).permute(0, 3, 1, 2)
 
 
+def matching_loss(first: Tensor, second: Tensor, flow: Tensor, valid: Tensor) -> Tensor:
+    """The cross-entropy of picking each position's match among all positions of `second`, by their correlation.
+
+    The true `flow` [B, 2, H, W] is in positions, and its target is shared bilinearly among the four around it.
+    Positions that are not `valid` [B, H, W], or that move out of the map, count as 0.
+    """
+    correlation = Correlation(first, second, levels=1, radius=0)
+    x, y = (correlation.positions + flow.permute(0, 2, 3, 1)).unbind(-1)
+    inside = (x >= 0) & (x <= flow.shape[3] - 1) & (y >= 0) & (y <= flow.shape[2] - 1)
+    errors = correlation.pyramid[0].logsumexp((1, 2, 3)).view_as(valid) - correlation(flow)[:, 0]
+    return (errors * (valid & inside)).mean()
+
+
 class MotionEncoder(nn.Module):
     def __init__(self, lookups: int, width: float, events: bool) -> None:
         super().__init__()

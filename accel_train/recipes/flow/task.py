@@ -1,5 +1,6 @@
 """The flow Tasks."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from accel_train.errors import InputError
 from accel_train.mean import Mean
 from accel_train.recipes.flow import events, replay, scores
-from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels
+from accel_train.recipes.flow.model import STRIDE, Correlation, Encoder, Fusion, UpdateBlock, channels, matching_loss
 from accel_train.recipes.flow.motion_filters import start_as_motion_filters
 from accel_train.recipes.flow.samples import BACKWARD, BY_FRAME, FORWARD, SIMULATED, FlowKeys
 from accel_train.recipes.io.events import READERS as EVENT_READERS
@@ -172,6 +173,10 @@ class RAFT(_RecurrentFlow):
         radius: of the window that is read from each.
         iterations: updates of the flow. Weights work with any number.
         gamma: each iteration's loss is weighted by this times the next one's weight.
+        matching_weight: of a cross-entropy that asks each position to correlate best with its true match. It teaches
+            the features before the update block has learned to read them.
+        lucas_kanade: also tell the update block, at each iteration, where the flow so far fits the images badly and
+            which way to correct it. Short runs gain much precision. Published checkpoints need this off.
 
     Example:
         >>> import torch
@@ -182,18 +187,40 @@ class RAFT(_RecurrentFlow):
     """
 
     def __init__(
-        self, width: float = 1.0, levels: int = 4, radius: int = 4, iterations: int = 12, gamma: float = 0.8
+        self,
+        width: float = 1.0,
+        levels: int = 4,
+        radius: int = 4,
+        iterations: int = 12,
+        gamma: float = 0.8,
+        matching_weight: float = 0.0,
+        lucas_kanade: bool = False,
     ) -> None:
+        if not 0 <= matching_weight < math.inf:
+            raise InputError(f"matching_weight must be finite and 0 or more, not {matching_weight}")
+        self._evidence_channels = replay.CHANNELS if lucas_kanade else 0
         super().__init__(width, levels, radius, iterations, gamma, with_events=False)
+        self.matching_weight, self.lucas_kanade = matching_weight, lucas_kanade
 
     def predict(self, batch: Tensors) -> dict[str, Tensor]:
         _need(batch, ["image1", "image2"], "RAFT needs both frames.")
-        image = batch["image1"]
-        return {"flows": self._refine(image, self._features(image), self._features(batch["image2"]))}
+        images = batch["image1"], batch["image2"]
+        first, second = map(self._features, images)
+        evidence = replay.FramePair(*(_padded(image, "replicate") for image in images)) if self.lucas_kanade else None
+        outputs = {"flows": self._refine(images[0], first, second, evidence=evidence)}
+        return outputs | ({"features1": first, "features2": second} if self.matching_weight else {})
 
     def loss(self, outputs: Tensors, batch: Tensors) -> dict[str, Tensor | Mean]:
+        """`loss` and `epe`. With a matching_weight, also the terms `flow_loss` and `matching_loss`."""
         loss, error = self._flow_terms(outputs["flows"], batch, FORWARD)
-        return {"loss": loss, "epe": error}
+        if not self.matching_weight:
+            return {"loss": loss, "epe": error}
+        truth, valid = scores.known(batch[FORWARD.flow], batch[FORWARD.valid], _MAX_FLOW)
+        middle = slice(STRIDE // 2, None, STRIDE)
+        truth, valid = (_padded(maps, "constant")[..., middle, middle] for maps in (truth, valid[:, None]))
+        matching = matching_loss(outputs["features1"], outputs["features2"], truth / STRIDE, valid[:, 0] > 0)
+        total = loss + self.matching_weight * matching
+        return {"loss": total, "flow_loss": loss, "matching_loss": matching, "epe": error}
 
     def _read_partner(self, path: Path, height: int, width: int) -> dict[str, Tensor]:
         image = _read_input(path)
