@@ -28,6 +28,7 @@ from accel_train.debug.check import check
 from accel_train.debug.findings import Findings
 from accel_train.debug.replay import Replay, replay
 from accel_train.debug.sandbox import Sandbox, TaskCopies
+from accel_train.debug.tune import Tuning, tune
 from accel_train.errors import InputError, require, say_early
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting.logged import sort_out
@@ -175,6 +176,13 @@ class Trainer:
         if not in_notebook():
             self._distributed.say(str(findings))
         return findings
+
+    def tune(self) -> Tuning:
+        """Time the speed settings on copies of the Task. Prints a table, whose `best` has the config keys to change."""
+        tuning = tune(self._sandbox())
+        if not in_notebook():
+            self._distributed.say(str(tuning))
+        return tuning
 
     def replay(self, step: int, *, save_batch: str | os.PathLike[str] | None = None) -> Replay:
         """Take a step of the run in `run_dir` again, on a copy of the Task, and return an account of it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from accel_train.cli.checkpoints import convert, inspect
-from accel_train.cli.debug import branch, check, replay
+from accel_train.cli.debug import branch, check, replay, tune
 from accel_train.cli.evaluate import evaluate, infer, predict
 from accel_train.cli.export import export
 from accel_train.cli.label import label
@@ -14,6 +14,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "predict": predict,
     "check": check,
+    "tune": tune,
     "replay": replay,
     "branch": branch,
     "inspect": inspect,

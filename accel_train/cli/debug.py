@@ -1,4 +1,4 @@
-"""`check`, `replay` and `branch`: the commands that take steps again."""
+"""`check`, `tune`, `replay` and `branch`: the commands that take steps on a copy of the Task."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from accel_train.config.settings import TrainConfig, config_from
 from accel_train.debug import branch as branching
 from accel_train.debug import check as checking
 from accel_train.debug import replay as replaying
+from accel_train.debug import tune as tuning
 from accel_train.debug.sandbox import Sandbox
 from accel_train.errors import InputError, RunError
 from accel_train.from_config import build_from
@@ -36,6 +37,15 @@ def check(config: str, options: JsonObject) -> None:
     sandbox.distributed.leave()
     if not findings:
         raise RunError(f"these checks failed: {', '.join(findings.failed)}")
+
+
+def tune(config: str, options: JsonObject) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        sandbox = _sandbox(config_from(override(read_config(config), options)))
+        found = tuning.tune(sandbox)
+    if sandbox.distributed.is_main:
+        show(found)
+    sandbox.distributed.leave()
 
 
 def replay(run: str, step: int, json: bool, save_batch: str | None, config: str | None, options: JsonObject) -> None:

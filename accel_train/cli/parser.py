@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from accel_train import __version__
 from accel_train.errors import InputError
 
-_TAKE_OPTIONS = ("train", "eval", "predict", "check", "replay", "branch", "convert", "label", "infer")
+_TAKE_OPTIONS = ("train", "eval", "predict", "check", "tune", "replay", "branch", "convert", "label", "infer")
 _RUN = "a run's folder, or one of its checkpoints"
 _LABEL_OPTIONS = """Subfolders are mirrored, and report.json describes each mesh.
 
@@ -104,6 +104,7 @@ def _parser(words: list[str]) -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "check", "try the promises on this Task, data and machine; fails if one is broken", overrides, config=config
     )
+    command("tune", "time the speed settings on this Task, data and machine; changes no run", overrides, config=config)
 
     other_config = "take the Task, data and settings from this config, not from the run's own"
     sub = command("replay", "take one step of a run again, and explain it", overrides, run="a run's folder")

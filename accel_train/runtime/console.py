@@ -123,8 +123,12 @@ class Tabular:
     def _table(self) -> tuple[Sequence[str], Rows]:
         raise NotImplementedError
 
+    def _footer(self) -> str:
+        return ""
+
     def __repr__(self) -> str:
-        return text_table(*self._table())
+        return f"{text_table(*self._table())}\n\n{self._footer()}".rstrip()
 
     def _repr_html_(self) -> str:
-        return html_table(*self._table())
+        footer = html.escape(self._footer())
+        return html_table(*self._table()) + (f"<pre>{footer}</pre>" if footer else "")

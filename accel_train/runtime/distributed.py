@@ -47,6 +47,7 @@ class Distributed:
     ) -> None:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         self._own_state: dict[Any, dict[str, object]] = {}  # stays empty with the user's Accelerator
+        self.has_built_accelerator = accelerator is None
         if accelerator is None:
             self._own_state = {AcceleratorState: {}, GradientState: {}, PartialState: {}}
             accelerator = self._build(launched, precision)
@@ -136,7 +137,7 @@ class Distributed:
 
     def release(self) -> None:
         """Let go of the models and optimizers that were prepared. The user's own Accelerator is left as it is."""
-        if not self._own_state:
+        if not self.has_built_accelerator:
             self.accelerator = copy.copy(self.accelerator)
         self.accelerator.free_memory()
 
