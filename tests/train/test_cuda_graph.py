@@ -124,6 +124,40 @@ def test_a_loss_that_takes_one_pass_is_captured_and_one_that_takes_two_says_why_
     assert len(replays) == 4 and "because the loss takes two passes" in capsys.readouterr().err
 
 
+class Ignoring(Regression):
+    def loss(self, outputs, batch):
+        labels = torch.where(batch["x"][:, 0] > -0.5, batch["y"].argmax(1), -100)
+        return torch.nn.functional.cross_entropy(outputs, labels)
+
+
+@pytest.mark.parametrize("micro", [8, 4])
+def test_a_cross_entropy_with_ignored_labels_is_captured(replays, micro):
+    both_ways(Ignoring, micro_batch_size=micro)
+    assert replays and min(replays) >= 4
+
+
+class Growing(Regression):
+    """After step 7 it loses a row and gains `added`. With one, only the addresses change."""
+
+    def __init__(self, added):
+        super().__init__()
+        self.added, self.offsets = added, torch.nn.Parameter(torch.eye(3))
+
+    def predict(self, batch):
+        return super().predict(batch) + self.offsets.sin().sum(0)
+
+    def after_update(self):
+        if self.global_step == 6:
+            self.edit_rows("offsets", keep=[2, 1], append={"offsets": self.offsets[: self.added] / 2})
+
+
+@pytest.mark.parametrize("added", [1, 2])
+def test_the_passes_are_recorded_again_after_edit_rows(replays, added):
+    fit(Growing(added), steps=16, ema=0.5, cuda_graph=True, run_dir="unbroken")
+    assert replays == [4, 6]
+    both_ways(lambda: Growing(added), ema=0.5)
+
+
 class Ragged(Points):
     def collate(self, samples):
         return torch.utils.data.default_collate(samples) | {"padding": torch.zeros(random.randint(1, 3))}
