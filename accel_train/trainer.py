@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import os
 import signal
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,9 +15,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch.optim import Optimizer
 
-from accel_train.checkpoint.format import Contents
 from accel_train.checkpoint.opening import folder_to_read, folder_to_write
-from accel_train.checkpoint.store import Retention, RunStore
+from accel_train.checkpoint.store import RunStore
 from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets, walk
@@ -29,7 +27,7 @@ from accel_train.debug.findings import Findings
 from accel_train.debug.replay import Replay, replay
 from accel_train.debug.sandbox import Sandbox, TaskCopies
 from accel_train.debug.tune import Tuning, tune
-from accel_train.errors import InputError, require, say_early
+from accel_train.errors import InputError, require
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting.logged import sort_out
 from accel_train.reporting.pace import Pace
@@ -37,16 +35,15 @@ from accel_train.reporting.reporter import Reporter, SilentReporter, log_afterwa
 from accel_train.reporting.runs import Run
 from accel_train.reporting.trackers import Ending
 from accel_train.runtime import launcher
-from accel_train.runtime.console import in_notebook, warn
+from accel_train.runtime.console import in_notebook
 from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.precision import deterministic_kernels, tensor_float_32
 from accel_train.runtime.signals import Interrupted, leave
-from accel_train.runtime.stores import is_url
 from accel_train.task import Task
 from accel_train.train.compiling import compile_backend
 from accel_train.train.first_step import first_step_warnings
-from accel_train.train.metrics import TooManyFailures
 from accel_train.train.origins import Lineage
+from accel_train.train.saves import Saves
 from accel_train.train.state import TrainState
 
 _Steps = Generator[int, None, None]
@@ -118,12 +115,7 @@ class Trainer:
         self._open_loop: weakref.ref[_Steps] | None = None
         self._state: TrainState  # from the first `fit` on
         self._built_with: TrainConfig | None = None  # the config that `_state` was built with
-        self._is_intact = False  # whether the state in memory is exactly that of its step, and so may be saved
-        self._saved_step: int | None = None  # that of the newest checkpoint
-        self._is_saved = False  # whether that checkpoint holds all of the present state
-        self._is_save_due = False
-        self._save_time = 0.0
-        self._retention = Retention()
+        self._saves: Saves  # from then on too
         self._has_passed_first_step = self._is_writing = False  # of this start
         self._resumed_step: int | None = None
         self._scores_at_start: Evaluation | None = None
@@ -166,7 +158,7 @@ class Trainer:
         elif self._built_with is None:
             raise InputError("log() needs a step to add its values to. Call it within steps(), or after fit().")
         elif self._distributed.is_main:
-            if self._saved_step is None:
+            if self._saves.step is None:
                 raise InputError("log() needs a saved step to add its values to, but this run has none.")
             log_afterwards(self._store.folder, self._state.step, logged)
 
@@ -231,33 +223,28 @@ class Trainer:
                     yield state.hand_over()
                     if self._should_stop():
                         return
-                    if self._is_save_due:
-                        self._save()
+                    if self._saves.is_due:
+                        self._saves.save()
 
     def _take_step(self, batch: Iterable[MicroBatch]) -> None:
         """Train on a batch, and log if that is due. Until then, the state may not be saved."""
         state, config = self._state, self._state.config
-        self._is_intact = False
+        state.is_intact = False
         try:
             state.take_step(batch)
         except Exception:
             if state.engine.undo_step():
                 state.set_schedules_back()
-                self._is_intact = True
+                state.is_intact = True
             raise
-        self._is_saved = False
-        self._is_save_due = (
-            state.is_due(config.save_every, config.save_every_epochs)
-            or state.is_due(config.keep_every)
-            or state.step == config.stop_after
-        )
+        self._saves.note_step()
         if not self._has_passed_first_step:
             self._check_first_step()
         self._pace.note_step()
         self._reporter.advance()
         if state.is_due(config.log_every):
             self._log()
-        self._is_intact = True
+        state.is_intact = True
 
     def _log(self) -> None:
         row = self._state.report()
@@ -265,41 +252,15 @@ class Trainer:
         self._distributed.on_main(lambda: self._reporter.log(self._state.step, row | speed))
 
     def _evaluate(self) -> None:
-        """A save that is due is on the disk first. Without one, a signal or a failure still finds a copy to write."""
-        state, store, distributed = self._state, self._store, self._distributed
-        staged: list[Contents] = []
-
-        def commit() -> None:
-            while staged:  # older checkpoints stay until the one with the scores replaces this
-                store.commit(staged.pop(), Retention())
-
-        with self._pace.paused():
-            staged += [] if self._is_saved else [store.stage(self._state_dict())]
-            self._is_intact = False
-            try:
-                if self._is_save_due or any(distributed.largest([int(self._is_overdue())])):
-                    commit()
-                    store.wait()
-                    self._note_saved()
-                # A sharded save needs every process, and a sharded evaluation goes on to its end.
-                with distributed.signals.calling_on_signal((lambda: None) if distributed.is_sharded else commit):
-                    evaluation = state.validation.run(distributed.signals.poll)
-                distributed.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
-            except Exception as error:  # all processes share a failure here, unless they shard
-                with self._telling_of_a_second_failure(error):
-                    commit()
-                    self._finish_saving(together=not distributed.is_sharded)
-                    state.engine.use_training_weights()
-                    self._is_intact = True
-                    if not isinstance(error, Interrupted):
-                        self._say_saved()
-                raise
+        state, distributed = self._state, self._distributed
+        with self._pace.paused(), self._saves.around_evaluation():
+            evaluation = state.validation.run(distributed.signals.poll)
+            distributed.on_main(lambda: self._reporter.log_evaluation(state.step, evaluation))
         is_best = state.record_scores(evaluation.metrics)
-        self._is_saved = False  # a checkpoint from before the evaluation has to be brought up to date
-        self._is_save_due |= is_best or self._saved_step == state.step
+        self._saves.note_scores(is_best)
         if state.early_stopping.has_stopped and not state.is_due(state.config.log_every):
             self._log()  # as this is now the last step
-        self._is_intact = True
+        state.is_intact = True
         if is_best and state.best.current:
             self._reporter.log_best(state.best.current)
 
@@ -310,24 +271,24 @@ class Trainer:
     def _agree_to_stop(self, is_leaving: bool) -> bool:
         # A loop may be left by an exception on one process, while the others wait for it somewhere else.
         timeout_s = _LEAVING_TIMEOUT_S if is_leaving else None
-        flags = self._is_overdue(), is_leaving, self._store.has_failed(), self._has_edits()
+        flags = self._saves.is_overdue(), is_leaving, self._store.has_failed(), self._has_edits()
         mine = [self._distributed.signals.poll(), *map(int, flags)]
         self._signal, is_overdue, has_left, has_failed, has_edits = self._distributed.largest(mine, timeout_s)
         if has_edits:
             self._take_up_edits()
         if has_failed:
             self._store.wait()  # which raises on every process
-        self._is_save_due |= bool(is_overdue)
+        self._saves.is_due |= bool(is_overdue)
         return bool(self._signal or has_left)
 
     def _has_edits(self) -> bool:
         """Whether the user's code has changed the parameters since the last step."""
-        return self._is_intact and self._state.engine.trained.has_changed()
+        return self._state.is_intact and self._state.engine.trained.has_changed()
 
     def _take_up_edits(self) -> None:
-        self._is_intact = self._is_saved = False
+        self._state.is_intact = self._saves.is_current = False
         self._state.engine.adapt(self._state.step)
-        self._is_intact = True
+        self._state.is_intact = True
 
     # Starting
 
@@ -352,26 +313,25 @@ class Trainer:
         """Go on from memory if that is at least as far as the folder, and from the newest checkpoint if not."""
         config, saved = self._shown_config(), self._store.latest()
         newest = saved.manifest if saved else None
-        self._saved_step = newest.step if newest else None
-        self._retention = Retention(config.keep, config.keep_every).after(newest)
-        if self._built_with == config and self._is_intact and self._state.step >= max(1, self._saved_step or 0):
+        least_step = max(1, newest.step if newest else 0)
+        if self._built_with == config and self._state.is_intact and self._state.step >= least_step:
             self._distributed.say(self._state.headline())
         else:
             if self._built_with is not None:
-                if saved is None and (self._state.step > 0 or not self._is_intact):
+                if saved is None and (self._state.step > 0 or not self._state.is_intact):
                     raise InputError(
                         "this Task was left half trained before any checkpoint. Build a new Task and Trainer."
                     )
                 for optimizer in self._state.engine.optimizers:  # their memory is needed for the new ones
                     optimizer.inner.state.clear()
-                self._is_intact = False
+                self._state.is_intact = False
                 self._distributed.release()
             self._copies.note_training()
             inputs = self._train_data, self._val_sets, config, self._distributed, self._collate
-            self._state, self._built_with, self._is_intact = TrainState(self.task, *inputs, saved), config, True
+            self._state, self._built_with = TrainState(self.task, *inputs, saved), config
+        self._saves = Saves(self._state, self._store, newest)
         self._state.load_scores(newest, self._store.steps())
-        self._is_saved, self._is_save_due = self._saved_step == self._state.step, False
-        if newest is not None and self._is_saved:
+        if newest is not None and self._saves.is_current:
             self._state.owes_evaluation = newest.owes_evaluation and bool(self._val_sets)
         if any(self._distributed.gather(self._has_edits())):
             self._take_up_edits()
@@ -379,7 +339,7 @@ class Trainer:
     def _has_work(self) -> bool:
         """Whether there is a step to take, to save or to evaluate. If there is none, say so."""
         state = self._state
-        if state.step < state.last_step or not self._is_saved or state.owes_evaluation:
+        if state.step < state.last_step or not self._saves.is_current or state.owes_evaluation:
             return True
         why, remedy = "is finished" if state.is_finished else f"has reached stop_after ({state.last_step})", ""
         if state.early_stopping.has_stopped:
@@ -390,8 +350,8 @@ class Trainer:
 
     def _begin(self) -> None:
         state, config, distributed, folder = self._state, self._state.config, self._distributed, self._store.folder
-        self._has_passed_first_step, self._scores_at_start, self._save_time = False, None, time.monotonic()
-        self._resumed_step = state.step if state.step > 0 or self._saved_step is not None else None
+        self._has_passed_first_step, self._scores_at_start = False, None
+        self._resumed_step = state.step if state.step > 0 or self._saves.step is not None else None
         state.engine.use_training_weights()
         if self._resumed_step is not None:
             distributed.say(f"resuming {folder} from step {state.step}")
@@ -425,43 +385,12 @@ class Trainer:
         if self._is_writing:
             return
         self._is_writing = True
-        self._store.folder.tidy(self._saved_step)
+        self._store.folder.tidy(self._saves.step)
         self._reporter.start_writing(owes_evaluation)
         if self._scores_at_start and self._scores_at_start.metrics:
             self._reporter.log_evaluation(0, self._scores_at_start)
 
-    # Saving and stopping
-
-    def _save(self, *, prune: bool = True) -> None:
-        """Copy the state, and write it in the background."""
-        if not self._is_saved:
-            retention = self._retention._replace(spare=self._state.best.steps) if prune else Retention()
-            self._store.save(self._state_dict(), retention)
-            self._note_saved()
-        self._is_save_due = False
-
-    def _state_dict(self) -> Contents:
-        self._state.metrics.flush()
-        self._is_intact = False  # a schedule-free optimizer's average is swapped in for a moment
-        contents = self._state.state_dict()
-        self._is_intact = True
-        contents.manifest = dataclasses.replace(contents.manifest, kept=list(map(list, self._retention.earlier)))
-        return contents
-
-    def _finish_saving(self, together: bool = True) -> None:
-        """Return once the last save is on the disk, and in the store if the run has one."""
-        self._store.wait(together=together)
-        self._note_saved()
-        if together:
-            self._store.flush()
-
-    def _note_saved(self) -> None:
-        self._saved_step, self._is_saved, self._save_time = self._state.step, True, time.monotonic()
-
-    def _is_overdue(self) -> bool:
-        """Whether `save_every_minutes` have passed, by this process's clock."""
-        minutes = self._state.config.save_every_minutes
-        return minutes is not None and time.monotonic() - self._save_time >= 60 * minutes
+    # Stopping
 
     @contextlib.contextmanager
     def _saving_at_the_end(self) -> Iterator[None]:
@@ -476,12 +405,12 @@ class Trainer:
                     has_left = self._agree_to_stop(is_leaving=True)
                 except Interrupted:
                     self._agree_to_stop(is_leaving=False)
-                    if not (self._is_intact and state.step):
+                    if not (state.is_intact and state.step):
                         ending = Ending.PREEMPTED
                         self._distributed.say("stopped within a step, with nothing new to save")
                         raise leave(self._signal) from None
-                self._save()
-                self._finish_saving()
+                self._saves.save()
+                self._saves.finish()
                 is_done = state.is_finished and not state.owes_evaluation
                 ending = Ending.PREEMPTED if self._signal and not is_done else Ending.FINISHED
                 if not is_done and not has_left:
@@ -490,44 +419,10 @@ class Trainer:
                     if self._signal:
                         raise leave(self._signal)
             except Exception as error:
-                with self._telling_of_a_second_failure(error):
-                    self._save_after(error)
+                self._saves.save_after(error)
                 raise
             finally:
                 self._close(ending)
-
-    def _save_after(self, error: Exception) -> None:
-        """Save the last finished step, if the failure has left it in memory and all processes are here to help."""
-        state, has_given_up = self._state, isinstance(error, TooManyFailures)
-        if isinstance(error, TooManyFailures):  # every process has read the same decisions
-            state.rewind(error.good_step)
-            self._is_saved = state.step == self._saved_step
-        elif self._distributed.world_size > 1:
-            self._is_intact = self._is_intact and self._is_saved
-        try:
-            if (has_given_up or self._is_intact) and not self._is_saved and state.step >= (self._saved_step or 1):
-                self._is_intact = False  # until the steps that have yet to be read have shown nothing wrong
-                self._save(prune=False)  # these may not be weights to go on from, so older ones stay
-                self._finish_saving()
-                self._say_saved()
-        finally:
-            self._is_intact &= not has_given_up  # the device still skips every update
-
-    @contextlib.contextmanager
-    def _telling_of_a_second_failure(self, first: Exception) -> Iterator[None]:
-        """So that the failure which the user sees is the first, and is seen before any wait for an upload."""
-        if (is_url(self.run_dir) or self.config.wandb) and not isinstance(first, Interrupted):
-            say_early(first)
-        try:
-            yield
-        except Exception as second:
-            if isinstance(first, Interrupted):
-                raise
-            if str(second) != str(first):
-                warn(f"step {self._state.step} could not be saved: {second}")
-
-    def _say_saved(self) -> None:
-        self._distributed.say(f"saved step {self._state.step} in {self._store.folder} before stopping")
 
     def _close(self, ending: Ending) -> None:
         state, reporter, best = self._state, self._reporter, self._state.best.current
@@ -536,7 +431,7 @@ class Trainer:
             self._pace.close()
             self._store.wait(together=False)
         finally:
-            if self._is_intact:
+            if state.is_intact:
                 state.engine.use_evaluation_weights()
             if best:
                 reporter.log_best(best)

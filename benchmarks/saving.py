@@ -34,10 +34,11 @@ def in_the_trainer(blocks, folder):
     task, data = at.Supervised(build(blocks), torch.nn.functional.mse_loss), [(torch.ones(1, 768), torch.ones(1, 768))]
     config = at.TrainConfig(run_dir=folder, steps=2 * SAVES + 1, batch_size=1, save_every=2, keep=1, lr=1e-5)
     trainer = at.Trainer(task, data, config)
-    stalls, save, store = [], trainer._save, trainer._store
-    trainer._save = lambda: stalls.append(timed(save))
-    for _ in trainer.steps():
+    stalls, store = [], trainer._store
+    for step in trainer.steps():
         store.wait()
+        if step % 2 == 0:
+            stalls.append(timed(trainer._saves.save))
     storages = (buffer.untyped_storage() for buffer in store.buffers._buffers.values())
     return stalls[:SAVES], sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

@@ -63,6 +63,7 @@ class TrainState:
         _refuse_shared_hooks(train_data, val_sets)
         manifest = saved.manifest if saved else Manifest(step=0)
         self.step = manifest.step  # the number of finished steps
+        self.is_intact = True  # whether what is in memory is exactly the state of that step, and so may be saved
         self.samples = None if is_stream(train_data) else len(train_data)  # in an epoch
         self.owes_evaluation = manifest.owes_evaluation and bool(val_sets)  # of this step
         self.wandb_id = manifest.wandb_id
