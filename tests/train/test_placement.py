@@ -209,6 +209,8 @@ LASA = f"{FEW} --train_data.root lasa --val_data.root unseen --train_data.surfac
 RECIPES = {
     "vae": f"triplane-vae-tiny {POINTS} --task.encoder points --task.unet_depth 2 --task.unet_width 4 "
     "--train_data.surface_points 500",
+    "closings": f"triplane-vae-tiny {POINTS} --task.encoder closings --task.radii [1] --task.channels 10 "
+    "--task.resolution 12 --task.unet_depth 2 --task.unet_width 8 --task.halve_probability 0 --task.iou_weight 1",
     "diffusion": f"triplane-diffusion-tiny {POINTS} --task.vae vae --task.sampling_steps 2 --task.ema_momentum 0.9 "
     "--task.guidance 2 --task.surface_metrics true",
     "jepa": "jepa-tiny --val_data.count 20 --eval_batch_size 20 --eval_at_start false",

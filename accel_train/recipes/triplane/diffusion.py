@@ -16,17 +16,14 @@ from accel_train.errors import InputError, abridged, suggest
 from accel_train.mesh import Mesh
 from accel_train.occupancy.extraction import check_resolution
 from accel_train.occupancy.iou import Thresholds
-from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
 from accel_train.recipes.triplane.denoiser import Condition, Denoiser
 from accel_train.recipes.triplane.disco_denoiser import DisCoDenoiser
-from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
-from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
+from accel_train.recipes.triplane.inference import plan_outputs, read_scan, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
 from accel_train.recipes.triplane.samples import category_id, shape_seed
-from accel_train.recipes.triplane.strays import without_strays
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.recipes.triplane.vae import (
     PREVIEW_SHAPES,
@@ -361,7 +358,7 @@ class TriplaneDiffusion(at.Task):
         noise = torch.randn(samples, *self.latent_shape)  # shared, so that no input's result depends on the others
         jobs = plan_outputs(inputs, out, samples)
         for source, outputs in jobs:
-            scan, frame = _read_scan(source, self.partial_points, normalized)
+            scan, frame = read_scan(source, self.partial_points, normalized)
             batch = {
                 "par_points": torch.from_numpy(scan[None]).float(),
                 "category_id": torch.tensor([category_id(category or "")]),
@@ -379,17 +376,3 @@ def _shape_seeds(batch: Batch) -> list[int]:
 
 def _denoise(network: AnyDenoiser, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
     return edm.denoise(lambda scaled, level: network(scaled, level, condition), noisy, sigma)
-
-
-def _read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tuple[np.ndarray, float]]:
-    """`count` points of a cloud, or of an open mesh, in the model's frame; and that frame."""
-    given, rng = read_geometry(path), np.random.default_rng(0)
-    points = check_points(given.vertices, path)
-    if not len(given.faces):
-        points = without_strays(points, path, gap=0.25)  # one view leaves real patches far apart
-    if normalized and np.abs(points).max() > 1.5 * BOUND:
-        raise InputError(f"{path} reaches {np.abs(points).max():.3g}, far outside [-1, 1]. Leave out --normalized.")
-    loc, scale = (np.zeros(3), 1.0) if normalized else frame_of(points, path)
-    given = given._replace(vertices=(points - loc) / scale)
-    scan = sample_surface(given, count, rng) if len(given.faces) else pick(given.vertices, count, rng)
-    return scan, (loc, scale)

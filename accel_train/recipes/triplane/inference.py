@@ -1,4 +1,4 @@
-"""What both Tasks' `infer` have in common: users' files in, and meshes in their coordinates out."""
+"""What the Tasks' `infer` have in common: users' files in, and meshes in their coordinates out."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +8,11 @@ import numpy as np
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh
 from accel_train.recipes.io.folders import files_under, output_stems, spare_inputs
-from accel_train.recipes.io.meshes import is_geometry
+from accel_train.recipes.io.meshes import check_points, is_geometry, read_geometry
 from accel_train.recipes.sheets import sheet
+from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.render import PREDICTION, render
-from accel_train.recipes.triplane.strays import without_specks
+from accel_train.recipes.triplane.strays import without_specks, without_strays
 from accel_train.reporting.previews import write_obj, write_png
 from accel_train.runtime.console import warn
 
@@ -45,3 +46,17 @@ def write_outputs(
         write_obj(path, Mesh(mesh.vertices * scale + loc, mesh.faces))
     shapes = [(given, colour), *((mesh, PREDICTION) for mesh in meshes)]
     write_png(paths[-1], sheet([render(*shape, 320, azimuth) for shape in shapes] for azimuth in (0.6, 0.6 + np.pi)))
+
+
+def read_scan(path: Path, count: int, normalized: bool) -> tuple[np.ndarray, tuple[np.ndarray, float]]:
+    """`count` points of a cloud, or of an open mesh, in the model's frame; and that frame."""
+    given, rng = read_geometry(path), np.random.default_rng(0)
+    points = check_points(given.vertices, path)
+    if not len(given.faces):
+        points = without_strays(points, path, gap=0.25)  # one view leaves real patches far apart
+    if normalized and np.abs(points).max() > 1.5 * BOUND:
+        raise InputError(f"{path} reaches {np.abs(points).max():.3g}, far outside [-1, 1]. Leave out --normalized.")
+    loc, scale = (np.zeros(3), 1.0) if normalized else frame_of(points, path)
+    given = given._replace(vertices=(points - loc) / scale)
+    scan = sample_surface(given, count, rng) if len(given.faces) else pick(given.vertices, count, rng)
+    return scan, (loc, scale)

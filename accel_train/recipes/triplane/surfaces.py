@@ -1,4 +1,4 @@
-"""The surface scores of both Tasks, for shapes that are scaled to a length of 1."""
+"""The surface scores of the Tasks, for shapes that are scaled to a length of 1."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -18,6 +18,7 @@ from accel_train.occupancy.iou import Thresholds, score_shapes
 from accel_train.recipes.io.meshes import check_points, read_geometry
 from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import disco_vae
+from accel_train.recipes.triplane.closings import ClosingDecoder, ClosingEncoder
 from accel_train.recipes.triplane.geometry import BOUND, frame_of, pick, sample_surface
 from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, prepare_mesh
@@ -62,7 +63,7 @@ class TriplaneVAE(at.Task):
     Args:
         channels: of the latent.
         resolution: R, the cells along a plane's side.
-        encoder: "points" is the published PointNet; "voxels" is far cheaper.
+        encoder: "points" is the published PointNet; "voxels" is far cheaper; "closings" keeps thin walls.
         width: of the MLPs, and half that of the voxel encoder.
         blocks: residual blocks in each MLP.
         frequencies: octaves in the Fourier features of a point.
@@ -78,6 +79,8 @@ class TriplaneVAE(at.Task):
         threshold_sweep: more thresholds at which to evaluate the IoU, to find the best.
         surface_metrics: also evaluate Chamfer distances, F-score and normal consistency.
         network: "disco" is the original's own network, whose checkpoints then load.
+        radii: in cells, of the closings that the encoder of that name makes.
+        iou_weight: of one minus the soft IoU on a shape's queries, with which thin shapes count as much as others.
 
     Example:
         >>> import torch
@@ -89,11 +92,13 @@ class TriplaneVAE(at.Task):
         (torch.Size([2, 4, 24, 8]), torch.Size([2, 50]))
     """
 
+    _input_key = "surface"
+
     def __init__(
         self,
         channels: int = 32,
         resolution: int = 128,
-        encoder: Literal["points", "voxels"] = "points",
+        encoder: Literal["points", "voxels", "closings"] = "points",
         width: int = 128,
         blocks: int = 5,
         frequencies: int = 8,
@@ -109,19 +114,21 @@ class TriplaneVAE(at.Task):
         threshold_sweep: Sequence[float] = (),
         surface_metrics: bool = False,
         network: Network = "default",
+        radii: Sequence[int] = (1, 2, 3, 6),
+        iou_weight: float = 0.0,
     ) -> None:
         super().__init__()
         sizes = {"channels": channels, "resolution": resolution, "width": width, "blocks": blocks}
         sizes |= {"frequencies": frequencies, "unet_width": unet_width, "surface_points": surface_points}
         check_settings(sizes, {"halve_probability": halve_probability})
         check_resolution("mesh_resolution", mesh_resolution)
-        if min(unet_depth, near_weight, kl_weight) < 0:
-            raise InputError("unet_depth, near_weight and kl_weight must be 0 or more")
+        if min(unet_depth, near_weight, kl_weight, iou_weight) < 0:
+            raise InputError("unet_depth, near_weight, kl_weight and iou_weight must be 0 or more")
         if resolution % (multiple := 2 ** max(1, unet_depth - 1)):
             raise InputError(f"resolution must be a multiple of {multiple} at this unet_depth, not {resolution}")
         self.channels, self.resolution, self.surface_points = channels, resolution, surface_points
         self.near_weight, self.kl_weight, self.halve_probability = near_weight, kl_weight, halve_probability
-        self.mesh_resolution, self.surface_metrics = mesh_resolution, surface_metrics
+        self.mesh_resolution, self.surface_metrics, self.iou_weight = mesh_resolution, surface_metrics, iou_weight
         self._thresholds = Thresholds(threshold, threshold_sweep)
         self.diffusion_resolution = resolution // 2 if halve_probability else resolution
 
@@ -129,7 +136,7 @@ class TriplaneVAE(at.Task):
         self._resize = disco_vae.resize if self._is_disco else resize
         self.encoder: nn.Module
         self.posterior: nn.Module
-        self.decoder: Decoder
+        self.decoder: Decoder | ClosingDecoder
         if self._is_disco:
             if encoder != "points" or depth_basis or not unet_depth:
                 raise InputError("network disco needs encoder points, depth_basis false and a unet_depth of 1 or more")
@@ -139,6 +146,12 @@ class TriplaneVAE(at.Task):
             self.posterior = nn.Identity()
             second = disco_vae.UNet(channels, channels, 2 * unet_width, unet_depth)
             self.decoder = disco_vae.Decoder(channels, width, blocks, frequencies, second, depth_basis)
+            return
+        if encoder == "closings":
+            if halve_probability:
+                raise InputError("the depth maps of encoder closings cannot be resized: set halve_probability to 0")
+            self.encoder = ClosingEncoder(channels, resolution, radii, unet_width, unet_depth)
+            self.posterior, self.decoder = nn.Identity(), ClosingDecoder(channels, len(radii), width, blocks)
             return
         self.encoder = nn.Sequential(
             PointEncoder(channels, resolution, width, blocks, frequencies)
@@ -186,8 +199,11 @@ class TriplaneVAE(at.Task):
         scores = score_shapes(self.decoder.logits, shapes, thresholds or self._thresholds)
         return scores | {"iou_baseline": torch.stack([labels.float().mean() for labels in batch["labels"]])}
 
+    def _input(self, batch: Batch) -> Tensor:
+        return batch[self._input_key]
+
     def predict(self, batch: Batch) -> dict[str, Tensor]:
-        mean, logvar = self.encode(batch["surface"])
+        mean, logvar = self.encode(self._input(batch))
         latent = draw(mean, logvar.clamp(*_LOGVAR_RANGE))
         if self.halve_probability:
             halved = torch.rand(len(latent), 1, 1, 1, device=latent.device) < self.halve_probability
@@ -208,16 +224,21 @@ class TriplaneVAE(at.Task):
         volume, near = errors[:, : labels.shape[1]].mean(1), errors[:, labels.shape[1] :].mean(1)
         logvar = outputs["logvar"].clamp(*_LOGVAR_RANGE)
         kl = (outputs["mean"] ** 2 + logvar.exp() - 1 - logvar).flatten(1).mean(1) / 2
-        return {
+        rows = {
             "loss": volume + self.near_weight * near + self.kl_weight * kl,
             "volume": volume,
             "near": near,
             "kl": kl,
         }
+        if self.iou_weight:
+            chances = outputs["logits"].sigmoid()
+            rows["soft_iou"] = (chances * targets).sum(1) / ((chances + targets - chances * targets).sum(1) + 1)
+            rows["loss"] = rows["loss"] + self.iou_weight * (1 - rows["soft_iou"])
+        return rows
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         """Scores of the posterior's mean. The loss takes as many volume queries as there are near ones."""
-        mean, logvar = self.encode(batch["surface"])
+        mean, logvar = self.encode(self._input(batch))
         few = torch.arange(batch["near_points"].shape[1], device=mean.device)
         points, labels = (torch.stack([rows[few % len(rows)] for rows in batch[key]]) for key in ("points", "labels"))
         logits = self.decode(mean, torch.cat([points, batch["near_points"]], 1)).float()
@@ -299,7 +320,7 @@ def load_vae(run: Path) -> TriplaneVAE:
         )
     with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not shift anyone else's
         vae = at.load(run)
-    if not isinstance(vae, TriplaneVAE):
+    if not isinstance(vae, TriplaneVAE) or vae._input_key != "surface":
         raise InputError(f"{run} holds a {type(vae).__name__}. Give the run of a TriplaneVAE.")
     return vae.cpu().eval().requires_grad_(False)
 
