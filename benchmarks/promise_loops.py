@@ -30,6 +30,7 @@ MICRO_BATCH_SIZE = 4
 VAL_SAMPLES = 11
 LR, MOMENTUM = 0.1, 0.9
 RUN, PAUSED = Path("run"), Path("paused")
+PASSES = []  # one entry for each training pass of this start. A resume would restore a counter on the network
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,10 @@ class Job:
     augmentation: float = 0.0
     val_augmentation: float = 0.0
     has_masks: bool = False
+    has_dice: bool = False
     has_nan: bool = False
+    frozen_steps: int = 0
+    """The hidden layer trains only after these, which are whole epochs."""
     save_every: int = 100
     eval_every: int | None = None
     pause_in_step: int | None = None
@@ -52,6 +56,10 @@ class Job:
     @property
     def accumulation(self):
         return self.batch_size // MICRO_BATCH_SIZE // self.processes
+
+    def loss(self, logits, labels):
+        """As it is usually written."""
+        return F.cross_entropy(logits, labels) + (dice(logits, labels) if self.has_dice else 0)
 
     def train_data(self):
         data = Pixels(self.samples, self.augmentation, self.has_masks)
@@ -90,7 +98,6 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.job = job
-        self.training_passes = 0
         self.register_buffer("scale", 1 + torch.rand(FEATURES))
         self.hidden = nn.Linear(FEATURES, job.width)
         self.head = nn.Linear(job.width, CLASSES * PIXELS)
@@ -103,12 +110,17 @@ class Net(nn.Module):
 
     def count_pass(self):
         job = self.job
-        if job.pause_in_step and self.training_passes == (job.pause_in_step - 1) * job.accumulation:
+        if job.pause_in_step and len(PASSES) == (job.pause_in_step - 1) * job.accumulation:
             time.sleep(1)
             PAUSED.touch()
             while PAUSED.exists():
                 time.sleep(0.005)
-        self.training_passes += 1
+        PASSES.append(None)
+
+
+def dice(logits, labels):
+    guess, truth = logits.softmax(1)[:, 1] * (labels != IGNORED), labels == 1
+    return 1 - 2 * (guess * truth).sum() / (guess.sum() + truth.sum())
 
 
 def sample_losses(logits, labels):
@@ -121,7 +133,7 @@ def sgd(parameters):
 
 
 def with_accel_train(job, net):
-    """The defaults, and a loss that is a `Mean`."""
+    """The defaults, and `unfreeze`."""
 
     class Task(at.Task):
         def __init__(self):
@@ -132,8 +144,7 @@ def with_accel_train(job, net):
             return self.net(batch["inputs"])["logits"]
 
         def loss(self, outputs, batch):
-            total = F.cross_entropy(outputs, batch["labels"], reduction="sum")
-            return at.Mean(total, (batch["labels"] != IGNORED).sum())
+            return job.loss(outputs, batch["labels"])
 
         def evaluate(self, batch):
             return {"score": sample_losses(self.predict(batch), batch["labels"])}
@@ -147,6 +158,7 @@ def with_accel_train(job, net):
         lr=LR,
         save_every=job.save_every,
         keep=None,
+        unfreeze={"net.hidden": job.frozen_steps},
         eval_every=job.eval_every,
     )
     return at.Trainer(Task(), job.train_data(), config, val_data=job.val_data()).fit().metrics.get("val/score")
@@ -155,12 +167,14 @@ def with_accel_train(job, net):
 def with_accelerate(job, net):
     """`set_seed`, the seedable sampler, `skip_first_batches`, `accumulate`, `gather_for_metrics`, and `save_state` with
     automatic names and safetensors. Each loader has its own generator, so that starting it draws no global noise.
+    To unfreeze, DDP is built on all parameters with `find_unused_parameters`, and `requires_grad` is set in each step.
     """
     set_seed(0, deterministic=True)
     accelerator = accelerate.Accelerator(
         cpu=True,
         gradient_accumulation_steps=job.accumulation,
         dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0),
+        kwargs_handlers=[accelerate.DistributedDataParallelKwargs(find_unused_parameters=bool(job.frozen_steps))],
         project_config=ProjectConfiguration(str(RUN), automatic_checkpoint_naming=True),
     )
     loader = DataLoader(job.train_data(), MICRO_BATCH_SIZE, shuffle=True, generator=torch.Generator())
@@ -184,8 +198,9 @@ def with_accelerate(job, net):
         epoch, done = divmod(step * job.accumulation, len(loader))
         loader.set_epoch(epoch)
         for batch in accelerator.skip_first_batches(loader, done) if done else loader:
+            net.hidden.requires_grad_(step >= job.frozen_steps)
             with accelerator.accumulate(model):
-                accelerator.backward(F.cross_entropy(model(batch["inputs"])["logits"], batch["labels"]))
+                accelerator.backward(job.loss(model(batch["inputs"])["logits"], batch["labels"]))
                 optimizer.step()
                 optimizer.zero_grad()
             if not accelerator.sync_gradients:
@@ -202,7 +217,8 @@ def with_accelerate(job, net):
 
 def with_lightning(job, net):
     """`seed_everything`, `deterministic`, `ModelCheckpoint` with `ckpt_path="last"`, torchdata's stateful loader and
-    sampler, `sync_dist`, and `detect_anomaly` where there is a NaN. Each loader has its own generator.
+    sampler, `sync_dist`, `BaseFinetuning`, and `detect_anomaly` where there is a NaN. Each loader has its own
+    generator.
     """
 
     class Module(lightning.LightningModule):
@@ -216,14 +232,22 @@ def with_lightning(job, net):
             return StatefulDataLoader(data, MICRO_BATCH_SIZE, sampler=sampler, generator=torch.Generator())
 
         def training_step(self, batch):
-            return F.cross_entropy(self.net(batch["inputs"])["logits"], batch["labels"])
+            return job.loss(self.net(batch["inputs"])["logits"], batch["labels"])
 
         def validation_step(self, batch):
             losses = sample_losses(self.net(batch["inputs"])["logits"], batch["labels"])
             self.log("score", losses.mean(), batch_size=len(losses), sync_dist=True)
 
         def configure_optimizers(self):
-            return sgd(self.parameters())
+            return sgd([parameter for parameter in self.parameters() if parameter.requires_grad])
+
+    class Unfreezing(lightning.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(net.hidden)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == job.frozen_steps * job.batch_size // job.samples:
+                self.unfreeze_and_add_param_group(net.hidden, optimizer, lr=LR)
 
     lightning.seed_everything(0, workers=True)
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
@@ -236,7 +260,7 @@ def with_lightning(job, net):
         max_steps=job.steps,
         accumulate_grad_batches=job.accumulation,
         val_check_interval=job.eval_every and job.eval_every * job.accumulation,
-        callbacks=[saving],
+        callbacks=[saving, Unfreezing()] if job.frozen_steps else [saving],
         deterministic=True,
         detect_anomaly=job.has_nan,
         logger=False,
@@ -249,11 +273,16 @@ def with_lightning(job, net):
 
 def with_transformers(job, net):
     """`full_determinism`, `data_seed`, `num_items_in_batch` with `average_tokens_across_devices`, `compute_metrics`,
-    `get_last_checkpoint`, safetensors, and `debug="underflow_overflow"` where there is a NaN.
+    `get_last_checkpoint`, safetensors, and `debug="underflow_overflow"` where there is a NaN. To unfreeze, a callback
+    sets `requires_grad` in each step, under `ddp_find_unused_parameters`.
     """
 
+    class Unfreezing(transformers.TrainerCallback):
+        def on_step_begin(self, arguments, state, control, **_):
+            net.hidden.requires_grad_(state.global_step >= job.frozen_steps)
+
     def loss(outputs, labels, num_items_in_batch):
-        return F.cross_entropy(outputs["logits"], labels, reduction="sum") / num_items_in_batch
+        return job.loss(outputs["logits"], labels) * (labels != IGNORED).sum() / num_items_in_batch
 
     def metrics(gathered):
         losses = sample_losses(torch.tensor(gathered.predictions), torch.tensor(gathered.label_ids))
@@ -263,6 +292,7 @@ def with_transformers(job, net):
         output_dir=os.fspath(RUN),
         use_cpu=True,
         ddp_backend="gloo" if job.processes > 1 else None,
+        ddp_find_unused_parameters=bool(job.frozen_steps),
         max_steps=job.steps,
         per_device_train_batch_size=MICRO_BATCH_SIZE,
         per_device_eval_batch_size=MICRO_BATCH_SIZE,
@@ -289,6 +319,7 @@ def with_transformers(job, net):
         eval_dataset=job.val_data(),
         compute_loss_func=loss,
         compute_metrics=metrics,
+        callbacks=[Unfreezing()],
         optimizers=(sgd(net.parameters()), None),
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(RUN) if RUN.exists() else None)

@@ -9,7 +9,7 @@ import traceback
 from dataclasses import dataclass
 
 import torch
-from promise_loops import PAUSED, Net
+from promise_loops import PASSES, PAUSED, Net
 
 TIMEOUT_S = 120
 
@@ -60,7 +60,7 @@ def _rank(library, job, folder, rank, port):
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"
     if rank == 0:
-        torch.save(Outcome(net.state_dict(), net.training_passes // job.accumulation, score, error), "outcome.pt")
+        torch.save(Outcome(net.state_dict(), len(PASSES) // job.accumulation, score, error), "outcome.pt")
 
 
 class Start:

@@ -21,16 +21,19 @@ from pathlib import Path
 import torch
 from promise_loops import LIBRARIES, LR, RUN, Job, Net, sample_losses
 from promise_processes import Start, TrialError
-from torch.nn import functional as F
 
 ROUNDING = 1e-5
 GRADIENT_ROUNDING = 1e-4  # wider, as the gradient is read off a difference of weights
 NOISY = Job(dropout=0.2, augmentation=0.3)
+STAGED = Job(frozen_steps=6)
 KILL_AT_FRACTIONS = (0.1, 0.3, 0.6)  # of a checkpoint's bytes
 
 
 def finish(library, job, folder):
-    return Start(library, job, folder).outcome().finished()
+    outcome = Start(library, job, folder).outcome().finished()
+    if job.frozen_steps and torch.equal(outcome.weights["hidden.weight"], Net(job).hidden.weight):
+        raise TrialError("the hidden layer never trained")
+    return outcome
 
 
 def kill_between_saves(library, job, folder):
@@ -104,11 +107,11 @@ def kill_in_save(library, folder):
     return f"no: {failures} of {len(KILL_AT_FRACTIONS)} need a clean-up by hand" if failures else "yes"
 
 
-def gradient(library, folder):
-    job = Job(processes=2, samples=16, batch_size=16, steps=1, has_masks=True)
+def gradient(library, folder, has_dice=False):
+    job = Job(processes=2, samples=16, batch_size=16, steps=1, has_masks=True, has_dice=has_dice)
     stepped = finish(library, job, folder).weights
     net, data = Net(job), job.train_data()
-    F.cross_entropy(net(data.inputs)["logits"], data.labels).backward()
+    job.loss(net(data.inputs)["logits"], data.labels).backward()
     exact = torch.cat([weight.grad.flatten() for weight in net.parameters()])
     applied = torch.cat([(weight - stepped[name]).flatten() / LR for name, weight in net.named_parameters()])
     error = ((applied - exact).norm() / exact.norm()).item()
@@ -202,10 +205,13 @@ ROWS = [
     Row(1, "The same, with dropout", partial(resume, job=Job(save_every=4, dropout=0.2))),
     Row(1, "The same, with dropout and augmentation", partial(resume, job=replace(NOISY, save_every=4))),
     Row(1, "The same, from the end of an epoch", partial(resume, job=replace(NOISY, save_every=6))),
+    Row(1, "The same, with no noise, after unfreezing in mid-run", partial(resume, job=replace(STAGED, save_every=4))),
     Row(2, "The same command continues after kill -9 in a save", kill_in_save),
     Row(3, "Masked micro-batches give the whole batch's gradient", gradient),
+    Row(3, "The same, for a loss written as usual, with Dice over the batch", partial(gradient, has_dice=True)),
     Row(4, "One and two processes agree, with no noise", partial(process_count, job=Job())),
     Row(4, "The same, with dropout and augmentation", partial(process_count, job=NOISY)),
+    Row(4, "The same, with no noise, after unfreezing in mid-run", partial(process_count, job=STAGED)),
     Row(5, "Evaluation on two processes counts each sample once", each_sample_once),
     Row(5, "An evaluation that draws noise leaves training unchanged", undisturbed),
     Row(6, "A step with a NaN is skipped", nan_sample),
