@@ -1,4 +1,4 @@
-"""The models and data that every loop is timed on."""
+"""The ViTs whose steps compare.py times on a GPU."""
 
 from dataclasses import dataclass
 
@@ -12,41 +12,29 @@ class Case:
     batch_size: int
     steps: int
     warmup_steps: int
-    width: int = 0  # of a ViT, or 0 for the MLP
+    width: int
     depth: int = 12
     image_size: int = 224
-    tensor_dataset: bool = False
     lr: float = 3e-4
+    clip_norm: float = 1.0
+    weight_decay: float = 0.05
 
     @property
     def total_steps(self):
         return self.warmup_steps + self.steps
 
-    @property
-    def clip_norm(self):
-        return 1.0 if self.width else None
-
-    @property
-    def weight_decay(self):
-        return 0.05 if self.width else 0.0
-
     def model(self):
         torch.manual_seed(0)
-        return Vit(self) if self.width else nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        return Vit(self)
 
     def data(self, device):
         """Already on the device, so that the loops are timed and not the disk."""
         torch.manual_seed(1)
-        shape = (3, self.image_size, self.image_size) if self.width else (64,)
-        inputs = torch.randn(self.batch_size * (4 if self.width else 128), *shape)
-        tensors = inputs.to(device), inputs.flatten(1)[:, :10].argmax(1).to(device)
-        return torch.utils.data.TensorDataset(*tensors) if self.tensor_dataset else Pairs(*tensors)
+        inputs = torch.randn(4 * self.batch_size, 3, self.image_size, self.image_size)
+        return Pairs(inputs.to(device), inputs.flatten(1)[:, :10].argmax(1).to(device))
 
 
 CASES = {
-    "mlp": Case(32, 3000, 200),
-    "mlp-tensors": Case(32, 3000, 200, tensor_dataset=True),
-    "vit-cpu": Case(16, 40, 5, width=64, depth=2, image_size=64),
     "vit-trial": Case(4, 3, 2, width=64, depth=1, image_size=32),  # only to try the scripts
     "vit-ti": Case(64, 60, 12, width=192),
     "vit-b": Case(128, 40, 12, width=768),

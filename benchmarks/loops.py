@@ -4,8 +4,6 @@ Each takes `tick`, to call after every step, and a setting: "default", "fused" (
 "graphs" (reduce-overhead for the peers, cuda_graph for us). A GPU runs in bf16.
 """
 
-import math
-
 import torch
 from accelerate import Accelerator
 from torch.nn import functional as F
@@ -31,9 +29,7 @@ def adamw(case, model, fused):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": case.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(
-        groups if case.weight_decay else model.parameters(), case.lr, weight_decay=0, fused=fused or None
-    )
+    return torch.optim.AdamW(groups, case.lr, fused=fused or None)
 
 
 def falling(case, optimizer):
@@ -73,7 +69,7 @@ def mae(case, model, data, setting, tick):
             raise FloatingPointError(step)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), case.clip_norm or math.inf)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), case.clip_norm)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -89,8 +85,7 @@ def accelerate(case, model, data, setting, tick):
     model, optimizer, batches, scheduler = accelerator.prepare(*parts)
     for inputs, targets in batches:
         accelerator.backward(F.cross_entropy(model(inputs), targets))
-        if case.clip_norm:
-            accelerator.clip_grad_norm_(model.parameters(), case.clip_norm)
+        accelerator.clip_grad_norm_(model.parameters(), case.clip_norm)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
@@ -112,7 +107,7 @@ def lightning(case, model, data, setting, tick):
             tick()
 
         def configure_optimizers(self):  # Lightning refuses to clip with a fused optimizer under mixed precision
-            optimizer = adamw(case, model, setting != "default" and not (GPU and case.clip_norm))
+            optimizer = adamw(case, model, setting != "default" and not GPU)
             return [optimizer], [{"scheduler": falling(case, optimizer), "interval": "step"}]
 
     quiet = {} if setting == "default" else {"logger": False, "enable_progress_bar": False}
@@ -146,7 +141,7 @@ def transformers(case, model, data, setting, tick):
         per_device_train_batch_size=case.batch_size,
         learning_rate=case.lr,
         weight_decay=case.weight_decay,
-        max_grad_norm=case.clip_norm or 0,
+        max_grad_norm=case.clip_norm,
         bf16=GPU,
         torch_compile_mode=MODES.get(setting),
         save_strategy="no",

@@ -8,7 +8,6 @@ import tempfile
 import time
 
 import torch
-from cases import CASES
 
 import accel_train as at
 from accel_train.runtime.console import text_table
@@ -27,7 +26,8 @@ class Generated(torch.utils.data.Dataset):
 
 def train(steps, samples):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        task = at.Supervised(CASES["mlp"].model(), torch.nn.functional.cross_entropy)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+        task = at.Supervised(model, torch.nn.functional.cross_entropy)
         for step in at.Trainer(task, Generated(samples), at.TrainConfig(run_dir=folder, steps=steps + 50)).steps():
             if step == 50:
                 start = time.perf_counter()
