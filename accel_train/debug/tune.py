@@ -64,6 +64,8 @@ class Tuning(Tabular):
 def tune(sandbox: Sandbox) -> Tuning:
     """Every process must call this, and gets the same result."""
     config = sandbox.config
+    if isinstance(sandbox.train_data, Iterator):
+        raise InputError("tune would use up train_data, which can be read only once. Give one that starts over.")
     # So that the first steps cost what the later ones will.
     optimizers = {name: entry | {"start_step": 0} for name, entry in config.optimizers.items()}
     sandbox = sandbox.with_config(optimizers=optimizers, skip_steps=[], unfreeze=dict.fromkeys(config.unfreeze, 0))
@@ -183,7 +185,7 @@ def _changed(sandbox: Sandbox, changes: Settings) -> Sandbox:
 def _distance(given: list[list[float]], other: list[list[float]]) -> float:
     """Between the steps that both have taken, relative to the given losses."""
     ours = np.array(given[: len(other)])
-    return float(np.linalg.norm(ours - other) / max(np.linalg.norm(ours), 1e-30))
+    return float(np.linalg.norm(ours - other)) / max(float(np.linalg.norm(ours)), 1e-30)
 
 
 def _line(change: Settings) -> str:

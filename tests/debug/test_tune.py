@@ -148,13 +148,20 @@ def test_phases_streams_and_the_users_accelerator():
     assert "your own Accelerator" in rejected(tuning).pop("precision") and "workers" in tuning.change_numbers
 
 
+def test_an_iterator_is_refused_before_it_is_read():
+    samples = iter(PAIRS)
+    with pytest.raises(at.InputError, match="only once"):
+        trainer(Regression(), samples).tune()
+    assert len(list(samples)) == len(PAIRS)
+
+
 class Diverged(Regression):
     def predict(self, batch):
         return super().predict(batch) / 0
 
 
 def test_steps_that_are_not_finite_are_refused():
-    with pytest.raises(at.RunError, match="not finite.*check"):
+    with pytest.raises(at.RunError, match=r"not finite.*check"):
         trainer(Diverged()).tune()
 
 
