@@ -1,19 +1,12 @@
 """The flow recipe's figures: each CPU config beside methods with no network.
 
-apt install opencv-doc                # for the aloe pair and the validation photographs
-python benchmarks/flow_rows.py work   # prepares the data, trains what has not finished, and prints the errors
-python benchmarks/flow_rows.py work --prepare   # only writes work/photos and work/middlebury
-
-Set OPENCV_DATA if the package's examples/data lies elsewhere. Every setting of a baseline is chosen on generated
+It needs Debian's opencv-doc, or its examples/data as OPENCV_DATA. Every setting of a baseline is chosen on generated
 validation scenes. Nothing is trained or chosen on the two Middlebury pairs.
 """
 
-import argparse
 import functools
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +14,10 @@ import skimage
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from rows import dataset, label, stacked, trained, tuned
 from skimage.registration import optical_flow_ilk, optical_flow_tvl1
-from torch.utils.data import default_collate
 
 import accel_train as at
-from accel_train.config.files import read_config
-from accel_train.config.specs import build
 from accel_train.recipes.flow import FlyingChairs2
 from accel_train.recipes.flow.replay import Replay
 from accel_train.recipes.io.flow import write_flo
@@ -131,19 +122,8 @@ def prepare(work):
     (work / "middlebury/credits.txt").write_text(PAIR_CREDITS, "utf-8")
 
 
-def trained(config, work, *options):
-    command = [sys.executable, "-m", "accel_train", "train", config, "--run_dir", work / config, *options]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    return at.load(work / config)
-
-
-def stacked(data):
-    return default_collate([data[index] for index in range(len(data))])
-
-
 def validation_scenes(config, **changes):
-    spec = read_config(config)["val_data"]
-    return stacked(build(spec | {"init_args": spec["init_args"] | changes}, "val_data"))
+    return stacked(dataset(config, **changes))
 
 
 def epe(flows, batch):
@@ -156,23 +136,8 @@ def predicted(task, batch):
     return task.predict(batch)["flows"][-1]
 
 
-def tuned(method, settings, batch):
-    """Search one setting at a time for the least error on `batch`, until no single change helps."""
-
-    @functools.cache
-    def error(*values):
-        return epe(method(batch, **dict(zip(settings, values, strict=True))), batch)
-
-    best, before = {name: values[0] for name, values in settings.items()}, None
-    while best != before:
-        before = best
-        for name, values in settings.items():
-            best = min([best, *(best | {name: value} for value in values)], key=lambda each: error(*each.values()))
-    return best
-
-
-def label(name, settings):
-    return f"{name} ({', '.join(f'{key}={value}' for key, value in settings.items())})"
+def best_settings(method, choices, batch):
+    return tuned(lambda **settings: epe(method(batch, **settings), batch), choices)
 
 
 def best_fit(flow, basis):
@@ -219,7 +184,7 @@ def from_images(method, batch, **settings):
 
 def event_rows(work):
     task, scenes = trained("flow-tiny", work), validation_scenes("flow-tiny")
-    settings = tuned(replay_alone, REPLAY_SETTINGS, validation_scenes("flow-tiny", count=32, seed=2))
+    settings = best_settings(replay_alone, REPLAY_SETTINGS, validation_scenes("flow-tiny", count=32, seed=2))
     flows = {"flow-tiny": predicted(task, scenes), label("Lucas-Kanade", settings): replay_alone(scenes, **settings)}
     scores = {name: epe(flow, scenes) for name, flow in flows.items()}
     yield "Flow from an image and events, EPE on generated scenes", scores | fitted_to_truth(scenes)
@@ -234,7 +199,7 @@ def image_rows(work):
     methods = {"flow-photos": functools.partial(predicted, task)}
     for name, (function, choices) in IMAGE_METHODS.items():
         method = functools.partial(from_images, function)
-        settings = tuned(method, choices, tuning)
+        settings = best_settings(method, choices, tuning)
         methods[label(name, settings)] = functools.partial(method, **settings)
     for pair in ("motorcycle", "aloe"):
         batch = stacked(FlyingChairs2(work / "middlebury", pair, events="none"))
@@ -247,19 +212,3 @@ def rows(work: Path):
     prepare(work)
     yield from event_rows(work)
     yield from image_rows(work)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, help="the folder for the data and the runs")
-    parser.add_argument("--prepare", action="store_true", help="write the data, and train nothing")
-    arguments = parser.parse_args()
-    try:
-        if arguments.prepare:
-            prepare(arguments.work)
-        for title, scores in () if arguments.prepare else rows(arguments.work):
-            print(title)
-            for name, score in scores.items():
-                print(f"  {score:.4f}  {name}", flush=True)
-    except at.InputError as error:
-        parser.error(str(error))

@@ -4,6 +4,8 @@ Each takes `tick`, to call after every step, and a setting: "default", "fused" (
 "graphs" (reduce-overhead for the peers, cuda_graph for us). A GPU runs in bf16.
 """
 
+import math
+
 import torch
 from accelerate import Accelerator
 from torch.nn import functional as F

@@ -1,8 +1,7 @@
 """The data and the baselines of benchmarks/flow_rows.py."""
 
-import runpy
+import importlib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +12,10 @@ from accel_train import InputError
 from accel_train.recipes.flow import FlyingChairs2
 
 
-@pytest.fixture(scope="module")
-def script():
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/flow_rows.py")))
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("flow_rows")
 
 
 def test_a_stereo_pair_shrinks_with_its_disparity_and_both_methods_find_it(script):
@@ -43,7 +43,7 @@ def test_the_search_goes_on_until_no_setting_improves(script):
         return torch.tensor([a - b, b - 3.0]).view(1, 2, 1, 1) * torch.tensor([1, 2]).view(1, 2, 1, 1)
 
     batch = {"flow_gt": torch.zeros(1, 2, 1, 1), "flow_valid": torch.ones(1, 1, 1, 1)}
-    assert script.tuned(method, {"a": range(6), "b": range(6)}, batch) == {"a": 3, "b": 3}
+    assert script.best_settings(method, {"a": range(6), "b": range(6)}, batch) == {"a": 3, "b": 3}
 
 
 def test_a_missing_aloe_names_its_package(script, monkeypatch):
