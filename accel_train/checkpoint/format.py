@@ -21,7 +21,7 @@ from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
 from accel_train.checkpoint.migrate import migrate
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError
-from accel_train.runtime.files import fsync, write_file
+from accel_train.runtime.files import fsync, syncing, write_file
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 EMA = "ema.safetensors"
@@ -82,8 +82,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
-    fsync(path)
-    with path.open("rb") as file:
+    with syncing(path), path.open("rb") as file:
         return _fingerprint(file)
 
 

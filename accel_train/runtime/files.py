@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,26 @@ def fsync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def syncing(path: Path) -> Iterator[None]:
+    """`fsync` on a thread, while the block runs. An executor would refuse a save that outlasts the main thread."""
+    errors: list[Exception] = []
+
+    def sync() -> None:
+        try:
+            fsync(path)
+        except Exception as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=sync, name="fsync")).start()
+    try:
+        yield
+    finally:
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def write_failure(path: Path, error: Exception, note: str = "") -> RunError:

@@ -18,6 +18,7 @@ from toys import assert_same_run, fit, rows, saved_steps, trainer
 import accel_train as at
 from accel_train.checkpoint import lease
 from accel_train.cli import main
+from accel_train.runtime.files import syncing
 
 OFTEN = {"steps": 8, "save_every": 1, "keep": 2}
 
@@ -185,3 +186,8 @@ def test_readers_of_a_live_run_retry_when_a_checkpoint_is_pruned_under_them():
     job = Job(read_while_pruning)
     job.results()
     assert "damaged" not in job.output.lower()
+
+
+def test_a_sync_that_fails_on_its_thread_fails_the_write():
+    with pytest.raises(FileNotFoundError), syncing(Path("missing")):
+        pass
