@@ -2,7 +2,7 @@
 
 pip install ".[all,benchmarks]"
 apt install sweethome3d-furniture dataset-fashion-mnist opencv-doc
-python benchmarks/results.py work                  # about two hours on two cores
+python benchmarks/results.py work                  # about three hours on two cores
 python benchmarks/results.py work pointmap flow    # or some parts
 
 The data and the runs are kept in the folder, so a second call goes on where the first stopped.
@@ -22,9 +22,9 @@ import accel_train as at
 
 
 def speed_rows(work):
-    """These scripts print their own tables."""
-    for script, *arguments in (["whole_job.py", "vit", "saving"], ["saving.py"]):
-        subprocess.run([sys.executable, Path(__file__).resolve().with_name(script), *arguments], cwd=work, check=True)
+    """That script prints its own tables."""
+    script = Path(__file__).resolve().with_name("whole_job.py")
+    subprocess.run([sys.executable, script, "vit", "saving"], cwd=work, check=True)
     return ()
 
 

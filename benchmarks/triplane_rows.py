@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from rows import dataset, label, trained, tuned
 from scipy import ndimage, spatial
-from skimage.morphology import flood
 
 import accel_train as at
 from accel_train.recipes.triplane import Shapes
@@ -46,7 +45,7 @@ def close_and_fill(points, radius, cells, level):
     corner = marked.min(0) - steps - 1
     shell = np.zeros(marked.max(0) - corner + steps + 2, bool)
     shell[tuple((marked - corner).T)] = True
-    solid = ~grown(flood(grown(shell, steps).view(np.uint8), (0, 0, 0), connectivity=1), steps)
+    solid = ~grown(ndimage.label(~grown(shell, steps))[0] == 1, steps)  # the first label is the corner's, outside
 
     def field(queries):
         places = ((queries + BOUND) * per_unit - corner - 0.5).T
@@ -130,18 +129,15 @@ def furniture_rows(work):
     data, training = shapes(split="test"), shapes(split="train", **few)
     tuning = [*shapes(split="val", **few), *(training[index] for index in range(0, len(training), 8))]
 
-    vae = trained(name := "triplane-vae-furniture", work, *roots)
+    vae = trained(name := "triplane-vae-meshes", work, *roots)
     for count in (SPARSE, DENSE):
         scores = network(name, vae, "surface", count, data)
         for method in ("closing and filling", "closed depth maps"):
             scores |= baseline(method, "surface", count, data, tuning)
         yield f"Triplane VAE, {len(data)} pieces of furniture from {count:,} points", scores
 
-    completion = trained(name := "triplane-completion-furniture", work, *roots)
+    completion = trained(name := "triplane-completion-meshes", work, *roots)
     scores = network(name, completion, "par_points", SPARSE, data, with_surfaces=True)
-    trained("triplane-vae-meshes", work, *roots, "--task.surface_metrics", "false")
-    diffusion = trained(name := "triplane-diffusion-meshes", work, *roots, "--task.vae", work / "triplane-vae-meshes")
-    scores |= network(name, diffusion, "par_points", SPARSE, data)
     for method in ("the convex hull", "closed depth maps"):
         scores |= baseline(method, "par_points", SPARSE, data, tuning, with_surfaces=True)
     yield f"Shape completion, {len(data)} pieces of furniture from one view", scores

@@ -91,7 +91,7 @@ def test_completion_sees_the_scan_and_never_the_whole_surface():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["triplane-vae-furniture", "triplane-completion-furniture"])
+@pytest.mark.parametrize("config", ["triplane-vae-meshes", "triplane-completion-meshes"])
 def test_the_configs_learn_resume_and_infer(config, capsys):
     shapes = "--{0}_data.class_path accel_train.recipes.triplane.GeneratedShapes --{0}_data.partial_points 512"
     shapes += " --{0}_data.surface_points 512 --{0}_data.near_queries 256"

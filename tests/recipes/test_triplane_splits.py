@@ -171,8 +171,8 @@ def test_a_run_never_trains_on_a_shape_that_it_is_scored_on():
 
 def test_training_on_one_root_for_both_sets_is_refused(capsys):
     boxes("a.off", "b.off")
-    command = "train triplane-vae-meshes --steps 1 --batch_size 2 --task.surface_metrics false --task.resolution 16"
-    command += " --task.mesh_resolution 9 --task.unet_depth 0"
+    command = "train triplane-vae-meshes --steps 1 --batch_size 2 --task.surface_metrics false --task.resolution 12"
+    command += " --task.mesh_resolution 9"
     for key in ("train_data", "val_data"):
         command += f" --{key}.root data --{key}.label_points 1000 --{key}.surface_points 200"
     assert main(shlex.split(command)) == 2 and "are also in train_data" in capsys.readouterr().err

@@ -312,7 +312,7 @@ def truth_pictures(batch: Batch) -> list[Tensor]:
 def load_vae(run: Path) -> TriplaneVAE:
     """The frozen VAE of an earlier run, on the CPU."""
     if not run.exists():
-        config = run.name if run.name in ("triplane-vae", "triplane-vae-meshes") else "triplane-vae-tiny"
+        config = run.name if run.name == "triplane-vae" else "triplane-vae-tiny"
         data = "" if config.endswith("tiny") else " --train_data.root TRAIN --val_data.root VAL"
         raise InputError(
             f"there is no VAE run at {run}. First run `accel-train train {config}{data}`, "

@@ -1,5 +1,5 @@
 # One best guess at a whole shape from one view of it, on a CPU. Give --train_data.root and --val_data.root.
-extends: triplane-vae-furniture
+extends: triplane-vae-meshes
 task:
   class_path: accel_train.recipes.triplane.TriplaneCompletion
   init_args:
@@ -19,6 +19,6 @@ task:
     mesh_resolution: 129
 train_data: {init_args: {partial_points: 2048}}
 val_data: {init_args: {partial_points: 2048}}
-run_dir: runs/triplane-completion-furniture
+run_dir: runs/triplane-completion-meshes
 steps: 6000
 eval_every: 3000
