@@ -1,4 +1,11 @@
-"""Any nesting of plain values and tensors as JSON, with the tensors set apart for a safetensors file."""
+"""Any nesting of plain values and tensors as JSON, with the tensors set apart for a safetensors file.
+
+{"$tensor": name} and {"$array": name} name an entry of that file, and a tensor that was transposed in memory also has a
+`dim_order`. {"$sparse": [indices, values, shape, is_coalesced]}, `$compressed`, `$quantized`, `$nested`, `$mkldnn` and
+`$complex` list the parts of a tensor that safetensors cannot hold. An exported file has those as <name>/<number>, with
+this JSON as bytes in <name>/$outline. There are also `$tuple`, `$set`, `$deque` with `maxlen`, `$dtype`, and `$pairs`
+for a dict whose keys are not all plain text.
+"""
 
 import json
 from collections import deque

@@ -1,4 +1,8 @@
-"""What manifest.json says, as typed records. docs/checkpoints.md describes each entry."""
+"""What manifest.json says, as typed records. "Encoded" values are as encoding.py writes them.
+
+Every entry is always written, and one that does not apply is null, false or empty. Non-finite numbers are as Python
+writes them. One more entry, `sha256`, is the hash of `json.dumps(entries, sort_keys=True)` of all others.
+"""
 
 from __future__ import annotations
 
@@ -129,7 +133,8 @@ class SavedOptimizer:
     groups: list[SavedGroup]
     state: JsonObject  # of each parameter, by name
     other_state: Any = None  # under keys that are no parameter
-    other_entries: Any = None  # of its state dict; all of them, if that is not laid out as torch's
+    # Of its state dict; all of them, if that is not laid out as torch's. A parameter as a key is "$parameter <name>".
+    other_entries: Any = None
     attributes: Any = None  # numbers and tensors that it, and each optimizer inside it, keeps outside its state dict
     training_weights: Any = None  # by name, where the model's file holds their average
 
@@ -141,36 +146,42 @@ class Manifest:
     format_version: int = FORMAT_VERSION  # of the file that this was read from
     files: dict[str, FileRecord] = field(default_factory=dict)
     shards: SavedShards | None = None
-    step: int
+    step: int  # the number of finished steps
     extra: Any = None  # the user's, encoded
     extra_is_by_rank: bool = False  # then it is a list of each process's
-    module_state: JsonObject = field(default_factory=dict)
-    helpers: JsonObject = field(default_factory=dict)
-    attributes: list[Any] = field(default_factory=list)  # encoded, by rank: what differs from the Task as it was built
+    module_state: JsonObject = field(default_factory=dict)  # encoded: the state dict's other entries
+    helpers: JsonObject = field(default_factory=dict)  # encoded: attributes with a state_dict that are no modules
+    # Encoded, by rank: what differs from the Task as it was built. Each has a `name`, an `action` (set, delete, fill or
+    # buffer), the `path` of an object, a `key` and a `value`. A number stands for the main process's entry there.
+    attributes: list[Any] = field(default_factory=list)
     constants: dict[str, list[float]] = field(default_factory=dict)  # a few values of its other plain tensors
-    outline: JsonObject = field(default_factory=dict)  # the parameters and modules that training has changed
+    # What training has changed: `parameters` (a shape and dtype, the name of a tie, or null) and `modules` (a class).
+    outline: JsonObject = field(default_factory=dict)
     training: bool = True  # the mode that the module was in
-    parameters: list[str] = field(default_factory=list)
+    parameters: list[str] = field(default_factory=list)  # which of the state dict's names are parameters
+    # {class_path, init_args}. An argument that was no plain value is {"object": name}, with hashes as `$contents`.
     task: JsonObject | None = None
     optimizer: SavedOptimizer | None = None
     optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)  # all but the main one
     left_out: dict[str, str] = field(default_factory=dict)  # the hashes of tensors that are still as they were built
     task_seed: int | None = None  # from which it is built with them, if not the command line's
-    scaler: JsonObject | None = None
-    converted: JsonObject | None = None
+    scaler: JsonObject | None = None  # fp16's loss scale
+    converted: JsonObject | None = None  # the file that `convert` read
 
     best: Best | None = None
-    former_best: list[Best] = field(default_factory=list)
+    former_best: list[Best] = field(default_factory=list)  # under an earlier metric or val_data; they are kept too
     kept: list[list[Any]] = field(default_factory=list)  # [last step, keep, keep_every] of earlier starts
     wandb_id: str | None = None
-    owes_evaluation: bool = False
+    owes_evaluation: bool = False  # the step was saved before its evaluation had finished
     config: JsonObject = field(default_factory=dict)
-    settings: JsonObject = field(default_factory=dict)
-    frozen_by_load: list[str] = field(default_factory=list)
-    held_norms: list[str] | None = None  # None where the run has yet to choose them
+    settings: JsonObject = field(default_factory=dict)  # what a resume is compared with, with hashes for the data
+    frozen_by_load: list[str] = field(default_factory=list)  # the names that `load_weights` froze
+    held_norms: list[str] | None = None  # that the user left in eval mode; None where the run has yet to look
     compiled_phases: dict[str, bool] = field(default_factory=dict)  # whether each phase that has run can be compiled
-    loss_routes: dict[str, list[Any]] = field(default_factory=dict)  # how each phase's loss is split, and why
-    data_state: JsonObject = field(default_factory=dict)  # encoded: a stream's place, or the unreadable samples
+    loss_routes: dict[str, list[Any]] = field(default_factory=dict)  # by phase: [route, traces predict, reason]
+    # Encoded: `stretches` ([steps, batch size, micro-batch size] so far) and `lane_size`. Then the `unreadable` samples
+    # and the `versions` of Parquet files, or a stream's `epoch`, `positions` and `generators`.
+    data_state: JsonObject = field(default_factory=dict)
     scheduled: dict[str, float] = field(default_factory=dict)
     sums: Tally = field(default_factory=Tally)  # of the main phase
     phases: list[str] = field(default_factory=list)  # in their order, if there is any but the main one

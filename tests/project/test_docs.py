@@ -87,7 +87,7 @@ def in_this_process(script):
 
 def follow(page):
     """Do what the page says from top to bottom, in the current folder."""
-    run = in_bash if page in (README, TUTORIAL) else in_this_process
+    run = in_bash if page == README or "accelerate launch --" in page.read_text() else in_this_process
     sys.path.insert(0, os.getcwd())
     names = {"__name__": "example"}
     for not_run, language, block in re.findall(r"(?s)(<!-- not run: [^>]+>\n)?```(\w*)\n(.*?)```", page.read_text()):

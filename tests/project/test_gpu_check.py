@@ -24,6 +24,7 @@ def outcomes():
     [
         ("tests tests-graphs tests-kinds tests-recipes", "1 passed"),
         ("check-vision check-triplane", "resume"),
+        ("tune", "samples/s"),
         ("saving occupancy vit-ti vit-b-transformers", "final loss"),
     ],
 )
