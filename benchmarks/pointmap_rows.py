@@ -36,5 +36,5 @@ def rows(work):
         return sum(error.sum() / mask.sum() for error, mask in zip(errors.chunk(2, 1), valid.chunk(2, 1), strict=True))
 
     guesses = {"a flat plane": torch.cat(planes, 1), "the median training pointmap": medians[is_portrait(pair).long()]}
-    scores = {"pointmap-tiny": at.evaluate(trained("pointmap-tiny", work), dataset("pointmap-tiny"))["point_error"]}
+    scores = {"pointmap-tiny": at.evaluate(trained("pointmap-tiny", work), dataset("pointmap-tiny"))["val/point_error"]}
     yield "Pointmaps, error on generated rooms", scores | {name: point_error(each) for name, each in guesses.items()}

@@ -104,11 +104,8 @@ def baseline(name, key, count, data, tuning, with_surfaces=False):
 
 
 def network(name, task, key, count, data, with_surfaces=False):
-    if hasattr(task, "sample"):
-        scores = occupancy(task.sample, task.vae.decode, data, with_surfaces)
-    else:
-        task.surface_points = count
-        scores = occupancy(lambda batch: task.encode(batch[key])[0], task.decode, data, with_surfaces)
+    task.surface_points = count
+    scores = occupancy(lambda batch: task.encode(batch[key])[0], task.decode, data, with_surfaces)
     return {f"{score} of {name}": value for score, value in scores.items()}
 
 
@@ -150,5 +147,5 @@ def generated_rows(work):
     scores = network(name, vae, "surface", count, data)
     yield "Triplane VAE, generated shapes", scores | baseline("closing and filling", "surface", count, data, tuning)
     diffusion = trained(name := "triplane-diffusion-tiny", work, "--task.vae", work / "triplane-vae-tiny")
-    scores = network(name, diffusion, "par_points", SPARSE, data)
+    scores = {f"IoU of {name}": at.evaluate(diffusion, data)["val/iou"]}
     yield "Diffusion, generated shapes", scores | baseline("the convex hull", "par_points", SPARSE, data, tuning)
