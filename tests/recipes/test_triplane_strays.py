@@ -7,7 +7,7 @@ import trimesh
 from recipes.vision import bundled
 
 import accel_train as at
-from accel_train.recipes.triplane.diffusion import _read_scan
+from accel_train.recipes.triplane.inference import read_scan
 from accel_train.recipes.triplane.strays import without_specks, without_strays
 
 
@@ -81,5 +81,5 @@ def test_infer_is_not_changed_by_a_stray_point_and_writes_no_speck(monkeypatch):
 def test_a_partial_scan_keeps_a_patch_nearby():
     patch = np.vstack([table(2000), [[0, 150, 0]]])
     np.save("scan.npy", np.vstack([patch, STRAYS["one"]]))
-    scan, (loc, scale) = _read_scan(Path("scan.npy"), len(patch), normalized=False)
+    scan, (loc, scale) = read_scan(Path("scan.npy"), len(patch), normalized=False)
     assert np.allclose(np.sort(scan * scale + loc, 0), np.sort(patch, 0), atol=1e-3)
