@@ -55,7 +55,7 @@ class Tuning(Tabular):
 
     def _footer(self) -> str:
         if not self.best:
-            return "No change is clearly faster. Keep the config as it is."
+            return "No change pays in this run. Keep the config as it is."
         remarks = dict.fromkeys(self.change_numbers, "  # changes the numbers")
         lines = [_line({key: value}) + remarks.get(key, "") for key, value in self.best.items()]
         return "\n".join([f"These lines make the steps {self.gain:.2f} times as fast:", *lines])
