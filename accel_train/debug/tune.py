@@ -37,7 +37,7 @@ class Trial(NamedTuple):
 
 @dataclass(repr=False)
 class Tuning(Tabular):
-    """`best` has the config keys to change, and `gain` is how many times as fast the steps are with them."""
+    """`best` has the config keys to change, and `gain` is the speed-up of what was kept, when timed again."""
 
     batch_size: int
     change_numbers: set[str]
@@ -55,7 +55,8 @@ class Tuning(Tabular):
 
     def _footer(self) -> str:
         if not self.best:
-            return "No change pays in this run. Keep the config as it is."
+            again = f"Timed again, what was kept is {self.gain:.2f} times as fast. " if self.gain != 1 else ""
+            return f"{again}No change pays in this run. Keep the config as it is."
         remarks = dict.fromkeys(self.change_numbers, "  # changes the numbers")
         lines = [_line({key: value}) + remarks.get(key, "") for key, value in self.best.items()]
         return "\n".join([f"These lines make the steps {self.gain:.2f} times as fast:", *lines])
@@ -103,7 +104,7 @@ class Search:
             self.sandbox.distributed.say("timing the best settings and the given ones again")
             tuning.gain = self.measure({}, math.inf).step_s / self.measure(tuning.best, math.inf).step_s
         if tuning.gain < MIN_GAIN:
-            tuning.best, tuning.gain = {}, 1.0
+            tuning.best = {}
         return tuning
 
     def _changes(self) -> Iterator[Settings]:
