@@ -8,7 +8,9 @@ import json as json_module
 import math
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from accel_train.checkpoint.opening import folder_to_read
 from accel_train.cli.train import build_trainer
@@ -27,25 +29,27 @@ from accel_train.runtime.distributed import Distributed
 from accel_train.runtime.nested import map_leaves
 from accel_train.runtime.stores import shown
 
+T = TypeVar("T")
+
 
 def check(config: str, options: JsonObject) -> None:
-    with contextlib.redirect_stdout(sys.stderr):
-        sandbox = _sandbox(config_from(override(read_config(config), options)))
-        findings = checking.check(sandbox)
-    if sandbox.distributed.is_main:
-        show(findings)
-    sandbox.distributed.leave()
-    if not findings:
+    if not (findings := _show_trial(checking.check, config, options)):
         raise RunError(f"these checks failed: {', '.join(findings.failed)}")
 
 
 def tune(config: str, options: JsonObject) -> None:
+    _show_trial(tuning.tune, config, options)
+
+
+def _show_trial(trial: Callable[[Sandbox], T], config: str, options: JsonObject) -> T:
+    """Run it on a config's Task, with nothing but its result on stdout."""
     with contextlib.redirect_stdout(sys.stderr):
         sandbox = _sandbox(config_from(override(read_config(config), options)))
-        found = tuning.tune(sandbox)
+        result = trial(sandbox)
     if sandbox.distributed.is_main:
-        show(found)
+        show(result)
     sandbox.distributed.leave()
+    return result
 
 
 def replay(run: str, step: int, json: bool, save_batch: str | None, config: str | None, options: JsonObject) -> None:

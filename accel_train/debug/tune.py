@@ -18,6 +18,7 @@ from accel_train.debug.sandbox import Sandbox
 from accel_train.debug.timing import Timing, losses_with_other_noise, time_steps
 from accel_train.errors import InputError, RunError
 from accel_train.runtime.console import Rows, Tabular, without_repeats
+from accel_train.runtime.cores import usable_cores
 from accel_train.runtime.distributed import Distributed
 from accel_train.train.compiling import is_compiled
 
@@ -132,8 +133,8 @@ class Search:
 
     def _more_workers(self) -> Iterator[Settings]:
         """More each time, while the steps wait for data and that helps."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = max(1, min(self.sandbox.distributed.gather(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = max(1, min(self.sandbox.distributed.gather(cores)))
         tried = 0
         while self._waits_for_data():
             workers = self._tuning.best.get("workers", self.sandbox.config.workers)

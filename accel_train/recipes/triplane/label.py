@@ -26,6 +26,7 @@ from accel_train.recipes.triplane.repair import repair, winding_numbers
 from accel_train.recipes.triplane.shell import Shell
 from accel_train.runtime.cache import cache_folder
 from accel_train.runtime.console import say, warn
+from accel_train.runtime.cores import usable_cores
 from accel_train.runtime.files import write_file, writing
 
 MIN_FILL = 0.001
@@ -151,8 +152,7 @@ def _label(source: Path, target: Path, how: Labelling) -> Report:
 def _in_parallel(
     job: Callable[..., Report], sources: Sequence[Path], targets: Sequence[Path], workers: int
 ) -> list[Report]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(workers or cores, len(sources))
+    workers = min(workers or usable_cores(), len(sources))
     progress = partial(tqdm, desc="labelling", total=len(sources), unit="mesh", disable=not sources)
     interval = 0.1 if sys.stderr.isatty() else 10
     if workers <= 1:
