@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from accel_train.data.datasets import Collate, collate_at, collate_functions, name_samples
 from accel_train.data.mix import Mix
 from accel_train.data.order import MicroBatchSpec
+from accel_train.data.seeds import derive_seed
 from accel_train.errors import InputError
 from accel_train.runtime.nested import leaves, map_tensors, tensors
 
@@ -26,6 +27,10 @@ class MicroBatch(NamedTuple):
     def copy(self) -> MicroBatch:
         """For a pass that is not the last, as a Task may change its batch."""
         return MicroBatch(map_tensors(Tensor.clone, self.data), self.spec)
+
+    def with_other_noise(self) -> MicroBatch:
+        """The same samples, for a forward pass with other dropout and the like."""
+        return MicroBatch(self.data, self.spec._replace(forward_seed=derive_seed(self.spec.forward_seed)))
 
 
 def failure(action: str, dataset: object, indices: Iterable[int], error: Exception) -> Exception:

@@ -107,7 +107,7 @@ def _with_reasons(sandbox: Sandbox, state: TrainState, batch: list[MicroBatch]) 
     with TaskSnapshot(state.engine.task), InnerGradients() as inner:
         values = _backward(state, batch)
         after = _buffers(state)
-    reseeded = [MicroBatch(data, spec._replace(forward_seed=derive_seed(spec.forward_seed))) for data, spec in batch]
+    reseeded = [each.with_other_noise() for each in batch]
     with InnerGradients():  # as above, so that the same kernels run
         has_noise = _difference(values, _backward(state, reseeded)) > 0
     candidates = {

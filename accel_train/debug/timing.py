@@ -15,10 +15,9 @@ import psutil
 import torch
 
 from accel_train.data.collating import MicroBatch
-from accel_train.data.seeds import derive_seed
 from accel_train.debug.sandbox import Batches, Sandbox
 from accel_train.runtime.heap import trim_heap
-from accel_train.train.cuda_graph import CapturedAccumulation
+from accel_train.train.cuda_graph import is_captured
 from accel_train.train.state import TrainState
 
 COMPARED_STEPS = 6  # which also warm up: they compile, capture and fill the caches
@@ -58,8 +57,7 @@ def time_steps(sandbox: Sandbox, to_beat_s: float = math.inf) -> Timing:
             _time_steady_steps(state, batches, timing)
         timing.warm_up_s = max(0.0, sum(times_s) - len(times_s) * timing.step_s)
         timing.peak_bytes = max(distributed.gather(timing.peak_bytes))
-        accumulation = state.engine.phases[0].accumulation
-        timing.was_captured = isinstance(accumulation, CapturedAccumulation) and accumulation.is_on
+        timing.was_captured = is_captured(state.engine.phases[0].accumulation)
         return timing
 
 
@@ -67,11 +65,8 @@ def losses_with_other_noise(sandbox: Sandbox) -> list[list[float]]:
     """Of the same steps, with other dropout and the like. A stream's samples depend on the settings, so it moves on."""
     skipped = COMPARED_STEPS if sandbox.samples is None else 0
     with sandbox.open(None, skipped + COMPARED_STEPS) as (state, batches):
-        return [_losses(state, list(map(_reseeded, batch))) for batch in itertools.islice(batches, skipped, None)]
-
-
-def _reseeded(batch: MicroBatch) -> MicroBatch:
-    return MicroBatch(batch.data, batch.spec._replace(forward_seed=derive_seed(batch.spec.forward_seed)))
+        compared = itertools.islice(batches, skipped, None)
+        return [_losses(state, [each.with_other_noise() for each in batch]) for batch in compared]
 
 
 def _losses(state: TrainState, batch: list[MicroBatch]) -> list[float]:

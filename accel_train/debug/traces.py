@@ -19,7 +19,7 @@ from accel_train.reporting.pace import peak_memory_bytes
 from accel_train.runtime.names import named_parameters
 from accel_train.runtime.nested import leaves
 from accel_train.runtime.sharding import unsharded
-from accel_train.train.cuda_graph import WARMUP_CALLS, CapturedAccumulation
+from accel_train.train.cuda_graph import WARMUP_CALLS, is_captured
 from accel_train.train.model_selection import BestScores
 from accel_train.train.state import TrainState
 
@@ -75,8 +75,7 @@ def trace(sandbox: Sandbox, saved: format.Contents | None = None, store: RunStor
         figures = statistics.median(times_s[1:]), peak_memory_bytes(distributed.device)
         found.step_s, found.peak_bytes = (max(each) for each in zip(*distributed.gather(figures), strict=True))
         found.unused = distributed.on_main(lambda: list(unused))
-        accumulation = state.engine.phases[0].accumulation
-        found.was_captured = isinstance(accumulation, CapturedAccumulation) and accumulation.is_on
+        found.was_captured = is_captured(state.engine.phases[0].accumulation)
         if store is not None:
             found.findings.append(_try_evaluation(state))
         return found

@@ -303,3 +303,7 @@ def _check_generator(device: torch.device, cause: RuntimeError) -> None:
             f"cuda_graph: capture failed ({cause}), and the device's random generator no longer works. "
             "Turn cuda_graph off, and run the same command again."
         ) from error
+
+
+def is_captured(accumulation: Accumulation) -> bool:
+    return isinstance(accumulation, CapturedAccumulation) and accumulation.is_on

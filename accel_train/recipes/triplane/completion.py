@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from accel_train.errors import InputError
 from accel_train.mesh import Mesh
 from accel_train.occupancy.extraction import check_resolution
-from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane.inference import plan_outputs, read_scan, write_outputs
-from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
-from accel_train.recipes.triplane.vae import PREVIEW_SHAPES, Batch, TriplaneVAE, truth_pictures
+from accel_train.recipes.triplane.render import SCAN
+from accel_train.recipes.triplane.vae import PREVIEW_SHAPES, Batch, TriplaneVAE, completion_preview, require_scans
 
 
 class TriplaneCompletion(TriplaneVAE):
@@ -32,17 +30,12 @@ class TriplaneCompletion(TriplaneVAE):
     _input_key = "par_points"
 
     def _input(self, batch: Batch) -> Tensor:
-        if self._input_key not in batch:
-            raise InputError(
-                f"the samples have no partial scan. Set the dataset's partial_points to {self.surface_points}."
-            )
+        require_scans(batch, self.surface_points)
         return super()._input(batch)
 
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         scans = self._input(batch)[:PREVIEW_SHAPES]
-        meshes = [self.mesh(mean) for mean in self.encode(scans)[0]]
-        rows = [[render(scan.cpu().numpy(), SCAN) for scan in scans], [render(mesh, PREDICTION) for mesh in meshes]]
-        return {"completions": sheet([*rows, truth_pictures(batch)]), "completion": meshes[0]}
+        return completion_preview(batch, scans, [self.mesh(mean) for mean in self.encode(scans)[0]])
 
     @torch.no_grad()
     def infer(  # type: ignore[override]

@@ -16,13 +16,12 @@ from accel_train.errors import InputError, abridged, suggest
 from accel_train.mesh import Mesh
 from accel_train.occupancy.extraction import check_resolution
 from accel_train.occupancy.iou import Thresholds
-from accel_train.recipes.sheets import sheet
 from accel_train.recipes.triplane import edm
 from accel_train.recipes.triplane.denoiser import Condition, Denoiser
 from accel_train.recipes.triplane.disco_denoiser import DisCoDenoiser
 from accel_train.recipes.triplane.inference import plan_outputs, read_scan, write_outputs
 from accel_train.recipes.triplane.networks import PointEncoder, VoxelEncoder
-from accel_train.recipes.triplane.render import PREDICTION, SCAN, render
+from accel_train.recipes.triplane.render import SCAN
 from accel_train.recipes.triplane.samples import category_id, shape_seed
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.recipes.triplane.vae import (
@@ -31,12 +30,13 @@ from accel_train.recipes.triplane.vae import (
     Network,
     TriplaneVAE,
     check_settings,
+    completion_preview,
     draw,
     fingerprint,
     is_disco,
     load_vae,
     mean_scores,
-    truth_pictures,
+    require_scans,
 )
 
 AnyDenoiser = Denoiser | DisCoDenoiser
@@ -182,10 +182,7 @@ class TriplaneDiffusion(at.Task):
         """Whether the data and this Task fit each other. It reads from the device, so training does it only once."""
         if self._vae_is_blank:
             raise InputError("the VAE has sizes but no weights. Set task.vae to the folder of its run.")
-        if "par_points" not in batch:
-            raise InputError(
-                f"the samples have no partial scan. Set the dataset's partial_points to {self.partial_points}."
-            )
+        require_scans(batch, self.partial_points)
         if self.image_width and ("image" not in batch or batch["image"].shape[-1] != self.image_width):
             raise InputError(
                 f"the samples have no image features of width {self.image_width}. "
@@ -317,10 +314,7 @@ class TriplaneDiffusion(at.Task):
     def preview(self, batch: Batch) -> dict[str, Tensor | Mesh]:
         batch = {key: rows[:PREVIEW_SHAPES] for key, rows in batch.items()}
         triplanes = self.sample(batch, self._noise(_shape_seeds(batch), "sample"))
-        meshes = [self._mesh(triplane) for triplane in triplanes]
-        scans = [render(points.cpu().numpy(), SCAN) for points in batch["par_points"]]
-        rows = [scans, [render(mesh, PREDICTION) for mesh in meshes], truth_pictures(batch)]
-        return {"completions": sheet(rows), "completion": meshes[0]}
+        return completion_preview(batch, batch["par_points"], [self._mesh(triplane) for triplane in triplanes])
 
     @torch.no_grad()
     def infer(

@@ -24,7 +24,7 @@ from accel_train.recipes.triplane.inference import plan_outputs, write_outputs
 from accel_train.recipes.triplane.label import SHELL_THICKNESS, Labelling, OpenSurfaces, prepare_mesh
 from accel_train.recipes.triplane.networks import FIRST_LOGVAR, Decoder, PointEncoder, VoxelEncoder
 from accel_train.recipes.triplane.planes import UNet, resize, stack
-from accel_train.recipes.triplane.render import PREDICTION, TRUTH, render
+from accel_train.recipes.triplane.render import PREDICTION, SCAN, TRUTH, render
 from accel_train.recipes.triplane.strays import without_strays
 from accel_train.recipes.triplane.surfaces import surface_rows
 from accel_train.runtime.console import warn
@@ -307,6 +307,16 @@ def mean_scores(rows: Batch, thresholds: Thresholds) -> dict[str, float]:
 
 def truth_pictures(batch: Batch) -> list[Tensor]:
     return [render(points.cpu().numpy(), TRUTH) for points in batch.get("truth", batch["surface"])[:PREVIEW_SHAPES]]
+
+
+def require_scans(batch: Batch, points: int) -> None:
+    if "par_points" not in batch:
+        raise InputError(f"the samples have no partial scan. Set the dataset's partial_points to {points}.")
+
+
+def completion_preview(batch: Batch, scans: Tensor, meshes: list[Mesh]) -> dict[str, Tensor | Mesh]:
+    rows = [[render(scan.cpu().numpy(), SCAN) for scan in scans], [render(mesh, PREDICTION) for mesh in meshes]]
+    return {"completions": sheet([*rows, truth_pictures(batch)]), "completion": meshes[0]}
 
 
 def load_vae(run: Path) -> TriplaneVAE:
