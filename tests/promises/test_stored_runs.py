@@ -10,13 +10,12 @@ import pytest
 import stored_runs
 import torch
 from orders import from_tar, plain, point
-from ranks import on_ranks
 from toys import Points, Regression, assert_identical, fit, rows, saved, trainer
 
 import accel_train as at
 from accel_train.cli import main
 
-FIXTURES = stored_runs.FOLDER.parent
+FIXTURES = stored_runs.FIXTURES
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-triplane"])
@@ -109,16 +108,14 @@ def test_the_format_2_fixture_with_phases_resumes(monkeypatch):
     assert_ends_as(json.loads((FIXTURES / "format-2/phases-unbroken.json").read_text()))
 
 
-@pytest.mark.parametrize("name", stored_runs.RUNS)
-def test_a_run_of_release_0_2_goes_on_with_the_same_samples_and_noise(name, monkeypatch):
+@pytest.mark.parametrize("run", stored_runs.STORED)
+def test_a_run_of_a_release_goes_on_with_the_same_samples_and_noise(run, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    shutil.copytree(stored_runs.FOLDER / name, "run")
+    shutil.copytree(FIXTURES / run, "run")
     assert at.Run("run").step == 3
-    if count := stored_runs.PROCESSES.get(name):
-        on_ranks(count, stored_runs.train, name, "run")
-    else:
-        stored_runs.train(name, "run")
-    expected = json.loads((stored_runs.FOLDER / f"{name}-unbroken.json").read_text())
+    name = Path(run).name
+    stored_runs.train_on(stored_runs.PROCESSES.get(name, 1), name, "run")
+    expected = json.loads((FIXTURES / f"{run}-unbroken.json").read_text())
     assert_ends_as(expected)
     for key, values in expected.get("ema", {}).items():
         assert saved("run", "ema.safetensors")[key].flatten().tolist() == pytest.approx(values, rel=1e-3, abs=1e-5)
@@ -126,6 +123,6 @@ def test_a_run_of_release_0_2_goes_on_with_the_same_samples_and_noise(name, monk
 
 def test_an_old_run_on_shards_keeps_its_lanes_when_it_is_taken_again_from_the_start(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    shutil.copytree(stored_runs.FOLDER / "shards", "run")
+    shutil.copytree(FIXTURES / "release-0.2/shards", "run")
     task, data, _ = stored_runs.RUNS["shards"]()
     assert trainer(task, data, steps=8, micro_batch_size=3, log_every=2).replay(2).matches_log
