@@ -1,6 +1,7 @@
 """The tensors of a checkpoint that FSDP has sharded. Each process of one group has a file with its rows of them all.
 
 The files have the layout of torch's distributed checkpoints in safetensors, so `HuggingFaceStorageReader` opens them.
+torch's writer is not used: it first turns a whole shard into bytes, and has the main process plan for every rank.
 """
 
 from __future__ import annotations

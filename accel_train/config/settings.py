@@ -189,9 +189,9 @@ class TrainConfig:
     deterministic: bool = False
     """Use torch's deterministic kernels, which may be slower. An operator that has none raises an error."""
     compile: bool | str | None = None
-    """Compile the forward pass and loss: true, or a torch.compile backend. Default: the launcher's choice."""
+    """Compile predict, and the loss of an unsplit batch: true, or a torch.compile backend. Default: the launcher's."""
     cuda_graph: bool = False
-    """Replay each step as a CUDA graph."""
+    """Replay the forward and backward passes as a CUDA graph."""
     channels_last: bool = False
     """Keep 4-D weights and float inputs in channels-last memory format."""
     activation_checkpointing: bool | list[str] = False
@@ -204,7 +204,7 @@ class TrainConfig:
     """Write a torch.profiler trace of a few steps into the run's folder."""
 
     log_every: int = 50
-    """Steps between reports. Only reports, evaluations and saves wait for the device."""
+    """Steps between reports, each of which waits for the device."""
     eval_every: int | None = None
     """Steps between evaluations. The last step always logs, evaluates and saves."""
     eval_every_epochs: float | None = None

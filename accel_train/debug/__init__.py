@@ -1,1 +1,1 @@
-"""Taking steps again, which the same seed and step make possible: `check`, `replay` and `branch`."""
+"""Taking steps again, which the same seed and step make possible: `check`, `tune`, `replay` and `branch`."""

@@ -45,7 +45,8 @@ class Shards(OrderedDataset):
     Args:
         urls: a path or URL, a glob, a brace pattern such as `s3://bucket/train-{0000..0511}.tar`, or a list of those.
         transform: turns a sample into what the Task wants. It is seeded like any `__getitem__`.
-        cache_dir: holds the indexes, and what was fetched or decoded. Default: ~/.cache/accel_train/shards.
+        cache_dir: holds the indexes, and what was fetched or decoded. Default: shards/ in ACCEL_TRAIN_CACHE, or else
+            in ~/.cache/accel_train.
         cache_gb: the limit of that folder. Default: 20, or half of the free space if that is less.
 
     Example:

@@ -72,7 +72,8 @@ class _RecurrentFlow(Task):
         super().__init__()
         if min(width, levels, iterations) <= 0 or radius < 0:
             raise InputError(
-                f"width, levels, iterations and radius must be positive: got {width}, {levels}, {iterations}, {radius}"
+                "width, levels and iterations must be positive, and radius 0 or more: "
+                f"got {width}, {levels}, {iterations}, {radius}"
             )
         self.levels, self.radius, self.iterations, self.gamma = levels, radius, iterations, gamma
         self.fnet = Encoder(3, channels(256, width), width, "instance")
