@@ -48,7 +48,7 @@ class DataSource:
         self.dataset = dataset
         self.plan: Plan  # from `load_state_dict` on
         self.options = ReadOptions(collate=collate, seed=config.seed, max_unreadable=config.max_unreadable_samples)
-        self.may_drop_samples = has_own_collate(dataset, collate)
+        self.has_own_collate = has_own_collate(dataset, collate)
         self.notes: list[str] = []  # for the user, after the run's first line
         self._config, self._distributed = config, distributed
         self._prefetcher: DevicePrefetcher | None = None

@@ -19,6 +19,7 @@ class Rows(NamedTuple):
     is_interleaved: bool = False  # whether a sample's rows may lie apart, as where two views are concatenated
     may_be_time: bool = False  # whether another axis has the samples' number, so that this one may be a sequence's
     is_index: bool = False  # whether its values are positions of rows, each of the sample that the value belongs to
+    is_made: bool = False  # whether its values derive from noise or positions that the loss itself has made
 
 
 def _words(text: str) -> frozenset[str]:
@@ -26,13 +27,14 @@ def _words(text: str) -> frozenset[str]:
 
 
 CASTS = _words("to type type_as float double half bfloat16 cpu cuda clone contiguous detach data requires_grad")
-_ELEMENTWISE = CASTS | _words(
-    """long int short byte bool uint8 copy fill zero real imag and or xor invert truediv floordiv mod rsub rdiv rpow
+_COPIES = CASTS | _words("long int expand expand_as broadcast_to")
+_ELEMENTWISE = _COPIES | _words(
+    """short byte bool uint8 copy fill zero real imag and or xor invert truediv floordiv mod rsub rdiv rpow
     where masked_fill clip nan_to_num isfinite isclose isin dropout alpha_dropout logsigmoid log_sigmoid softplus
     softsign tanhshrink hardtanh hardswish hardsigmoid relu6 elu selu celu leaky_relu gelu silu mish threshold arccos
     arcsin arctan arctan2 subtract multiply divide true_divide floor_divide absolute negative square expit bucketize
     zeros_like ones_like full_like empty_like rand_like randn_like randint_like bernoulli normal uniform polar complex
-    expand expand_as broadcast_to broadcast_tensors"""
+    broadcast_tensors"""
 )
 _BATCH_FIRST = _words(
     """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d interpolate grid_sample affine_grid
@@ -55,6 +57,7 @@ _ALONG: dict[str, tuple[int, Any]] = {
     **{"sort": (1, -1), "argsort": (1, -1), "unbind": (1, 0), "repeat_interleave": (2, None)},
 }
 PERMUTATIONS = _words("permute transpose t T mT movedim moveaxis swapaxes swapdims unsqueeze")
+_TAKES = _words("index_select gather")
 RESHAPES = _words("view reshape flatten unflatten squeeze view_as reshape_as ravel")
 
 
@@ -91,6 +94,8 @@ def rows_after(
         return _joined(name, args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0)), marked, result)
     if name == "getitem":
         return _indexed(args[0], args[1], marked, result, size)
+    if name in _TAKES and takes_given_positions(name, args, kwargs, marked):
+        return marked[-1][1]._replace(axis=rows.axis)
     if name == "nonzero" or (name == "where" and len(args) == 1):
         return Rows(0, is_selection=True, is_interleaved=True, is_index=True)
     if name == "masked_select":
@@ -112,7 +117,8 @@ def rows_after(
             )
         return _aligned(marked, result) if all(r.axis < t.ndim - 2 for t, r in marked) else None
     if _is_elementwise(name):  # but not with a row's position, which is another in the whole batch
-        return None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
+        after = None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
+        return after and after._replace(is_index=after.is_index and name in _COPIES)
     if name.startswith(("linear", "conv", "embedding")) and (len(marked) > 1 or not is_first):
         return None
     if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
@@ -125,6 +131,22 @@ def rows_after(
     return rows._replace(is_index=False) if is_kept else None
 
 
+def takes_given_positions(name: str, args: Sequence[Any], kwargs: dict[str, Any], marked: list[Any]) -> bool:
+    """Whether rows are chosen by an index from the loss's inputs, such as each box's image or mixup's permutation.
+
+    Only `collate` or `predict` can have made that index, so it counts within the micro-batch.
+    """
+    marks = {id(tensor): rows for tensor, rows in marked}
+    if not args or id(args[0]) not in marks:
+        return False
+    if name in _TAKES:
+        indices = [(dim, args[2] if len(args) > 2 else kwargs["index"]) for dim in dims_of(name, args, kwargs) or ()]
+    else:
+        indices = spelt_out(args[1], args[0].ndim) if name in ("getitem", "setitem") else []
+    along = [index for axis, index in indices if axis == marks[id(args[0])].axis and id(index) in marks]
+    return any(index.dtype != torch.bool and not marks[id(index)].is_made for index in along)
+
+
 @functools.cache
 def _is_elementwise(name: str) -> bool:
     operator = getattr(torch.ops.aten, name, None)
@@ -134,7 +156,7 @@ def _is_elementwise(name: str) -> bool:
 
 def _merged(every: list[Rows], axis: int) -> Rows:
     is_index = len(every) == 1 and every[0].is_index
-    _, *flags, _ = zip(*every, strict=True)
+    _, *flags = zip(*every, strict=True)
     return Rows(axis, *map(any, flags))._replace(is_index=is_index)
 
 
@@ -232,7 +254,7 @@ def _indexed(tensor: Tensor, index: Any, marked: list[tuple[Tensor, Rows]], resu
         if isinstance(item, Tensor) and item.dtype == torch.bool and axis <= rows.axis < axis + item.ndim:
             is_aligned = id(item) not in marks or marks[id(item)].axis == rows.axis - axis
             return Rows(start, is_selection=True, is_interleaved=True) if is_aligned else None
-        if axis == rows.axis and id(item) in marks and marks[id(item)].is_index:
+        if axis == rows.axis and id(item) in marks and (marks[id(item)].is_index or not marks[id(item)].is_made):
             return _of_index_arrays(by_rows, marks, start, width)
     return None
 

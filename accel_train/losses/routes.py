@@ -20,6 +20,7 @@ from accel_train.task import Task, as_terms, call_loss, outputs_of
 
 _PLAIN = "$plain"  # the name of the loss without those of its Means that `counts` covers
 _SCALARS = "$scalars"  # that of what only a trace of `predict` could tell: above all, the scalars that it returned
+_POSITIONS = "$positions"  # that of the reason why the batch must not be joined
 
 
 class Route(enum.IntEnum):
@@ -47,11 +48,14 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         return f"{_DESCRIPTIONS[self.route]}, as {self.reason}" + "; predict() is traced too" * self.traces_predict
 
-    def refusal(self, obstacle: str) -> InputError:
+    def refusal(self, obstacle: str, trains: bool = True) -> InputError:
+        unsplit = "use one process and a micro_batch_size of the whole batch"
+        if not trains:
+            unsplit = "set eval_batch_size, so that evaluation averages the losses of such batches"
         return InputError(
             f"the loss cannot be split into micro-batches, as {self.reason}, and it cannot be computed on their joined "
             f"outputs, as {obstacle}. Return that term as at.Mean(total, count), give each output and label one row "
-            "for each sample, or use one process and a micro_batch_size of the whole batch."
+            f"for each sample, or {unsplit}."
         )
 
 
@@ -97,6 +101,8 @@ class TracedLoss:
         scalars += [Unproved("an output may have its samples on its second axis")] * trace.may_mistake_an_axis
         unproved = (each for each in scalars if isinstance(each, Unproved))
         found[_SCALARS] = next(unproved, None) or _added([each for each in scalars if each is not None])
+        if trace.positions_at:
+            found[_POSITIONS] = Unproved(f"the index at {trace.positions_at} counts within one micro-batch")
         self.formulas = {name: formula for name, formula in found.items() if formula is not None}
         if isinstance(loss := found["loss"], Formula):
             shape = loss.shape
@@ -183,8 +189,9 @@ def choose(
     now: Choice, batch: Sequence[Mapping[str, Summary]], has_counts: bool = False, trains: bool = True
 ) -> tuple[Choice, list[str]]:
     """The route for micro-batches with these summaries, and the terms that have to be pooled from their sums."""
-    names = [name for name in dict.fromkeys(name for each in batch for name in each) if name not in (_PLAIN, _SCALARS)]
-    of = {name: [each.get(name, _CONSTANT) for each in batch] for name in (*names, "loss", _PLAIN, _SCALARS)}
+    ours = _PLAIN, _SCALARS, _POSITIONS
+    names = [name for name in dict.fromkeys(name for each in batch for name in each) if name not in ours]
+    of = {name: [each.get(name, _CONSTANT) for each in batch] for name in (*names, "loss", *ours)}
     pooled, reason = [], None
     for name in names:
         own = of[_PLAIN if name == "loss" else name]
@@ -214,6 +221,8 @@ def choose(
     if reason is None and _are_alike([each.signature for each in loss]):
         return _moved(now, Route.SUMS, "it has several counts, or is no weighted sum of means"), pooled
     joined = _moved(now, Route.JOINED, reason or "micro-batches compute it in different ways")
+    if trains and (positions := next((each.problem for each in of[_POSITIONS] if each.problem), None)):
+        raise joined.refusal(positions.reason)
     if not _goes_by_shares(of[_SCALARS]):
         if not now.traces_predict:
             return now._replace(traces_predict=True), []

@@ -30,6 +30,7 @@ from accel_train.losses.numbers import MarkedNumber, marked_number
 from accel_train.mean import Mean
 from accel_train.runtime.joining import is_sample_list
 from accel_train.runtime.nested import leaves, map_leaves, tensors
+from accel_train.task import widened
 
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep + "losses")
 _READS = {"bool", "float", "int", "index", "item", "tolist", "numpy", "array", "equal", "allclose", "contains"}
@@ -67,6 +68,8 @@ class Trace(TorchFunctionMode):
         self.size = size
         self.is_in_predict = False  # where the networks are taken to keep samples apart
         self.may_mistake_an_axis = False  # as in [iterations, samples, ...] with as many of each
+        self.positions_at: str | None = None  # the line at which the loss takes positions within the micro-batch
+        self._is_paused = False
         self._marks: dict[int, tuple[weakref.ref[Tensor], Any]] = {}  # by identity, keeping no tensor alive
         self._lines: Counter[str] = Counter()
         self._lengths: set[int] = set()  # of rows, that have gone into plain Python numbers
@@ -82,7 +85,6 @@ class Trace(TorchFunctionMode):
     # The inputs and the results
 
     def mark_batch(self, batch: Any) -> None:
-
         def mark_of(tensor: Tensor) -> Rows | None:
             if tensor.ndim and len(tensor) != self.size:
                 self._packed_lengths.add(len(tensor))
@@ -142,6 +144,15 @@ class Trace(TorchFunctionMode):
         with torch.compiler.set_stance("force_eager") if may_be_compiled else contextlib.nullcontext(), self:
             yield
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a block that another trace follows."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     def formula_of(self, term: Any) -> Formula | Unproved | None:
         """For a term that the loss returned. A Mean's parts with a count are the user's word, and are left out."""
         if isinstance(term, Mean):
@@ -169,7 +180,7 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
-        if _IS_PAUSED.get():
+        if self._is_paused or _IS_PAUSED.get():
             return func(*args, **kwargs)
         inputs = [(each, mark) for each in flatten([*args, *kwargs.values()]) if (mark := self._mark_of(each))]
         marked = [(each, mark) for each, mark in inputs if mark is not _NOT_FROM_SAMPLES]
@@ -206,12 +217,18 @@ class Trace(TorchFunctionMode):
             marked = [(each, mark) for each, mark in marked if each is args[0]]
             if not marked and name == "expand_as":
                 marked = [(result, self._mark_of(args[1]))]
+        with_rows = [(each, mark) for each, mark in marked if isinstance(mark, Rows)]
+        if not self.is_in_predict and axes.takes_given_positions(name, args, kwargs, with_rows):
+            self.positions_at = self.positions_at or _source_line()
         outputs, kinds = flatten([result]), {type(mark) for _, mark in marked}
         for number, output in enumerate(outputs):
             if Unproved in kinds:
                 mark: Any = max((mark for _, mark in marked if isinstance(mark, Unproved)), key=lambda each: each[1])
             elif kinds == {Rows}:
                 mark = self._from_rows(name, func, args, kwargs, marked, output, number)
+                if isinstance(mark, Rows):  # the values of a selection are those of its source
+                    sources = marked[:1] if name == "getitem" and marked[0][0] is args[0] else marked
+                    mark = mark._replace(is_made=mark.is_index or any(rows.is_made for _, rows in sources))
             elif kinds <= {Rows, OneSample} and (self.size == 1 or kinds == {OneSample}):
                 mark = self._from_single_samples(name, args, kwargs, marked, output)
             elif marked and Rows not in kinds and len(outputs) == 1 and name != "setitem":
@@ -243,9 +260,8 @@ class Trace(TorchFunctionMode):
             return self._sum(result.clone())
         if is_along_samples and name == "mean":
             count = first.numel() // max(result.numel(), 1)
-            return quotient(
-                self._sum(result * count if count else first.sum(dims)), self._sum(count, rows.is_selection)
-            )
+            total = widened(result) * count if count else first.sum(dims)
+            return quotient(self._sum(total), self._sum(count, rows.is_selection))
         if name == "bincount":
             return self._sum(result.clone())
         if first.shape[rows.axis] == self.size:
@@ -348,7 +364,7 @@ class Trace(TorchFunctionMode):
         if result.ndim and any(
             each == len(result) and (isinstance(each, MarkedNumber) or each in self._lengths) for each in sizes
         ):
-            self._mark([result], Rows(is_index=name in ("arange", "linspace")))
+            self._mark([result], Rows(is_index=name in ("arange", "linspace"), is_made=True))
 
     def _leaving_torch(self, name: str, args: Any, mark: Any, result: Any) -> Any:
         """Sizes and scalars stay formulas in Python, for as long as they are only computed with."""
@@ -369,7 +385,7 @@ class Trace(TorchFunctionMode):
             return result if is_other_axis or (name == "size" and len(args) == 1) else self._size(result, mark)
         if name == "item" and isinstance(mark, Formula | Unproved) and not isinstance(result, bool):
             self._has_numbers = True
-            detached = Operation("other", _detached, (mark,)) if isinstance(mark, Formula) else mark
+            detached = Operation("scale", _detached, (mark,)) if isinstance(mark, Formula) else mark
             return marked_number(result, self, detached, is_size=False)
         if name in _READS and not (isinstance(mark, OneSample) and len(mark.samples) == 1):
             if self.size > 1 or not isinstance(mark, Rows):

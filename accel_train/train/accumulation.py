@@ -15,6 +15,7 @@ from accel_train.data.order import MicroBatchSpec, Plan
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.losses import routes
 from accel_train.losses.formula import Value
+from accel_train.losses.positions import PositionWatch
 from accel_train.losses.routes import Choice, Route, TracedLoss
 from accel_train.runtime.collectives import Evenness, refusing_collectives
 from accel_train.train.metrics import MicroBatchResult, Term, take_terms
@@ -54,13 +55,14 @@ class Accumulation:
     """
 
     def __init__(
-        self, phase: str, objective: Objective, parameters: list[Tensor], plan: Plan, may_drop_samples: bool
+        self, phase: str, objective: Objective, parameters: list[Tensor], plan: Plan, has_own_collate: bool
     ) -> None:
         self.objective, self.parameters, self.distributed = objective, parameters, objective.distributed
         self.spec: MicroBatchSpec | None = None  # of the micro-batch that is, or last was, in the networks
         self.choice: Choice | None = None  # until a batch has been traced
         self.seed = plan.seed
-        self._phase, self._may_drop_samples = phase, may_drop_samples
+        self.positions = PositionWatch()
+        self._phase, self.has_own_collate = phase, has_own_collate
         self._watching = contextlib.ExitStack()
         self._has_counts = declares_counts(objective.task) and objective.splits_loss
         self._weighter = LossWeighter(parameters, plan, self.distributed)
@@ -86,7 +88,7 @@ class Accumulation:
                 passes.append(self._forward_and_backward(data, (len(spec.indices), spec.size), counts))
             specs.append(spec)
         pooled = self.agree(passes) if self.objective.splits_loss else []
-        if self._may_drop_samples and self.choice and self.choice.route is Route.SHARES and not uses_counts:
+        if self.has_own_collate and self.choice and self.choice.route is Route.SHARES and not uses_counts:
             self._weighter.make_up_for_dropped(sum(spec.size for spec in specs))
         return self.results(specs, passes, pooled)
 

@@ -118,9 +118,9 @@ class CapturedAccumulation(Accumulation):
     """
 
     def __init__(
-        self, phase: str, objective: Objective, parameters: list[Tensor], plan: Plan, may_drop_samples: bool
+        self, phase: str, objective: Objective, parameters: list[Tensor], plan: Plan, has_own_collate: bool
     ) -> None:
-        super().__init__(phase, objective, parameters, plan, may_drop_samples)
+        super().__init__(phase, objective, parameters, plan, has_own_collate)
         self.is_on = True
         self._backend = BACKENDS[self.distributed.device.type](self.distributed.device)
         self._gradients = {parameter: torch.zeros_like(parameter) for parameter in parameters}

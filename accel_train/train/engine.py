@@ -63,7 +63,7 @@ class Engine:
         distributed: Distributed,
         plan: Plan,
         clock: Clock,
-        may_drop_samples: bool = False,
+        has_own_collate: bool = False,
     ) -> None:
         self.task, self.config, self.distributed = task, config, distributed
         self.phases: list[Phase] = []  # in the order in which they run
@@ -73,7 +73,7 @@ class Engine:
         self.warnings: list[str] = []  # for the user, after the run's first line
         self.trained = Trained(task, config.unfreeze)
         self._plan, self._clock = plan, clock
-        self._builder = PhaseBuilder(task, config, distributed, plan, clock, may_drop_samples, warnings=self.warnings)
+        self._builder = PhaseBuilder(task, config, distributed, plan, clock, has_own_collate, warnings=self.warnings)
         self._schedules = Schedules(config.schedules, config, clock)
         self._skipped_steps = frozenset(config.skip_steps)
         self._guard = NonFiniteGuard(config.max_nonfinite_steps, distributed)

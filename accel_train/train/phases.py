@@ -77,7 +77,7 @@ class PhaseBuilder:
     distributed: Distributed
     plan: Plan
     clock: Clock
-    may_drop_samples: bool
+    has_own_collate: bool
     is_new_run: bool = True
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -133,7 +133,7 @@ class PhaseBuilder:
         is_captured = config.cuda_graph and was_captured and cuda_graph.is_possible(task, config, distributed)
         kind = cuda_graph.CapturedAccumulation if is_captured else Accumulation
         parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
-        accumulation = kind(name, objective, parameters, self.plan, self.may_drop_samples)
+        accumulation = kind(name, objective, parameters, self.plan, self.has_own_collate)
         return Phase(name, optimizers, Router(name, accumulation, earlier.router if earlier else None), others)
 
     def _check_supported(self, claims: dict[str, list[Claim]], earlier: list[Phase]) -> None:

@@ -97,7 +97,7 @@ class TrainState:
         if self._lr_scales:
             config = dataclasses.replace(config, layer_decay=None, lr_scales=self._lr_scales)
             notes.append("an earlier release began this run, so it keeps the LR scales that layer_decay gave it then")
-        self.engine = engine = Engine(task, config, distributed, self.data.plan, self.clock, self.data.may_drop_samples)
+        self.engine = engine = Engine(task, config, distributed, self.data.plan, self.clock, self.data.has_own_collate)
         if saved:
             engine.load_state_dict(saved, has_same_settings=bool(manifest.settings) and not changed)
         else:

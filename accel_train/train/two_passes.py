@@ -267,7 +267,7 @@ class JoinedOutputs(TwoPasses):
         used = shares or [live]  # `collate` may have dropped every sample
         self.accumulation.seed_noise(derive_seed(self.accumulation.seed, "batch_loss", spec.step))
         try:
-            joined = join([share.value for share in used], [share.size for share in used], strict=self._is_batch_loss)
+            joined = self._join([share.value for share in used], [share.size for share in used])
             terms = terms_of(self.objective.task, joined["outputs"], joined.get("batch"))
         except Unjoinable as error:
             if self.accumulation.choice is None:
@@ -280,6 +280,12 @@ class JoinedOutputs(TwoPasses):
         self._terms = {name: as_mean(term.value, name) for name, term in terms.items()}  # nothing is left to add up
         whole = self._terms["loss"].value * (bool(shares) * distributed.accelerator.gradient_accumulation_steps)
         return Losses([whole], {})
+
+    def _join(self, values: list[Any], sizes: list[int]) -> Any:
+        if len(values) > 1:
+            made = values if self.accumulation.has_own_collate else [value["outputs"] for value in values]
+            self.accumulation.positions.note(made, sizes)
+        return join(values, sizes, strict=self._is_batch_loss)
 
     def _making_up_for_the_average(self, tensor: Tensor) -> Tensor:
         """DDP averages, which is right for what the loss uses itself. But an output counts on one process only."""
