@@ -14,6 +14,7 @@ from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset
 from accel_train.data.seeds import derive_seed, seed_all
 from accel_train.evaluation.passes import Pass, Result
+from accel_train.evaluation.scalars import ScalarTracer
 from accel_train.losses import routes
 from accel_train.losses.formula import Value
 from accel_train.losses.routes import Choice, Route, Summary, TracedLoss
@@ -38,8 +39,8 @@ class _Traced(NamedTuple):
 class LossTracer:
     """Traces the loss wherever a pass calls `Task.evaluate`. Every process must call the methods."""
 
-    def __init__(self, task: Task, one_pass: Pass, traces_predict: bool) -> None:
-        self._task, self._pass = task, one_pass
+    def __init__(self, task: Task, one_pass: Pass, traces_predict: bool, scalars: ScalarTracer) -> None:
+        self._task, self._pass, self._scalars = task, one_pass, scalars
         self._latest: TracedLoss | None = None
         self._traces_predict = traces_predict
 
@@ -50,7 +51,8 @@ class LossTracer:
         terms: dict[str, Mean] = {}
 
         def traced_terms(task: Task, batch: Any) -> dict[str, Mean]:
-            terms.update(self._trace(task, batch, size))
+            with self._scalars.paused():
+                terms.update(self._trace(task, batch, size))
             return dict(terms)
 
         token = EVALUATED_TERMS.set(traced_terms) if not has_batch_loss(self._task) else None
@@ -117,6 +119,8 @@ def joined_scores(
 ) -> dict[str, float]:
     """Each term's mean over consecutive batches of this size. `choice` says why, unless it is a `batch_loss`."""
     one_pass, device, sums = replace(one_pass, stretch_size=batch_size), one_pass.distributed.device, Sums()
+    if choice is not None and batch_size <= one_pass.batch_size:  # nothing is joined, not even a sample left over
+        one_pass = replace(one_pass, batch_size=batch_size + 1)
     stretch_of = {index: number for number, stretch in enumerate(one_pass.stretches(dataset)) for index in stretch}
 
     def predict(batch: MicroBatch) -> dict[str, Any]:
@@ -128,15 +132,14 @@ def joined_scores(
     def score(number: int, results: list[Result[Any]]) -> dict[str, list[tuple[float, float]]]:
         sizes = [len(samples) for samples, _ in results]
         seed_all(derive_seed(one_pass.seed, "batch_loss", number), device)
+        values = [map_tensors(lambda each: each.to(device), value) for _, value in results]
         try:
-            joined = join(
-                [map_tensors(lambda each: each.to(device), value) for _, value in results], sizes, choice is None
-            )
+            joined = values[0] if choice and len(values) == 1 else join(values, sizes, strict=choice is None)
             terms = terms_of(task, joined["outputs"], joined.get("batch"))
         except Unjoinable as error:
             if choice is None:
                 raise
-            raise choice.refusal(str(error)) from error
+            raise choice.refusal(str(error), trains=False) from error
         return {
             name: [(float(t) * sum(sizes), sum(sizes)) if c is None else (float(t), float(c)) for t, c in term.parts]
             for name, term in terms.items()

@@ -17,6 +17,7 @@ from accel_train.errors import InputError, abridged, suggest
 from accel_train.evaluation.losses import LossTracer, joined_scores
 from accel_train.evaluation.metrics import MeanPart, MetricObjects, means_of, parts_of, summary_numbers
 from accel_train.evaluation.passes import Pass, Result, dataset_order, evaluating
+from accel_train.evaluation.scalars import Ratio, ScalarTracer
 from accel_train.evaluation.tables import (
     Column,
     GroupTable,
@@ -62,6 +63,7 @@ class _BatchScores(NamedTuple):
     rows: dict[str, Column]
     labels: Column  # of the samples' groups, if there are any
     traced: Any  # what the LossTracer took of it
+    ratios: dict[str, Ratio]
 
 
 class Evaluator:
@@ -89,9 +91,10 @@ class Evaluator:
             scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
         metric_objects = MetricObjects(self.task, self.distributed)
-        tracer = LossTracer(self.task, self._pass, self._scoring.traces_predict)
+        scalars = ScalarTracer(is_on=not has_default_scores)
+        tracer = LossTracer(self.task, self._pass, self._scoring.traces_predict, scalars)
         with metric_objects.reset():
-            batches = self._pass.over(dataset, partial(self._score, tracer))
+            batches = self._pass.over(dataset, partial(self._score, tracer, scalars))
             rows = _rows_of(batches)
             is_unread = metric_objects.were_updated() and not has_default_scores and not hasattr(self.task, "summarize")
             if any(self.distributed.gather(is_unread)):
@@ -107,6 +110,7 @@ class Evaluator:
             means |= tracer.scores(
                 dataset, [batch.value.traced for batch in batches], self._scoring.loss_batch_size, self._call
             )
+        means |= self.distributed.on_main(lambda: scalars.scores([batch.value.ratios for batch in batches]))
         scores = means | summary
         evaluation = Evaluation(_under(prefix, scores), _under(prefix, pictures))
         return evaluation | self._tabulate(prefix, dataset, batches, rows)
@@ -141,22 +145,25 @@ class Evaluator:
             raise InputError(f"{method}() must return a dict, not a {type(result).__name__}")
         return result
 
-    def _score(self, tracer: LossTracer, batch: MicroBatch) -> _BatchScores:
+    def _score(self, tracer: LossTracer, scalars: ScalarTracer, batch: MicroBatch) -> _BatchScores:
         size, by = len(batch.spec.indices), self._scoring.group_by
         given = dict(batch.data) if by and isinstance(batch.data, Mapping) else {}  # the Task may take entries out
         parts, rows = [], {}
-        values, traced = tracer.evaluate(partial(self._apply, "evaluate", batch), size)
+        values, traced = tracer.evaluate(
+            partial(scalars.evaluate, partial(self._apply, "evaluate", batch), batch), size
+        )
+        ratios = scalars.latest
         for name, value in values.items():
             if is_per_sample(value):
                 rows[name] = self._kept(as_column(name, value, size))
             else:
                 parts += parts_of(name, value, size, self.distributed.device)
         if not by:
-            return _BatchScores(parts, rows, [], traced)
+            return _BatchScores(parts, rows, [], traced, ratios)
         if not is_per_sample(labels := (given | rows).get(by)):
             hint = suggest(by, map(str, [*rows, *given]))
             raise InputError(f"group_by: neither evaluate() nor the batch has {by!r} for each sample. {hint}")
-        return _BatchScores(parts, rows, as_column(by, labels, size), traced)
+        return _BatchScores(parts, rows, as_column(by, labels, size), traced, ratios)
 
     def _kept(self, column: Column) -> Column:
         """`summarize` gets the rows as they are. Without it, one number for each sample is enough."""
