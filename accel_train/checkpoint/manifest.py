@@ -170,7 +170,7 @@ class Manifest:
 
     best: Best | None = None
     former_best: list[Best] = field(default_factory=list)  # under an earlier metric or val_data; they are kept too
-    kept: list[list[Any]] = field(default_factory=list)  # [last step, keep, keep_every] of earlier starts
+    kept: list[list[Any]] = field(default_factory=list)  # [last step, keep, keep_every] of earlier starts and ends
     wandb_id: str | None = None
     owes_evaluation: bool = False  # the step was saved before its evaluation had finished
     config: JsonObject = field(default_factory=dict)

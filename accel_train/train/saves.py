@@ -116,7 +116,10 @@ class Saves:
         state.is_intact = False  # a schedule-free optimizer's average is swapped in for a moment
         contents = state.state_dict()
         state.is_intact = True
-        contents.manifest = dataclasses.replace(contents.manifest, kept=list(map(list, self._retention.earlier)))
+        kept = list(map(list, self._retention.earlier))
+        if state.is_finished:  # this is a result, which stays if the run is made longer
+            kept.append([state.step, 1, state.step])
+        contents.manifest = dataclasses.replace(contents.manifest, kept=kept)
         return contents
 
     def _note_saved(self) -> None:

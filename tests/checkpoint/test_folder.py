@@ -191,3 +191,9 @@ def test_readers_of_a_live_run_retry_when_a_checkpoint_is_pruned_under_them():
 def test_a_sync_that_fails_on_its_thread_fails_the_write():
     with pytest.raises(FileNotFoundError), syncing(Path("missing")):
         pass
+
+
+@pytest.mark.parametrize("key", ["steps", "epochs"])
+def test_a_run_that_is_made_longer_keeps_each_checkpoint_that_it_had_ended_with(key):
+    ends = [fit(supervised(), PAIRS, save_every=1, keep=2, allow_changes=[key], **{key: n}).step for n in (3, 7, 12)]
+    assert saved_steps() == [ends[0], ends[1], ends[2] - 1, ends[2]]
