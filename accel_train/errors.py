@@ -53,7 +53,8 @@ def say_early(error: Exception) -> None:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists the first few."""
     choices = list(dict.fromkeys(known))
-    if close := difflib.get_close_matches(word, choices, n=1):
+    initials = "".join(part[:1] for part in word.split("_"))  # as of learning_rate
+    if close := difflib.get_close_matches(word, choices, n=1) or [each for each in choices if each == initials]:
         return f"Did you mean {close[0]!r}?"
     more = ", ..." if len(choices) > 40 else ""
     return f"Known: {', '.join(choices[:40]) or 'none'}{more}."
@@ -70,7 +71,5 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"this needs {error.name}, which is not installed. "
-            f'In the accel_train checkout, run: pip install ".[{extra}]"'
-        ) from error
+        remedy = f'pip install "accel-train[{extra}]"'
+        raise InputError(f"this needs {error.name}, which is not installed. Run: {remedy}") from error

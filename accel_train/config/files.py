@@ -107,6 +107,8 @@ def _parse(text: str, source: object) -> Any:
         mark = error.problem_mark
         where = f", line {mark.line + 1}" if mark else ""
         hint = " Indent with spaces, not tabs." if mark and text.startswith("\t", mark.index) else ""
+        if (start := error.context_mark) and re.match(r"\w+:\S", text[start.index :]):
+            where, hint = f", line {start.line + 1}", " Put a space after the colon."
         raise InputError(f"{source}{where}: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from error
@@ -135,7 +137,8 @@ def read_config(source: str) -> dict[str, Any]:
         elif (path / "config.yaml").is_file():
             return read_config(str(path / "config.yaml")) | {"run_dir": str(path)}
         else:
-            raise InputError(f"{source} is neither a config file nor a bundled config. {suggest(source, known)}")
+            choices = [*map(str, sorted(path.parent.glob("*.y*ml"))), *known]
+            raise InputError(f"{source} is neither a config file nor a bundled config. {suggest(source, choices)}")
     return _read_extending([path], itertools.count(1))
 
 

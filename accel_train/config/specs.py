@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import enum
 import functools
 import importlib
@@ -101,7 +102,8 @@ def split_spec(spec: Any, key: str) -> tuple[Any, dict[str, Any]]:
     if not is_spec(spec):
         raise InputError(f"{key} must look like {{class_path: my_project.MyClass, init_args: {{...}}}}, not {spec!r}")
     for name in spec.keys() - {"class_path", "init_args"}:
-        raise InputError(f"unknown key {key}.{name}. {suggest(str(name), ['class_path', 'init_args'])}")
+        hint = suggest(str(name), ["class_path", "init_args"])
+        raise InputError(f"unknown key {key}.{name}. {hint} A constructor's arguments go under init_args.")
     arguments = spec.get("init_args") or {}
     if not isinstance(arguments, Mapping):
         raise InputError(f"{key}.init_args must be a mapping of names to values, not {arguments!r}")
@@ -201,6 +203,11 @@ def check_arguments(
         if name in given and not isinstance(p.default, str) and repr(given[name]) == repr(describe(p.default))
     }
     hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
+
+    for name, value in given.items():  # any text would be taken for true
+        is_switch = hints.get(name) is Any and isinstance(parameters[name].default, bool) and isinstance(value, str)
+        if is_switch and difflib.get_close_matches(value.lower(), ["true", "false"], cutoff=0.75):
+            hints[name] = bool
 
     def converted(name: str) -> Any:
         """A yes or no that no annotation has settled is a switch, as in other programs' YAML, unless text is wanted."""

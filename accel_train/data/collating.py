@@ -79,7 +79,10 @@ class Collator:
         except Exception as error:
             if may_drop and all(sample is None for sample in given):
                 return MicroBatch(None, spec._replace(indices=[]))
-            raise failure("collate samples", self._dataset, spec.indices, error) from error
+            failed = failure("collate samples", self._dataset, spec.indices, error)
+            if function is default_collate:
+                failed.add_note("For samples that cannot be stacked, give the dataset a collate(samples) method.")
+            raise failed from error
         if may_drop:
             spec = spec._replace(indices=[spec.indices[position] for position in _kept_positions(given, data)])
         return MicroBatch(data, spec)

@@ -158,7 +158,8 @@ class Search:
         allowed = (_LOW_PRECISION_ROUNDING if is_low_precision else _ROUNDING) + _NOISE_MARGIN * self.noise
         if not (distance := _distance(self.given.losses, timing.losses)) <= allowed:
             why = f"is off by {distance:.1%}, and {allowed:.1%} is allowed" if distance > 0 else "is not finite"
-            return Trial(change, timing, f"rejected: the loss {why}")
+            cause = " (BatchNorm would do that)" if "micro_batch_size" in change else ""
+            return Trial(change, timing, f"rejected: the loss {why}{cause}")
         if change.get("cuda_graph") and not timing.was_captured:
             return Trial(change, timing, "rejected: the step was not captured, for the reason that is given above")
         outcome = f"{before.step_s / timing.step_s:.2f} times as fast"

@@ -77,4 +77,4 @@ def _total(shares: Sequence[Any], like: Value) -> Value:
     if not isinstance(like, Tensor):
         return sum(shares)
     dtype = torch.promote_types(like.dtype, torch.float32) if like.is_floating_point() else like.dtype
-    return torch.stack(shares).double().sum(0).to(like.device, dtype)
+    return torch.stack(list(shares)).double().sum(0).to(like.device, dtype)

@@ -101,7 +101,8 @@ def select(names: Iterable[str], patterns: Patterns, key: str, hint: str = "", *
         if is_strict and not found[pattern := given.removeprefix("!")]:
             depth = pattern.count(".") + 1
             known = (".".join(name.split(".")[:depth]) for name in names)
-            raise InputError(f"{key}: {pattern!r} matches nothing. {suggest(pattern, known)}{hint}")
+            further_in = [each for name in names for each in lineage(name) if each.endswith(f".{pattern}")]
+            raise InputError(f"{key}: {pattern!r} matches nothing. {suggest(pattern, further_in or known)}{hint}")
         (chosen.difference_update if given.startswith("!") else chosen.update)(found[given.removeprefix("!")])
     return chosen
 

@@ -60,7 +60,7 @@ class Accumulation:
         self.objective, self.parameters, self.distributed = objective, parameters, objective.distributed
         self.spec: MicroBatchSpec | None = None  # of the micro-batch that is, or last was, in the networks
         self.choice: Choice | None = None  # until a batch has been traced
-        self.seed = plan.seed
+        self.seed, self._micro_batch_size = plan.seed, plan.micro_batch_size
         self.positions = PositionWatch()
         self._phase, self.has_own_collate = phase, has_own_collate
         self._watching = contextlib.ExitStack()
@@ -186,6 +186,8 @@ class Accumulation:
             yield
         except Exception as error:
             error.add_note(f"This happened in the micro-batch of training samples {list(spec.indices)}.")
+            if len(spec.indices) == 1 < self._micro_batch_size:
+                error.add_note("If one is too few, as for BatchNorm, choose a micro_batch_size that leaves none over.")
             raise
 
     def seed_noise(self, seed: int) -> None:

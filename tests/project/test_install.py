@@ -68,7 +68,7 @@ def test_a_wheel_and_git_install_the_same_package_and_it_trains(tmp_path):
     run(program, "train", "c.yaml")
     assert at.Run("own").step == 3
     refusal = run(program, "train", "triplane-vae-tiny", ok=False)
-    assert 'pip install ".[triplane]"' in refusal and "Traceback" not in refusal
+    assert 'pip install "accel-train[triplane]"' in refusal and "Traceback" not in refusal
 
     lend(Requirement("accel-train[triplane]"), site, set())
     run(program, "train", "triplane-vae-tiny", "--steps", 3, "--val_data.count", 2)
