@@ -7,12 +7,12 @@ import gc
 import itertools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import filelock
-import tenacity
 
 from accel_train.checkpoint.format import (
     MANIFEST,
@@ -86,6 +86,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.saved_marker = self.path / _HAS_SAVED  # outside checkpoints/, which may be on another disk
         self._lease: Lease | None = None  # where the file system has no locks
+        self._deleting: threading.Thread | None = None
 
     def __str__(self) -> str:
         return self.shown
@@ -166,6 +167,8 @@ class RunFolder:
                 if not was_run and not self.config_file.exists() and not self.checkpoints():
                     self._remove_traces(created)
                 raise
+            finally:
+                self.finish_deleting()
 
     def _locked(self) -> contextlib.AbstractContextManager[object]:
         """An flock, which ends with its process. filelock closes it in forked children, such as loader workers."""
@@ -237,8 +240,9 @@ class RunFolder:
         spare: Collection[int] = (),
         earlier: Sequence[Sequence[Any]] = (),
     ) -> None:
-        """Delete the checkpoints that such a `Retention` lets go."""
-        checkpoints = self.checkpoints()
+        """Take away the checkpoints that such a `Retention` lets go. A thread deletes them, beside the next save."""
+        self.finish_deleting()
+        checkpoints, taken = self.checkpoints(), []
         for step in Retention(keep, keep_every, spare, earlier).expired(checkpoints):
             path = checkpoints[step]
             hidden = path.with_name(f".deleting-{path.name}")
@@ -248,7 +252,14 @@ class RunFolder:
             except OSError as error:
                 warn_once(f"could not delete the old checkpoint {path}: {error}")
             else:
-                _delete(hidden)
+                taken.append(hidden)
+        (deleting := threading.Thread(target=lambda: list(map(_delete, taken)), name="deleting checkpoints")).start()
+        self._deleting = deleting
+
+    def finish_deleting(self) -> None:
+        """Wait until the files of pruned checkpoints are gone."""
+        if self._deleting is not None:
+            self._deleting.join()
 
     def note_saved(self, step: int) -> None:
         """Call this once the checkpoint of a step is on the disk."""
@@ -276,5 +287,7 @@ def _delete(path: Path) -> None:
 
 def retrying(read: Callable[[], T]) -> T:
     """Read from a run again if it is live, and has pruned a checkpoint meanwhile."""
+    import tenacity
+
     has_vanished = tenacity.retry_if_exception_type(Vanished)
     return tenacity.Retrying(retry=has_vanished, stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS), reraise=True)(read)

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -21,7 +22,7 @@ from accel_train.checkpoint.manifest import FORMAT_VERSION, FileRecord, Manifest
 from accel_train.checkpoint.migrate import migrate
 from accel_train.config.describing import JsonObject
 from accel_train.errors import InputError
-from accel_train.runtime.files import fsync, syncing, write_file
+from accel_train.runtime.files import fsync, in_parallel, uncache, write_file
 
 MANIFEST, MODEL, OPTIMIZER, EXTRA = "manifest.json", "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 EMA = "ema.safetensors"
@@ -82,18 +83,21 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
-    with syncing(path), path.open("rb") as file:
-        return _fingerprint(file)
+    with path.open("rb") as file:
+        record, _ = in_parallel(partial(_fingerprint, file), partial(fsync, path))
+    uncache(path)
+    return record
 
 
 def write(folder: Path, contents: Contents, shards: dict[str, FileRecord] | None = None) -> Manifest:
     """Write a checkpoint's files beside its shards, if any, and sync them. Returns the manifest, which lists all."""
     folder.mkdir(parents=True, exist_ok=True)
-    files = dict(shards or {})
+    writers = {}
     for name, tensors in contents.tensors.items():
         name = name if shards is None else _UNSHARDED + name
         if tensors or name == MODEL or (name == OPTIMIZER and contents.manifest.every_optimizer):
-            files[name] = write_tensors(folder / name, tensors)
+            writers[name] = partial(write_tensors, folder / name, tensors)
+    files = (shards or {}) | dict(zip(writers, in_parallel(*writers.values()), strict=True))
     manifest = dataclasses.replace(contents.manifest, files=files)
     replace_manifest(folder, manifest)
     return manifest

@@ -127,6 +127,7 @@ def _publish(
     """The folder gets its name only when all of it is there."""
     newest = format.read_manifest(staging.checkpoint(origin.step))
     staging.prune(keep=1, spare=[newest.best.step] if newest.best else [])
+    staging.finish_deleting()
     for path in staging.checkpoints().values():
         manifest = format.read_manifest(path)
         entries: JsonObject = {"config": before | {"run_dir": str(new)}, "origin": origin, "wandb_id": None}

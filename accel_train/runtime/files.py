@@ -3,10 +3,13 @@
 import contextlib
 import os
 import shutil
+import sys
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any
 
 from accel_train.errors import RunError
 from accel_train.runtime.cache import cache_folder
@@ -24,24 +27,29 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def syncing(path: Path) -> Iterator[None]:
-    """`fsync` on a thread, while the block runs. An executor would refuse a save that outlasts the main thread."""
-    errors: list[Exception] = []
+def uncache(path: Path) -> None:
+    """Drop a synced file from the page cache, where it would push data out, and whose pages the next write can use."""
+    if sys.platform == "linux":
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def sync() -> None:
+
+def in_parallel(*functions: Callable[[], Any]) -> list[Any]:
+    """Their results, or an error once all have ended. An executor would refuse a save that outlasts the main thread."""
+    futures: list[Future[Any]] = [Future() for _ in functions]
+
+    def run(function: Callable[[], Any], future: Future[Any]) -> None:
         try:
-            fsync(path)
-        except Exception as error:
-            errors.append(error)
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
 
-    (thread := threading.Thread(target=sync, name="fsync")).start()
+    for pair in zip(functions, futures, strict=True):
+        threading.Thread(target=run, args=pair, name="file writer").start()
     try:
-        yield
+        return [future.result() for future in futures]
     finally:
-        thread.join()
-    if errors:
-        raise errors[0]
+        wait(futures)
 
 
 def write_failure(path: Path, error: Exception, note: str = "") -> RunError:

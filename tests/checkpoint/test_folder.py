@@ -18,7 +18,7 @@ from toys import assert_same_run, fit, rows, saved_steps, trainer
 import accel_train as at
 from accel_train.checkpoint import lease
 from accel_train.cli import main
-from accel_train.runtime.files import syncing
+from accel_train.runtime.files import fsync, in_parallel
 
 OFTEN = {"steps": 8, "save_every": 1, "keep": 2}
 
@@ -188,9 +188,19 @@ def test_readers_of_a_live_run_retry_when_a_checkpoint_is_pruned_under_them():
     assert "damaged" not in job.output.lower()
 
 
-def test_a_sync_that_fails_on_its_thread_fails_the_write():
-    with pytest.raises(FileNotFoundError), syncing(Path("missing")):
-        pass
+def test_a_failure_on_one_thread_is_raised_once_the_others_have_ended():
+    def write_late():
+        time.sleep(0.05)
+        Path("late").touch()
+
+    with pytest.raises(FileNotFoundError):
+        in_parallel(lambda: fsync(Path("missing")), write_late)
+    assert Path("late").exists()
+
+
+def test_pruned_checkpoints_are_gone_when_the_run_ends():
+    fit(supervised(), PAIRS, save_every=1, keep=1)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000006"]
 
 
 @pytest.mark.parametrize("key", ["steps", "epochs"])
