@@ -10,7 +10,7 @@ import signal
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 from torch.optim import Optimizer
@@ -21,12 +21,7 @@ from accel_train.config.settings import TrainConfig, changed
 from accel_train.data.collating import MicroBatch
 from accel_train.data.datasets import IndexedDataset, check_dataset, check_kind, is_stream, named_sets, walk
 from accel_train.data.seeds import undisturbed
-from accel_train.debug.branch import branch
-from accel_train.debug.check import check
-from accel_train.debug.findings import Findings
-from accel_train.debug.replay import Replay, replay
 from accel_train.debug.sandbox import Sandbox, TaskCopies
-from accel_train.debug.tune import Tuning, tune
 from accel_train.errors import InputError, require
 from accel_train.evaluation.scores import Evaluation
 from accel_train.reporting.logged import sort_out
@@ -45,6 +40,11 @@ from accel_train.train.first_step import first_step_warnings
 from accel_train.train.origins import Lineage
 from accel_train.train.saves import Saves
 from accel_train.train.state import TrainState
+
+if TYPE_CHECKING:  # what a plain run does not use is imported on demand, as its first step would wait for it
+    from accel_train.debug.findings import Findings
+    from accel_train.debug.replay import Replay
+    from accel_train.debug.tune import Tuning
 
 _Steps = Generator[int, None, None]
 _LEAVING_TIMEOUT_S = 60
@@ -164,6 +164,8 @@ class Trainer:
 
     def check(self) -> Findings:
         """Try the promises in a few steps, on copies of the Task. Prints a table, which is true if all of them hold."""
+        from accel_train.debug.check import check
+
         findings = check(self._sandbox())
         if not in_notebook():
             self._distributed.say(str(findings))
@@ -171,6 +173,8 @@ class Trainer:
 
     def tune(self) -> Tuning:
         """Time the speed settings on copies of the Task. Prints a table, whose `best` has the config keys to change."""
+        from accel_train.debug.tune import tune
+
         tuning = tune(self._sandbox())
         if not in_notebook():
             self._distributed.say(str(tuning))
@@ -178,6 +182,8 @@ class Trainer:
 
     def replay(self, step: int, *, save_batch: str | os.PathLike[str] | None = None) -> Replay:
         """Take a step of the run in `run_dir` again, on a copy of the Task, and return an account of it."""
+        from accel_train.debug.replay import replay
+
         return replay(self._sandbox(), step, None if save_batch is None else Path(save_batch).expanduser())
 
     def branch(self, run_dir: str | os.PathLike[str], step: int, **changes: Any) -> Trainer:
@@ -185,6 +191,8 @@ class Trainer:
 
         `changes` are the config keys that differ from that step on.
         """
+        from accel_train.debug.branch import branch
+
         config = changed(self.config, {"run_dir": run_dir, "stop_after": None, **changes})
         task = self._copies.new(needs_starting_weights=False)
         trainer = Trainer(task, self._train_data, config, **self._further_arguments)

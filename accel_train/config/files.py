@@ -286,10 +286,11 @@ def _expanded(name: Any, short: Any, key: str) -> dict[str, Any]:
 
 def dump_config(values: Mapping[str, Any]) -> str:
     """YAML that `read_config` reads back unchanged."""
+    loader = _Loader("")
 
     class Dumper(yaml.SafeDumper):
         def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:  # quote what either reader takes for non-text
-            ours = _Loader("").resolve(kind, value, implicit)
+            ours = loader.resolve(kind, value, implicit)
             return super().resolve(kind, value, implicit) if ours.endswith(":str") else ours
 
     Dumper.add_representer(Word, lambda dumper, word: dumper.represent_scalar("tag:yaml.org,2002:word", str(word)))

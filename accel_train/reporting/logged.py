@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from accel_train.data.stream_readers import comes_from
 from accel_train.errors import InputError
@@ -40,6 +39,8 @@ def sort_out(values: Mapping[str, Any]) -> Logged:
 
 
 def _as_media(key: str, value: Any) -> Any:
+    from PIL import Image
+
     if isinstance(value, str):
         return value
     if comes_from("matplotlib", value) and hasattr(value, "savefig"):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from accel_train.errors import InputError
 from accel_train.mesh import Mesh, as_array
@@ -30,6 +29,8 @@ def as_pixels(preview: Any) -> np.ndarray:
 
 def as_rgb(preview: Any) -> np.ndarray:
     """uint8 [H, W, 3], with white behind what is transparent."""
+    from PIL import Image
+
     pixels = as_pixels(preview)
     if pixels.shape[-1] != 4:
         return pixels.repeat(3 // pixels.shape[-1], axis=-1)
@@ -91,6 +92,8 @@ def write_previews(folder: Path, lead: str, previews: Mapping[str, Any]) -> dict
 
 def write_png(path: Path, picture: Any) -> None:
     """Write anything that `as_pixels` accepts."""
+    from PIL import Image
+
     pixels = as_pixels(picture)
     with writing(path) as staging:
         Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(staging, "PNG")

@@ -120,6 +120,8 @@ def plain_namer(module: nn.Module) -> Callable[[str], str]:
     wrapped = {f"{name}.module".lstrip(".") for name, child in module.named_modules() if isinstance(child, _PARALLEL)}
 
     def plain(name: str) -> str:
+        if not wrapped and set(WRAPPER_SEGMENTS).isdisjoint(name.split(".")):
+            return name
         segments, kept = name.split("."), []
         for end, segment in enumerate(segments, 1):
             is_parallel = segment == "module" and ".".join(segments[:end]) in wrapped

@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, TypeGuard, TypeVar
 
-import tenacity
-
 from accel_train.errors import InputError, RunError, require
 from accel_train.runtime.console import warn
 from accel_train.runtime.files import WRITING, staged, write_failure
@@ -48,6 +46,7 @@ def with_retries(
 
     Raises `refusal` if trying again cannot help, and RunError if it has not.
     """
+    import tenacity
 
     def failure(error: object) -> str:
         return f"cannot {action} {name} ({_cause(error, url, name)})"
