@@ -91,7 +91,8 @@ class Evaluator:
             scores |= self._summarize({})
             return Evaluation(_under(prefix, scores), _under(prefix, self._preview(dataset) if previews else {}))
         metric_objects = MetricObjects(self.task, self.distributed)
-        scalars = ScalarTracer(is_on=not has_default_scores)
+        # In batches of one, a scalar is the sample's own score, as PSNR is usually taken.
+        scalars = ScalarTracer(is_on=not has_default_scores and self._pass.batch_size > 1)
         tracer = LossTracer(self.task, self._pass, self._scoring.traces_predict, scalars)
         with metric_objects.reset():
             batches = self._pass.over(dataset, partial(self._score, tracer, scalars))
@@ -149,21 +150,19 @@ class Evaluator:
         size, by = len(batch.spec.indices), self._scoring.group_by
         given = dict(batch.data) if by and isinstance(batch.data, Mapping) else {}  # the Task may take entries out
         parts, rows = [], {}
-        values, traced = tracer.evaluate(
-            partial(scalars.evaluate, partial(self._apply, "evaluate", batch), batch), size
-        )
-        ratios = scalars.latest
+        evaluate = partial(scalars.evaluate, partial(self._apply, "evaluate", batch), batch)
+        values, traced = tracer.evaluate(evaluate, size)
         for name, value in values.items():
             if is_per_sample(value):
                 rows[name] = self._kept(as_column(name, value, size))
             else:
                 parts += parts_of(name, value, size, self.distributed.device)
         if not by:
-            return _BatchScores(parts, rows, [], traced, ratios)
+            return _BatchScores(parts, rows, [], traced, scalars.latest)
         if not is_per_sample(labels := (given | rows).get(by)):
             hint = suggest(by, map(str, [*rows, *given]))
             raise InputError(f"group_by: neither evaluate() nor the batch has {by!r} for each sample. {hint}")
-        return _BatchScores(parts, rows, as_column(by, labels, size), traced, ratios)
+        return _BatchScores(parts, rows, as_column(by, labels, size), traced, scalars.latest)
 
     def _kept(self, column: Column) -> Column:
         """`summarize` gets the rows as they are. Without it, one number for each sample is enough."""

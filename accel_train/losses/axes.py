@@ -131,6 +131,12 @@ def rows_after(
     return rows._replace(is_index=False) if is_kept else None
 
 
+def with_origin(rows: Rows, name: str, args: Sequence[Any], marked: list[tuple[Tensor, Rows]]) -> Rows:
+    """An operation's result is made if an input is. The values of a selection are those of its source alone."""
+    sources = marked[:1] if name == "getitem" and marked[0][0] is args[0] else marked
+    return rows._replace(is_made=rows.is_index or any(each.is_made for _, each in sources))
+
+
 def takes_given_positions(name: str, args: Sequence[Any], kwargs: dict[str, Any], marked: list[Any]) -> bool:
     """Whether rows are chosen by an index from the loss's inputs, such as each box's image or mixup's permutation.
 

@@ -11,9 +11,7 @@ import torch
 from accel_train.runtime.joining import Unjoinable
 from accel_train.runtime.nested import leaves
 
-_BEYOND_CHANCE = (
-    24  # rows, not counting each micro-batch's first. Labels drawn by chance fit each at most half the time
-)
+_BEYOND_CHANCE = 24  # rows after each micro-batch's first. Random labels fit each at most half the time
 
 
 class PositionWatch:

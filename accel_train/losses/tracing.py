@@ -226,9 +226,7 @@ class Trace(TorchFunctionMode):
                 mark: Any = max((mark for _, mark in marked if isinstance(mark, Unproved)), key=lambda each: each[1])
             elif kinds == {Rows}:
                 mark = self._from_rows(name, func, args, kwargs, marked, output, number)
-                if isinstance(mark, Rows):  # the values of a selection are those of its source
-                    sources = marked[:1] if name == "getitem" and marked[0][0] is args[0] else marked
-                    mark = mark._replace(is_made=mark.is_index or any(rows.is_made for _, rows in sources))
+                mark = axes.with_origin(mark, name, args, marked) if isinstance(mark, Rows) else mark
             elif kinds <= {Rows, OneSample} and (self.size == 1 or kinds == {OneSample}):
                 mark = self._from_single_samples(name, args, kwargs, marked, output)
             elif marked and Rows not in kinds and len(outputs) == 1 and name != "setitem":

@@ -48,12 +48,18 @@ def no_gradients():
         yield
 
 
-@pytest.mark.parametrize("batch_size", [1, 3, 4, 22])
+@pytest.mark.parametrize("batch_size", [2, 3, 4, 22])
 def test_the_batch_size_does_not_matter(batch_size):
     compare(batch_size)
 
 
-def test_nor_does_the_number_of_processes():
+def test_in_batches_of_one_a_scalar_is_the_samples_own_score():
+    task, data = Scored(lambda error, mask: {"psnr": -10 * error.square().mean().log10()}), Points()
+    each = [task.evaluate(default_collate([sample]))["psnr"] for sample in data]
+    assert at.evaluate(task, data, batch_size=1)["val/psnr"] == pytest.approx(torch.stack(each).mean().item())
+
+
+def test_the_number_of_processes_does_not_matter():
     on_ranks(3, compare, 2)
 
 
