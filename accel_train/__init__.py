@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_train.runtime import launcher as _launcher  # noqa: F401 (it notes the parent process while that lives)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from accel_train.checkpoint.plain import load_checkpoint, save_checkpoint, wait_for_checkpoint
