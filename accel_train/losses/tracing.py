@@ -38,6 +38,7 @@ _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "ara
 _ADDS = {"add", "sub", "rsub", "subtract", "stack", "cat"}
 _SCALES = {"mul", "multiply", "neg", "sum", "mean", "getitem", "long"} | axes.CASTS | axes.RESHAPES | axes.PERMUTATIONS
 _DIVISIONS = {"div", "truediv", "divide", "true_divide"}
+_WITH_TWO_OPERANDS = _DIVISIONS | {"pad", "layer_norm", "rms_norm"}
 _CLAMPS = {"clamp", "clamp_min", "clip", "max", "maximum"}
 _ROWWISE_LOSSES = {"cosine_embedding_loss", "triplet_margin_loss", "multi_margin_loss", "multilabel_soft_margin_loss"}
 _NOT_FROM_SAMPLES = "constant"  # marks what has a gradient, and is known to derive from weights alone
@@ -192,7 +193,8 @@ class Trace(TorchFunctionMode):
             self.note_read("a value")
         has_sums = any(isinstance(mark, Formula | OneSample) for _, mark in marked)
         # An operation in place must not change what a formula holds.
-        before = (args[0].clone(), *args[1:]) if has_sums and _is_in_place(func) and args[0].ndim < 2 else args
+        changes_sums = has_sums and args and _is_in_place(func) and isinstance(args[0], Tensor) and args[0].ndim < 2
+        before = (args[0].clone(), *args[1:]) if changes_sums else args
         result = func(*args, **kwargs)
         if name.removeprefix("new_") in _FACTORIES:
             self._note_factory(name, args, kwargs, result)
@@ -205,7 +207,7 @@ class Trace(TorchFunctionMode):
         elif name == "setitem" or isinstance(next(iter(flatten([result])), None), Tensor):
             self._note_result(name, func, args, before, kwargs, marked, args[0] if name == "setitem" else result)
         else:
-            return self._leaving_torch(name, args, marked[0][1], result)
+            return self._leaving_torch(name, (*args, *kwargs.values()), marked[0][1], result)
         return result
 
     def _note_result(
@@ -216,14 +218,17 @@ class Trace(TorchFunctionMode):
         if name in ("to", "type_as", "view_as", "reshape_as", "expand_as"):
             marked = [(each, mark) for each, mark in marked if each is args[0]]
             if not marked and name == "expand_as":
-                marked = [(result, self._mark_of(args[1]))]
+                marked = [(result, self._mark_of([*args, *kwargs.values()][1]))]
         with_rows = [(each, mark) for each, mark in marked if isinstance(mark, Rows)]
         if not self.is_in_predict and axes.takes_given_positions(name, args, kwargs, with_rows):
             self.positions_at = self.positions_at or _source_line()
         outputs, kinds = flatten([result]), {type(mark) for _, mark in marked}
+        has_named_operands = len(args) < (2 if name in _WITH_TWO_OPERANDS else 1)
         for number, output in enumerate(outputs):
             if Unproved in kinds:
                 mark: Any = max((mark for _, mark in marked if isinstance(mark, Unproved)), key=lambda each: each[1])
+            elif has_named_operands:  # which are not followed
+                mark = None
             elif kinds == {Rows}:
                 mark = self._from_rows(name, func, args, kwargs, marked, output, number)
                 mark = axes.with_origin(mark, name, args, marked) if isinstance(mark, Rows) else mark
@@ -301,12 +306,12 @@ class Trace(TorchFunctionMode):
         if func not in (F.cross_entropy, F.nll_loss):
             return None
         given = _arguments(func, args, kwargs)
-        target, weight = given["target"], given["weight"]
+        scores, target, weight = given.pop("input"), given.pop("target"), given["weight"]
         is_plain_mean = given["reduction"] == "mean" and given["size_average"] is None and given["reduce"] is None
-        mark = self._mark_of(given["input"])
-        if not is_plain_mean or target.is_floating_point() or not isinstance(mark, Rows) or given["input"].ndim < 2:
+        mark = self._mark_of(scores)
+        if not is_plain_mean or target.is_floating_point() or not isinstance(mark, Rows) or scores.ndim < 2:
             return None
-        total = self.__torch_function__(func, (), (), given | {"reduction": "sum"})
+        total = self.__torch_function__(func, (), (scores, target), given | {"reduction": "sum"})
         is_counted = target != given["ignore_index"]
         count = is_counted.sum() if weight is None else (weight[target * is_counted] * is_counted).sum()
         result, mark = total / count, self._mark_of(total)
@@ -380,7 +385,7 @@ class Trace(TorchFunctionMode):
             if isinstance(result, torch.Size):
                 return torch.Size([self._size(n, mark) if dim == mark.axis else n for dim, n in enumerate(result)])
             is_other_axis = name == "size" and len(args) > 1 and args[1] % args[0].ndim != mark.axis
-            return result if is_other_axis or (name == "size" and len(args) == 1) else self._size(result, mark)
+            return result if is_other_axis else self._size(result, mark)
         if name == "item" and isinstance(mark, Formula | Unproved) and not isinstance(result, bool):
             self._has_numbers = True
             detached = Operation("scale", _detached, (mark,)) if isinstance(mark, Formula) else mark

@@ -38,6 +38,21 @@ def test_plain_means_and_a_single_masked_mean_take_one_pass(name):
     assert forward_passes(Usual(usual.LOSSES[name][1])) == 3 * 4
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda o, b: torch.mean(input=torch.gather(input=o, dim=1, index=(b["label"] % 4)[:, None])),
+        lambda o, b: torch.div(torch.cat(tensors=[o, o.square()], dim=1).sum(), other=b["valid"].sum() + 1),
+        lambda o, b: o.square().sum() / torch.numel(input=o),
+        lambda o, b: o.square().sum() / o.size(dim=0) / 100,
+        lambda o, b: torch.layer_norm(o, normalized_shape=[6]).mul(torch.ones(1).expand_as(other=o)).abs().mean(),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_operands_may_be_given_by_name(function, size):
+    compare(Usual, function, size, "run")
+
+
 def test_a_batch_that_is_not_split_is_not_traced(capsys):
     modes = []
     task = Usual(lambda o, b: modes.append(torch.overrides.has_torch_function([o])) or usual.lovasz(o, b))
