@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel_train.losses.formula import flatten
+from accel_train.losses.numbers import MarkedNumber
+
 
 class Rows(NamedTuple):
     """Marks a tensor in which each index along `axis` belongs to one sample, and was computed from that one alone."""
@@ -57,6 +60,7 @@ _ALONG: dict[str, tuple[int, Any]] = {
     **{"sort": (1, -1), "argsort": (1, -1), "unbind": (1, 0), "repeat_interleave": (2, None)},
 }
 PERMUTATIONS = _words("permute transpose t T mT movedim moveaxis swapaxes swapdims unsqueeze")
+_INDEX_ITEMS = (int, slice, list, Tensor, type(None), type(Ellipsis))
 _TAKES = _words("index_select gather")
 RESHAPES = _words("view reshape flatten unflatten squeeze view_as reshape_as ravel")
 
@@ -66,11 +70,15 @@ def dims_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]
     if name not in _ALONG or (name in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor)):
         return None
     (position, default), ndim = _ALONG[name], args[0].ndim
-    given = args[position:] if name == "flip" and isinstance(args[-1], int) else (*args, *[default] * 3)[position]
+    given = args[position:] if name == "flip" else (*args, *[default] * 3)[position]
     given = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), given)
-    if given is None or isinstance(given, bool) or given in ((), []):
-        return list(range(ndim))
-    return [dim % max(ndim, 1) for dim in ([given] if isinstance(given, int) else given)]
+    dims = [] if given is None or isinstance(given, bool) else flatten([given])
+    return [int(dim) % max(ndim, 1) for dim in dims] or list(range(ndim))
+
+
+def joining_axis(args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> int:
+    """Of a `cat` or a `stack`."""
+    return int(args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))) % result.ndim
 
 
 def rows_after(
@@ -86,12 +94,14 @@ def rows_after(
     first, rows = marked[0]
     is_first = bool(args) and args[0] is first
     if name in RESHAPES:
-        return _reshaped(first, rows, result, size) if is_first else None
+        after = _reshaped(first, rows, result, size) if is_first else None
+        is_ambiguous = after and first.shape[rows.axis] == 1 and result.shape[after.axis :][:2] == (1, 1)
+        return _among_unit_axes(name, args, kwargs, rows, result) if is_ambiguous else after
     if name in PERMUTATIONS:
         probe = torch.empty([2 if dim == rows.axis else 1 for dim in range(first.ndim)], device="cpu")
         return rows._replace(axis=list(func(probe, *args[1:], **kwargs).shape).index(2))
     if name in ("cat", "concat", "concatenate", "stack"):
-        return _joined(name, args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0)), marked, result)
+        return _joined(name, joining_axis(args, kwargs, result), marked, result)
     if name == "getitem":
         return _indexed(args[0], args[1], marked, result, size)
     if name in _TAKES and takes_given_positions(name, args, kwargs, marked):
@@ -108,14 +118,22 @@ def rows_after(
     if name == "einsum":
         return _einsum(args[0], args[1] if isinstance(args[1], list | tuple) else args[1:], marked)
     if (dims := dims_of(name, args, kwargs)) is not None and is_first:
-        return _along(name, dims, marked, result, size)
+        operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if name == "quantile" and operands[-1] is not first and operands[-1].ndim:  # the quantiles' axis comes first
+            after = _along(name, dims, marked, result[0], size)
+            return after and after._replace(axis=after.axis + 1)
+        return _along(name, dims, marked, result, size) if all(t.ndim <= first.ndim for t in operands) else None
     if name in ("matmul", "mm", "bmm", "rmatmul"):
         is_left_only = len(marked) == 1 and is_first and name != "rmatmul"
         if is_left_only:
             return (
                 rows._replace(axis=rows.axis + max(0, result.ndim - first.ndim)) if rows.axis < first.ndim - 1 else None
             )
-        return _aligned(marked, result) if all(r.axis < t.ndim - 2 for t, r in marked) else None
+        if not all(r.axis < t.ndim - 2 for t, r in marked):
+            return None
+        return rows if result.ndim < first.ndim else _aligned(marked, result)  # a vector takes one axis away
+    if name in ("isin", "bucketize") and (len(marked) > 1 or not is_first):
+        return None
     if _is_elementwise(name):  # but not with a row's position, which is another in the whole batch
         after = None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
         return after and after._replace(is_index=after.is_index and name in _COPIES)
@@ -187,13 +205,29 @@ def _reshaped(tensor: Tensor, rows: Rows, result: Tensor, size: int) -> Rows | N
     return None
 
 
+def _among_unit_axes(name: str, args: Sequence[Any], kwargs: dict[str, Any], rows: Rows, result: Tensor) -> Rows | None:
+    """Shapes cannot tell `view(1, B, D)` of one sample from `view(B, 1, D)`, so the arguments must."""
+    given = flatten([*args[1:], *kwargs.values()])
+    if name == "squeeze":
+        return rows._replace(axis=rows.axis - sum(dim % args[0].ndim < rows.axis for dim in given))
+    if name in ("view", "reshape"):
+        units = [axis for axis in range(len(given)) if math.prod(result.shape[: axis + 1]) == 1]
+        if marked := [axis for axis in units if isinstance(given[axis], MarkedNumber)]:
+            return rows._replace(axis=marked[0])
+        if any(given[axis] == -1 for axis in units[1:]):
+            return None
+    return rows if rows.axis == 0 or result.shape[: rows.axis + 1] == args[0].shape[: rows.axis + 1] else None
+
+
 def _joined(name: str, dim: int, marked: list[tuple[Tensor, Rows]], result: Tensor) -> Rows | None:
-    dim, every = dim % result.ndim, [rows for _, rows in marked]
+    every = [rows for _, rows in marked]
     if len({rows.axis for rows in every}) > 1:
         return None
     rows = _merged(every, every[0].axis)
     if name == "stack":
         return rows._replace(axis=rows.axis + (dim <= rows.axis))
+    if dim == rows.axis and result.shape[dim] > sum(tensor.shape[dim] for tensor, _ in marked):
+        return None  # other rows, such as a memory bank's, would count once for each micro-batch
     return rows._replace(is_interleaved=True) if dim == rows.axis and len(marked) > 1 else rows
 
 
@@ -227,8 +261,14 @@ def _einsum(equation: str, operands: Sequence[Tensor], marked: list[tuple[Tensor
 
 
 def spelt_out(index: Any, ndim: int) -> list[tuple[int, Any]]:
-    """Each item of an index with the first axis that it takes, and with slices in place of `...`."""
-    items = list(index) if isinstance(index, tuple) else [index]
+    """Each item of an index with the first axis that it takes, and with slices in place of `...`.
+
+    A NumPy index, a range or an inner tuple becomes the tensor that torch takes it for.
+    """
+    items = [
+        item if type(item) is not bool and isinstance(item, _INDEX_ITEMS) else torch.as_tensor(item, device="cpu")
+        for item in (index if isinstance(index, tuple) else [index])
+    ]
 
     def width(item: Any) -> int:
         is_mask = isinstance(item, Tensor) and item.dtype == torch.bool

@@ -37,6 +37,7 @@ _READS = {"bool", "float", "int", "index", "item", "tolist", "numpy", "array", "
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "linspace"}
 _ADDS = {"add", "sub", "rsub", "subtract", "stack", "cat"}
 _SCALES = {"mul", "multiply", "neg", "sum", "mean", "getitem", "long"} | axes.CASTS | axes.RESHAPES | axes.PERMUTATIONS
+_CHANGES_AXES = axes.RESHAPES | axes.PERMUTATIONS | {"resize", "resize_as", "as_strided"}
 _DIVISIONS = {"div", "truediv", "divide", "true_divide"}
 _WITH_TWO_OPERANDS = _DIVISIONS | {"pad", "layer_norm", "rms_norm"}
 _CLAMPS = {"clamp", "clamp_min", "clip", "max", "maximum"}
@@ -195,6 +196,12 @@ class Trace(TorchFunctionMode):
         # An operation in place must not change what a formula holds.
         changes_sums = has_sums and args and _is_in_place(func) and isinstance(args[0], Tensor) and args[0].ndim < 2
         before = (args[0].clone(), *args[1:]) if changes_sums else args
+        if marked and name in _CHANGES_AXES and _is_in_place(func) and isinstance(self._mark_of(args[0]), Rows):
+            # The mark follows from the axes as they were, which an alias keeps.
+            self._mark([alias := args[0].detach()], rows := self._mark_of(args[0]))
+            result, args = func(*args, **kwargs), (alias, *args[1:])
+            self._note_result(name, func, args, args, kwargs, [(alias, rows)], result)
+            return result
         result = func(*args, **kwargs)
         if name.removeprefix("new_") in _FACTORIES:
             self._note_factory(name, args, kwargs, result)
@@ -276,6 +283,8 @@ class Trace(TorchFunctionMode):
                 return OneSample(frozenset(picked))
         if self.size == 1 and name in axes.RESHAPES and _drops_the_axis(name, args, first, rows, result):
             return OneSample(frozenset([0]))
+        if name in ("view", "reshape") and result.shape[:2] == (1, 1) and 1 in self._asked_lengths:
+            return None  # either axis may be the `len` of one sample
         return axes.rows_after(name, func, args, kwargs, marked, result, self.size)
 
     def _from_loss(self, name: str, func: Any, args: Any, kwargs: Any, marked: Any, result: Tensor) -> Any:
@@ -290,7 +299,8 @@ class Trace(TorchFunctionMode):
         given = _arguments(func, args, kwargs)
         reduction = given["reduction"] if given.get("size_average") is None and given.get("reduce") is None else None
         if reduction == "none":
-            return rows._replace(axis=0) if has_classes else rows
+            axis = max(rows.axis - has_classes, 0)
+            return rows._replace(axis=axis) if axis < result.ndim else None
         if reduction == "sum":
             return self._sum(result.clone())
         if reduction not in ("mean", "batchmean") or (
@@ -324,7 +334,7 @@ class Trace(TorchFunctionMode):
         is_all, is_over_samples = len(samples) == self.size, self.size > 1 or len(flatten(args[:1])) == 1
         self._accumulates |= name == "add" and len(marked) == 1 and not result.ndim
         if name in ("stack", "cat") and is_all and all(len(each) == 1 for each in every) and is_over_samples:
-            axis = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % result.ndim
+            axis = axes.joining_axis(args, kwargs, result)
             is_in_order = name == "stack" and len(every) == self.size
             return Rows(axis, is_selection=name == "cat", is_interleaved=not is_in_order)
         is_by_number = (
@@ -487,6 +497,8 @@ def _arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def _drops_the_axis(name: str, args: Any, tensor: Tensor, rows: Rows, result: Tensor) -> bool:
     """Whether code that expects one sample has taken the batch's axis away."""
+    if name == "squeeze" and args[1:]:
+        return rows.axis in [dim % tensor.ndim for dim in flatten(args[1:])]
     has_free_size = name in ("flatten", "ravel", "view_as", "reshape_as") or (
         name != "squeeze" and any(isinstance(each, MarkedNumber) or each == -1 for each in flatten(args[1:]))
     )

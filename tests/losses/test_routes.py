@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import usual_losses as usual
@@ -51,6 +52,54 @@ def test_plain_means_and_a_single_masked_mean_take_one_pass(name):
 @pytest.mark.parametrize("size", [1, 3])
 def test_operands_may_be_given_by_name(function, size):
     compare(Usual, function, size, "run")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda o, b: o.sum(np.int64(1)).square().mean(),
+        lambda o, b: o.sum(dim=torch.tensor(1)).square().mean(),
+        lambda o, b: o.mean(np.int64(0)).square().mean(),
+        lambda o, b: o.flip(np.int64(0), np.int64(2)).mul(o).mean(),
+        lambda o, b: torch.stack([o, o * 2])[np.int64(1)].mean(0).square().mean(),
+        lambda o, b: torch.stack([o, o * 2])[np.int64(1)].mean(1).square().mean(),
+        lambda o, b: torch.stack([each.flatten() for each in o], axis=1).softmax(1).square().mean(),
+        lambda o, b: o[:, np.array([0, 2]), :, np.array([0, 2])].softmax(1).square().mean(),
+        lambda o, b: o[:, range(2), :, range(2)].softmax(1).square().mean(),
+        lambda o, b: o[:, (0, 1), :, (0, 1)].softmax(1).square().mean(),
+        lambda o, b: o[True].softmax(1).square().mean(),
+        lambda o, b: o.mean(3).movedim(0, -1).clone().unsqueeze_(-2).softmax(3).square().mean(),
+        lambda o, b: o[None, None].clone().squeeze_(0).softmax(1).square().mean(),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_axes_and_indices_may_be_anything_that_torch_takes(function, size):
+    compare(Usual, function, size, "run")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda o, b: torch.cat([usual.pooled(o), torch.ones(5, 4)]).mean(0).square().sum(),
+        lambda o, b: o.flatten(1).quantile(torch.tensor([0.1, 0.9]), dim=1).softmax(1).square().mean(),
+        lambda o, b: o.flatten(1).quantile(torch.tensor([0.1, 0.9]), dim=1).diff(dim=0).mean(),
+        lambda o, b: (torch.ones(4) @ o.flatten(2)).softmax(0).square().mean(),
+        lambda o, b: F.cosine_similarity(usual.pooled(o), torch.eye(4)[:, None], dim=-1).softmax(1).square().mean(),
+        lambda o, b: (usual.pooled(o)[:, 0] * torch.isin(b["class"], b["class"] + 1)).mean(),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_are_followed_where_another_operand_adds_rows_or_moves_axes(function, size):
+    compare(Usual, function, size, "run")
+
+
+@pytest.mark.parametrize("size_of", [len, lambda z: z.shape[0], lambda z: -1])
+def test_pairs_that_are_made_by_views_meet_in_micro_batches_of_one(size_of):
+    def spread(o, b):
+        z = usual.pooled(o)
+        return (z.view(1, size_of(z), 4) - z.view(size_of(z), 1, 4)).square().mean()
+
+    compare(Usual, spread, 1, "run")
 
 
 def test_a_batch_that_is_not_split_is_not_traced(capsys):
