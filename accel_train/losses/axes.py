@@ -140,7 +140,7 @@ def rows_after(
     if name.startswith(("linear", "conv", "embedding")) and (len(marked) > 1 or not is_first):
         return None
     if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
-        mixed = first.ndim - 1
+        mixed = max(first.ndim - 1, 2 if "2d" in name else 3 if "3d" in name else 0)
     elif name in ("pad", "layer_norm", "rms_norm"):
         mixed = len(args[1]) // (2 if name == "pad" else 1)
     else:

@@ -283,9 +283,21 @@ class Trace(TorchFunctionMode):
                 return OneSample(frozenset(picked))
         if self.size == 1 and name in axes.RESHAPES and _drops_the_axis(name, args, first, rows, result):
             return OneSample(frozenset([0]))
-        if name in ("view", "reshape") and result.shape[:2] == (1, 1) and 1 in self._asked_lengths:
-            return None  # either axis may be the `len` of one sample
-        return axes.rows_after(name, func, args, kwargs, marked, result, self.size)
+        after = axes.rows_after(name, func, args, kwargs, marked, result, self.size)
+        return None if after and self._may_name_another_axis(name, args, after.axis, result) else after
+
+    def _may_name_another_axis(self, name: str, args: Any, axis: int, result: Tensor) -> bool:
+        """Whether a new shape may have the number of samples elsewhere than on `axis`, as `view(T, B)` has."""
+        if name in ("view_as", "reshape_as"):
+            return isinstance(other := self._mark_of(args[-1]), Rows) and args[-1] is not args[0] and other.axis != axis
+        if name not in ("view", "reshape"):
+            return False
+        sizes = flatten(args[1:])
+        if named := [place for place, each in enumerate(sizes) if isinstance(each, MarkedNumber)]:
+            return axis not in named
+        if -1 in sizes[:axis] and result.shape[axis] == 1:
+            return True
+        return 1 in self._asked_lengths and result.shape[:2] == (1, 1)  # either may be the `len` of one sample
 
     def _from_loss(self, name: str, func: Any, args: Any, kwargs: Any, marked: Any, result: Tensor) -> Any:
         first, rows = marked[0]
@@ -301,7 +313,7 @@ class Trace(TorchFunctionMode):
         if reduction == "none":
             axis = max(rows.axis - has_classes, 0)
             return rows._replace(axis=axis) if axis < result.ndim else None
-        if reduction == "sum":
+        if reduction == "sum" or (reduction == "batchmean" and rows.axis > 0):  # which divides by another axis
             return self._sum(result.clone())
         if reduction not in ("mean", "batchmean") or (
             name.endswith(("l1_loss", "mse_loss")) and given.get("weight") is not None

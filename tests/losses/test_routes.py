@@ -85,11 +85,18 @@ def test_axes_and_indices_may_be_anything_that_torch_takes(function, size):
         lambda o, b: o.flatten(1).quantile(torch.tensor([0.1, 0.9]), dim=1).diff(dim=0).mean(),
         lambda o, b: (torch.ones(4) @ o.flatten(2)).softmax(0).square().mean(),
         lambda o, b: F.cosine_similarity(usual.pooled(o), torch.eye(4)[:, None], dim=-1).softmax(1).square().mean(),
+        lambda o, b: F.adaptive_avg_pool2d(usual.pooled(o), 1).tanh().sum(),
+        lambda o, b: F.kl_div(
+            usual.pooled(o).T.log_softmax(0), torch.tensor([[0.1], [0.2], [0.3], [0.4]]), reduction="batchmean"
+        ),
+        lambda o, b: (z := usual.pooled(o).T).flatten().view_as(z).sum(0).square().mean(),
+        lambda o, b: usual.pooled(o).T.flatten().view(4, o.shape[0]).sum(0).square().mean(),
+        lambda o, b: usual.pooled(o).T.reshape(-1, 1).mean(1).square().mean(),
         lambda o, b: (usual.pooled(o)[:, 0] * torch.isin(b["class"], b["class"] + 1)).mean(),
     ],
 )
 @pytest.mark.parametrize("size", [1, 3])
-def test_samples_are_followed_where_another_operand_adds_rows_or_moves_axes(function, size):
+def test_samples_are_followed_where_rows_are_added_or_axes_move(function, size):
     compare(Usual, function, size, "run")
 
 
