@@ -44,10 +44,9 @@ _BATCH_FIRST = _words(
     group_norm instance_norm batch_norm pixel_shuffle pixel_unshuffle im2col fold prelu dropout1d dropout2d dropout3d
     scaled_dot_product_attention"""
 )
-# How many of the last axes an operation mixes.
+# How many of the last axes an operation mixes. One that takes a `dim` belongs in `_ALONG`.
 _LAST_AXES = {"one_hot": 0, "embedding": 0, "view_as_real": 0, "linear": 1, "pairwise_distance": 1, "diag_embed": 1}
-_LAST_AXES |= dict.fromkeys(_words("cdist det inv inverse svd svdvals solve fft2 rfft2 ifft2 irfft2 triu tril"), 2)
-_LAST_AXES |= dict.fromkeys(_words("matrix_norm eigh cholesky logdet"), 2)
+_LAST_AXES |= dict.fromkeys(_words("cdist det inv inverse svd svdvals solve triu tril eigh cholesky logdet"), 2)
 # The position of an operation's `dim` among its arguments, and its default. None means all axes.
 _ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(_words("sum mean nansum prod max min amax amin argmax argmin any all std var median"), (1, None)),
@@ -56,6 +55,7 @@ _ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(_words("norm vector_norm roll take_along_dim quantile"), (2, None)),
     **dict.fromkeys(_words("split chunk tensor_split"), (2, 0)),
     **dict.fromkeys(_words("topk kthvalue diff cross vecdot fft rfft"), (2, -1)),
+    **dict.fromkeys(_words("fft2 rfft2 ifft2 irfft2 matrix_norm"), (2, (-2, -1))),
     **dict.fromkeys(_words("normalize cosine_similarity"), (2, 1)),
     **{"sort": (1, -1), "argsort": (1, -1), "unbind": (1, 0), "repeat_interleave": (2, None)},
 }
@@ -137,7 +137,10 @@ def rows_after(
     if _is_elementwise(name):  # but not with a row's position, which is another in the whole batch
         after = None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
         return after and after._replace(is_index=after.is_index and name in _COPIES)
-    if name.startswith(("linear", "conv", "embedding")) and (len(marked) > 1 or not is_first):
+    has_weights = name.startswith(("linear", "conv", "embedding")) or name.endswith("_norm")
+    if has_weights and (len(marked) > 1 or not is_first):
+        return None
+    if name == "diag_embed" and (args[2:] or kwargs.keys() & {"dim1", "dim2"}):
         return None
     if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
         mixed = max(first.ndim - 1, 2 if "2d" in name else 3 if "3d" in name else 0)

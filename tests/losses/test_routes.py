@@ -100,6 +100,56 @@ def test_samples_are_followed_where_rows_are_added_or_axes_move(function, size):
     compare(Usual, function, size, "run")
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda o, b: usual.pooled(o).repeat_interleave(b["class"] + 1, dim=0).square().mean(),
+        lambda o, b: usual.pooled(o).repeat_interleave(b["class"], dim=0).square().mean() + o.abs().mean(),
+        lambda o, b: usual.pooled(o).repeat_interleave(repeats=b["class"] + 1, dim=0).mean(0).square().sum(),
+        lambda o, b: (z := usual.pooled(o)[:, 0].repeat_interleave(b["class"] + 1)).square().sum() / len(z),
+        lambda o, b: usual.pooled(o)[:, 0].repeat_interleave(b["class"] + 1).square().mean() + o.abs().mean(),
+        lambda o, b: usual.pooled(o)[torch.repeat_interleave(b["class"] + 1)].square().mean() + o.abs().mean(),
+        lambda o, b: o[torch.arange(len(o)).repeat_interleave(b["class"] + 1)].square().mean() + o.abs().mean(),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_may_be_repeated_as_often_as_the_batch_says(function, size):
+    compare(Usual, function, size, "run")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda o, b: torch.fft.fft2(o, dim=(0, 1)).abs().mean(),
+        lambda o, b: torch.fft.rfft2(o, None, (0, 1)).abs().mean(),
+        lambda o, b: torch.linalg.matrix_norm(o, dim=(0, 1)).mean(),
+        lambda o, b: torch.diag_embed(usual.pooled(o), dim1=0, dim2=1).softmax(2).square().mean(),
+        lambda o, b: torch.linalg.matrix_norm(o.movedim(0, -1), dim=(0, 1)).softmax(1).square().mean(),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_operations_on_the_last_axes_may_be_given_others(function, size):
+    compare(Usual, function, size, "run")
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_may_be_the_weights_of_a_norm(size):
+    def modulated(o, b):
+        constant = usual.KERNEL[:, :1, 0].repeat(1, len(o), 1)
+        return F.group_norm(constant, 1, usual.pooled(o)[:, 0]).softmax(1).square().mean()
+
+    compare(Usual, modulated, size, "run")
+
+
+def test_a_spectrum_of_each_image_takes_one_pass():
+    def spectral(o, b):
+        channels_last = torch.fft.rfft2(o.movedim(1, -1), dim=(1, 2))
+        return channels_last.abs().mean() + torch.linalg.matrix_norm(torch.fft.fft2(o).abs()).mean()
+
+    compare(Usual, spectral, 3, "compared")
+    assert forward_passes(Usual(spectral)) == 3 * 4
+
+
 @pytest.mark.parametrize("size_of", [len, lambda z: z.shape[0], lambda z: -1])
 def test_pairs_that_are_made_by_views_meet_in_micro_batches_of_one(size_of):
     def spread(o, b):
