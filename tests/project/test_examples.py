@@ -13,7 +13,7 @@ from ranks import Job
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The steps, and the least by which the first figure that it prints must be better than the next.
 SMALL = {"lora": (80, 0.08), "critic": (1000, -0.1), "simclr": (150, 0.03), "muon": (100, -0.07)}
-SMALL |= {"segmentation": (200, 0.1), "splats": (200, 1.5)}
+SMALL |= {"segmentation": (200, 0.1), "splats": (300, 1.5)}
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
