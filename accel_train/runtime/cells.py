@@ -190,13 +190,18 @@ def holds(table: Any, entries: dict[Any, Any]) -> bool:
 
 
 def refill(table: Any, entries: dict[Any, Any]) -> None:
-    """Make a table hold these entries. A scripted module's table is no dict, and its keys are fixed."""
-    if list(table.keys()) != list(entries):
-        for key in list(table.keys()):
-            del table[key]
+    """Make a table hold these entries. A scripted module's table is no dict, and its keys are fixed.
+
+    The table is never emptied, as an exception could then leave a module without its attributes.
+    """
+    for key in [key for key in table.keys() if key not in entries]:  # noqa: SIM118
+        del table[key]
     for key, value in entries.items():
         if key not in table or table[key] is not value:
             table[key] = value
+    if list(table.keys()) != list(entries):
+        for key in entries:
+            table[key] = table.pop(key)
 
 
 @functools.cache

@@ -50,7 +50,8 @@ def waiting_for(what: Callable[[], str], may_end: bool = True) -> Iterator[None]
             waits.append(wait)
             yield
         finally:
-            waits.remove(wait)
+            if wait in waits:  # an exception may have come before it was added
+                waits.remove(wait)
     except _GivenUp:
         raise Interrupted(f"a signal has ended the wait for {what()}") from None
 

@@ -1,6 +1,7 @@
 """An exception may arrive at any line, as that of a dead loader worker does. It never spoils what is saved."""
 
 import collections
+import inspect
 import multiprocessing
 import os
 import random
@@ -14,6 +15,8 @@ from ranks import Job
 from toys import EVERYTHING, Averaged, Points, assert_same_run, trainer
 
 import accel_train as at
+from accel_train.runtime.cells import refill
+from accel_train.runtime.signals import waiting_for
 
 PACKAGE = os.path.dirname(at.__file__)
 SETTINGS = EVERYTHING | {"steps": 4, "micro_batch_size": 4, "log_every": 1, "keep": 1, "best_metric": "val/loss"}
@@ -111,6 +114,24 @@ def test_an_exception_at_a_sample_of_the_lines_of_a_step_an_evaluation_and_a_sav
 @pytest.mark.slow
 def test_an_exception_at_each_line_of_the_loop():
     assert Job(interrupt_at_some_lines, "nothing saved yet").results() == [[]]
+
+
+def interrupt_at_each_line_of(function):
+    variant = "a save that is due"
+    start(variant, "unbroken").fit()
+    places = []
+    train_traced(variant, places.append)
+    file = inspect.getfile(inspect.unwrap(function)).removeprefix(PACKAGE)
+    source, first = inspect.getsourcelines(function)
+    chosen = [place for place in places if place[0] == file and 0 <= place[1] - first < len(source) and place[2] == 1]
+    assert len(chosen) > 3
+    for place in chosen:
+        interrupt_and_resume(variant, place)
+
+
+@pytest.mark.parametrize("function", [refill, waiting_for])
+def test_an_exception_at_each_line_that_undoes_an_evaluation_or_waits_for_samples(function):
+    Job(interrupt_at_each_line_of, function).results()
 
 
 def lose_a_worker_after_an_update():

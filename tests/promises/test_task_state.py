@@ -17,7 +17,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributions import Normal
 from torch.utils.data import TensorDataset
-from toys import assert_identical, assert_same_run, fit, trainer
+from toys import Points, Regression, assert_identical, assert_same_run, fit, trainer
 
 import accel_train as at
 
@@ -311,6 +311,19 @@ class Codebook(at.Supervised):
         self.total += total
         self.cache = torch.zeros(1 + torch.distributed.get_rank())
         return super().predict(batch)
+
+
+def test_an_evaluation_leaves_a_tables_entries_in_their_order():
+    class Evicting(Regression):
+        def evaluate(self, batch):
+            self.cache.pop("oldest", None)
+            self.cache["newest"] = 3
+            return {"error": (self.predict(batch) - batch["y"]).abs().mean(1)}
+
+    task = Evicting()
+    task.cache = {"oldest": 1, "newer": 2}
+    at.evaluate(task, Points(3))
+    assert list(task.cache.items()) == [("oldest", 1), ("newer", 2)]
 
 
 def keep_state_on_ranks():
