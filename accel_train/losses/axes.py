@@ -132,14 +132,11 @@ def rows_after(
         if not all(r.axis < t.ndim - 2 for t, r in marked):
             return None
         return rows if result.ndim < first.ndim else _aligned(marked, result)  # a vector takes one axis away
-    if name in ("isin", "bucketize") and (len(marked) > 1 or not is_first):
+    if _shares_its_other_operands(name) and (len(marked) > 1 or not is_first):
         return None
     if _is_elementwise(name):  # but not with a row's position, which is another in the whole batch
         after = None if len(marked) > 1 and any(r.is_index for _, r in marked) else _aligned(marked, result)
         return after and after._replace(is_index=after.is_index and name in _COPIES)
-    has_weights = name.startswith(("linear", "conv", "embedding")) or name.endswith("_norm")
-    if has_weights and (len(marked) > 1 or not is_first):
-        return None
     if name == "diag_embed" and (args[2:] or kwargs.keys() & {"dim1", "dim2"}):
         return None
     if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
@@ -174,6 +171,11 @@ def takes_given_positions(name: str, args: Sequence[Any], kwargs: dict[str, Any]
     return any(index.dtype != torch.bool and not marks[id(index)].is_made for index in along)
 
 
+def _shares_its_other_operands(name: str) -> bool:
+    """Whether each row of the first operand meets the whole of the others, which are weights or a table."""
+    return name in ("isin", "bucketize") or name.startswith(("linear", "conv", "embedding")) or name.endswith("_norm")
+
+
 @functools.cache
 def _is_elementwise(name: str) -> bool:
     operator = getattr(torch.ops.aten, name, None)
@@ -206,6 +208,17 @@ def _reshaped(tensor: Tensor, rows: Rows, result: Tensor, size: int) -> Rows | N
     ):  # the axes before the samples' are merged into it
         return rows._replace(axis=0, is_interleaved=True)
     return None
+
+
+def drops_the_axis(name: str, args: Any, tensor: Tensor, rows: Rows, result: Tensor) -> bool:
+    """Whether code that expects one sample has taken the batch's axis away."""
+    if name == "squeeze" and args[1:]:
+        return rows.axis in [dim % tensor.ndim for dim in flatten(args[1:])]
+    has_free_size = name in ("flatten", "ravel", "view_as", "reshape_as") or (
+        name != "squeeze" and any(isinstance(each, MarkedNumber) or each == -1 for each in flatten(args[1:]))
+    )
+    is_gone = result.shape[rows.axis : rows.axis + 1] != (1,) and tensor.shape[rows.axis] == 1
+    return is_gone and (not has_free_size or not result.ndim)
 
 
 def _among_unit_axes(name: str, args: Sequence[Any], kwargs: dict[str, Any], rows: Rows, result: Tensor) -> Rows | None:

@@ -281,7 +281,7 @@ class Trace(TorchFunctionMode):
             index = axes.spelt_out(args[1], first.ndim) if name == "getitem" and args[0] is first else []
             if picked := [item % self.size for axis, item in index if axis == rows.axis and isinstance(item, int)]:
                 return OneSample(frozenset(picked))
-        if self.size == 1 and name in axes.RESHAPES and _drops_the_axis(name, args, first, rows, result):
+        if self.size == 1 and name in axes.RESHAPES and axes.drops_the_axis(name, args, first, rows, result):
             return OneSample(frozenset([0]))
         after = axes.rows_after(name, func, args, kwargs, marked, result, self.size)
         return None if after and self._may_name_another_axis(name, args, after.axis, result) else after
@@ -505,17 +505,6 @@ def _arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     bound = _signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
-
-
-def _drops_the_axis(name: str, args: Any, tensor: Tensor, rows: Rows, result: Tensor) -> bool:
-    """Whether code that expects one sample has taken the batch's axis away."""
-    if name == "squeeze" and args[1:]:
-        return rows.axis in [dim % tensor.ndim for dim in flatten(args[1:])]
-    has_free_size = name in ("flatten", "ravel", "view_as", "reshape_as") or (
-        name != "squeeze" and any(isinstance(each, MarkedNumber) or each == -1 for each in flatten(args[1:]))
-    )
-    is_gone = result.shape[rows.axis : rows.axis + 1] != (1,) and tensor.shape[rows.axis] == 1
-    return is_gone and (not has_free_size or not result.ndim)
 
 
 def _source_line() -> str:
