@@ -84,11 +84,16 @@ def interrupt_and_resume(variant, place):
     assert at.Run("run").best_checkpoint.name == at.Run("unbroken").best_checkpoint.name
 
 
-def interrupt_at_some_lines(variant, lines=None):
-    """Without a number of lines to draw, at each line of the loop's own file."""
+def places_of_an_unbroken_run(variant):
     start(variant, "unbroken").fit()
     places = []
     train_traced(variant, places.append)
+    return places
+
+
+def interrupt_at_some_lines(variant, lines=None):
+    """Without a number of lines to draw, at each line of the loop's own file."""
+    places = places_of_an_unbroken_run(variant)
     # A line of the loop may be drawn at any of its first three visits, and any other at its first.
     of_the_loop = [place for place in places if place[0].startswith(("/train/", "/trainer")) and place[2] <= 3]
     chosen = sorted({*of_the_loop, *(place for place in places if place[2] == 1)})
@@ -118,9 +123,7 @@ def test_an_exception_at_each_line_of_the_loop():
 
 def interrupt_at_each_line_of(function):
     variant = "a save that is due"
-    start(variant, "unbroken").fit()
-    places = []
-    train_traced(variant, places.append)
+    places = places_of_an_unbroken_run(variant)
     file = inspect.getfile(inspect.unwrap(function)).removeprefix(PACKAGE)
     source, first = inspect.getsourcelines(function)
     chosen = [place for place in places if place[0] == file and 0 <= place[1] - first < len(source) and place[2] == 1]
