@@ -63,6 +63,15 @@ PERMUTATIONS = _words("permute transpose t T mT movedim moveaxis swapaxes swapdi
 _INDEX_ITEMS = (int, slice, list, Tensor, type(None), type(Ellipsis))
 _TAKES = _words("index_select gather")
 RESHAPES = _words("view reshape flatten unflatten squeeze view_as reshape_as ravel")
+CLASS_LOSSES = _words("cross_entropy nll_loss")
+_VECTOR_LOSSES = _words(
+    "cosine_embedding_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss"
+)
+_ELEMENTWISE_LOSSES = _words(
+    """l1_loss mse_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
+    gaussian_nll_loss poisson_nll_loss hinge_embedding_loss margin_ranking_loss soft_margin_loss"""
+)
+LOSSES = CLASS_LOSSES | _VECTOR_LOSSES | _ELEMENTWISE_LOSSES
 
 
 def dims_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
@@ -140,13 +149,22 @@ def rows_after(
     if name == "diag_embed" and (args[2:] or kwargs.keys() & {"dim1", "dim2"}):
         return None
     if name in _BATCH_FIRST or (name == "unfold" and first.ndim == 4) or "pool" in name:
-        mixed = max(first.ndim - 1, 2 if "2d" in name else 3 if "3d" in name else 0)
+        mixed = max(first.ndim - 1, _axes_without_batch(name))
     elif name in ("pad", "layer_norm", "rms_norm"):
         mixed = len(args[1]) // (2 if name == "pad" else 1)
     else:
         mixed = _LAST_AXES.get(name, first.ndim)
     is_kept = all(r.axis == rows.axis < t.ndim - mixed for t, r in marked) and rows.axis < result.ndim
     return rows._replace(is_index=False) if is_kept else None
+
+
+def loss_keeps_rows(name: str, marked: list[tuple[Tensor, Rows]]) -> bool:
+    """Whether each value of one of the `LOSSES`, before its reduction, belongs to one sample."""
+    first, rows = marked[0]
+    if name in _ELEMENTWISE_LOSSES:
+        return len({each.axis - tensor.ndim for tensor, each in marked}) == 1
+    compared = min(1, first.ndim - 1) if name in CLASS_LOSSES else first.ndim - 1
+    return all(each.axis == rows.axis != compared for _, each in marked)
 
 
 def with_origin(rows: Rows, name: str, args: Sequence[Any], marked: list[tuple[Tensor, Rows]]) -> Rows:
@@ -169,6 +187,12 @@ def takes_given_positions(name: str, args: Sequence[Any], kwargs: dict[str, Any]
         indices = spelt_out(args[1], args[0].ndim) if name in ("getitem", "setitem") else []
     along = [index for axis, index in indices if axis == marks[id(args[0])].axis and id(index) in marks]
     return any(index.dtype != torch.bool and not marks[id(index)].is_made for index in along)
+
+
+def _axes_without_batch(name: str) -> int:
+    """How many axes an operator for batches mixes if it is given a single input, whose first axis is not a batch's."""
+    spatial = 3 if "3d" in name else 2 if "2d" in name else int("1d" in name)
+    return 2 if name == "scaled_dot_product_attention" else spatial + name.startswith("conv")
 
 
 def _shares_its_other_operands(name: str) -> bool:

@@ -41,7 +41,6 @@ _CHANGES_AXES = axes.RESHAPES | axes.PERMUTATIONS | {"resize", "resize_as", "as_
 _DIVISIONS = {"div", "truediv", "divide", "true_divide"}
 _WITH_TWO_OPERANDS = _DIVISIONS | {"pad", "layer_norm", "rms_norm"}
 _CLAMPS = {"clamp", "clamp_min", "clip", "max", "maximum"}
-_ROWWISE_LOSSES = {"cosine_embedding_loss", "triplet_margin_loss", "multi_margin_loss", "multilabel_soft_margin_loss"}
 _NOT_FROM_SAMPLES = "constant"  # marks what has a gradient, and is known to derive from weights alone
 _IS_PAUSED = ContextVar("is_paused", default=False)
 
@@ -186,7 +185,7 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs = [(each, mark) for each in flatten([*args, *kwargs.values()]) if (mark := self._mark_of(each))]
         marked = [(each, mark) for each, mark in inputs if mark is not _NOT_FROM_SAMPLES]
-        if name in ("cross_entropy", "nll_loss") and (mean := self._cross_entropy(func, args, kwargs)) is not None:
+        if name in axes.CLASS_LOSSES and (mean := self._cross_entropy(func, args, kwargs)) is not None:
             return mean
         if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d" and not self.is_in_predict:
             self._communicates = True
@@ -260,7 +259,7 @@ class Trace(TorchFunctionMode):
         if name == "setitem":
             taken = axes.rows_after("getitem", func, args, {}, [*marked, (args[0], rows)], args[0][args[1]], self.size)
             return taken and (self._mark_of(args[0]) if isinstance(self._mark_of(args[0]), Rows) else Rows())
-        if name.endswith(("_loss", "kl_div", "entropy", "_with_logits")) and name != "ctc_loss":
+        if name in axes.LOSSES:
             return self._from_loss(name, func, args, kwargs, marked, result)
         dims = axes.dims_of(name, args, kwargs) if args and args[0] is first else None
         is_along_samples = dims is not None and rows.axis in dims
@@ -301,17 +300,12 @@ class Trace(TorchFunctionMode):
 
     def _from_loss(self, name: str, func: Any, args: Any, kwargs: Any, marked: Any, result: Tensor) -> Any:
         first, rows = marked[0]
-        has_classes = name in ("cross_entropy", "nll_loss")
-        if len({mark.axis if has_classes else mark.axis - each.ndim for each, mark in marked}) > 1 and (
-            has_classes or name not in _ROWWISE_LOSSES
-        ):
-            return None
-        if has_classes and rows.axis == min(1, first.ndim - 1):
+        if not axes.loss_keeps_rows(name, marked):
             return None
         given = _arguments(func, args, kwargs)
         reduction = given["reduction"] if given.get("size_average") is None and given.get("reduce") is None else None
         if reduction == "none":
-            axis = max(rows.axis - has_classes, 0)
+            axis = max(rows.axis - (name in axes.CLASS_LOSSES), 0)
             return rows._replace(axis=axis) if axis < result.ndim else None
         if reduction == "sum" or (reduction == "batchmean" and rows.axis > 0):  # which divides by another axis
             return self._sum(result.clone())

@@ -141,6 +141,89 @@ def test_samples_may_be_the_weights_of_a_norm(size):
     compare(Usual, modulated, size, "run")
 
 
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_may_be_the_channels_of_a_convolution(axes, transposed, size):
+    def summed(o, b):
+        channels = o.flatten(1, o.ndim - axes)
+        kernel = torch.full((1, 1, *[2] * axes), 0.1)
+        kernel = kernel.repeat(*((len(o), 1) if transposed else (1, len(o))), *[1] * axes)
+        return getattr(F, f"conv{'_transpose' * transposed}{axes}d")(channels, kernel).square().mean()
+
+    compare(Usual, summed, size, "run")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_head_may_be_fused_with_its_cross_entropy(reduction, size):
+    def fused(o, b):
+        z = usual.pooled(o)
+        head = torch.linspace(-1, 1, 5 * z.shape[1]).view(5, -1)
+        return F.linear_cross_entropy(z, head, b["class"], reduction=reduction).mean()
+
+    compare(Usual, fused, size, "run")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: F.linear_cross_entropy(
+            z[0], torch.linspace(-1, 1, 5)[:, None].repeat(1, z.shape[1]), torch.tensor(1)
+        ),
+        lambda z: F.cosine_embedding_loss(z[0], z[1], torch.tensor(1)),
+        lambda z: F.cosine_embedding_loss(z[:2], z[2:], torch.ones(2)),
+        lambda z: F.triplet_margin_loss(z[0], z[1], z[2]),
+        lambda z: F.triplet_margin_loss(z, z.roll(1, 0), z.roll(2, 0), reduction="sum"),
+        lambda z: F.triplet_margin_with_distance_loss(z, z.roll(1, 0), z.roll(2, 0)),
+        lambda z: F.multi_margin_loss(z[0], torch.tensor(0)),
+        lambda z: F.multi_margin_loss(z, torch.zeros(4, dtype=torch.long)),
+        lambda z: F.multilabel_margin_loss(z, (z.detach() > 0).long() - 1),
+        lambda z: F.multilabel_soft_margin_loss(z, z.detach().sigmoid(), reduction="sum"),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_may_be_the_features_that_a_loss_compares(function, size):
+    compare(Usual, lambda o, b: function(usual.pooled(o).T), size, "run")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, b: F.cosine_embedding_loss(z[:, :2], z[:, 2:], 2 * (b["class"] % 2) - 1),
+        lambda z, b: F.triplet_margin_loss(z, z.roll(1, 1), z.roll(2, 1)),
+        lambda z, b: F.multi_margin_loss(z, b["class"]),
+        lambda z, b: F.multilabel_margin_loss(z, (z.detach() > 0).long() - 1),
+        lambda z, b: F.multilabel_soft_margin_loss(z, F.one_hot(b["class"], 4).float()),
+        lambda z, b: F.conv1d(z[:, None], torch.full((2, 1, 2), 0.3)).square().mean(),
+    ],
+)
+def test_comparing_the_features_of_each_sample_takes_one_pass(function):
+    def loss(o, b):
+        return function(usual.pooled(o), b)
+
+    compare(Usual, loss, 3, "compared")
+    assert forward_passes(Usual(loss)) == 3 * 4
+
+
+def test_a_triplet_loss_may_be_given_a_distance_that_mixes_samples():
+    def hardest(o, b):
+        z = usual.pooled(o)
+        return F.triplet_margin_with_distance_loss(
+            z, z.roll(1, 1), z.roll(2, 1), distance_function=lambda x, y: torch.cdist(x, y).amin(1)
+        )
+
+    compare(Usual, hardest, 3, "run")
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_samples_may_attend_to_each_other(size):
+    def attended(o, b):
+        return F.scaled_dot_product_attention(*[20 * usual.pooled(o)] * 3).square().mean()
+
+    compare(Usual, attended, size, "run")
+
+
 def test_a_spectrum_of_each_image_takes_one_pass():
     def spectral(o, b):
         channels_last = torch.fft.rfft2(o.movedim(1, -1), dim=(1, 2))
