@@ -162,7 +162,7 @@ def loss_keeps_rows(name: str, marked: list[tuple[Tensor, Rows]]) -> bool:
     """Whether each value of one of the `LOSSES`, before its reduction, belongs to one sample."""
     first, rows = marked[0]
     if name in _ELEMENTWISE_LOSSES:
-        return len({each.axis - tensor.ndim for tensor, each in marked}) == 1
+        return _line_up(marked)
     compared = min(1, first.ndim - 1) if name in CLASS_LOSSES else first.ndim - 1
     return all(each.axis == rows.axis != compared for _, each in marked)
 
@@ -213,10 +213,15 @@ def _merged(every: list[Rows], axis: int) -> Rows:
     return Rows(axis, *map(any, flags))._replace(is_index=is_index)
 
 
+def _line_up(marked: list[tuple[Tensor, Rows]]) -> bool:
+    """Whether broadcasting puts all samples on one axis. Two axes would pair each sample with every other."""
+    return len({rows.axis - tensor.ndim for tensor, rows in marked}) == 1
+
+
 def _aligned(marked: list[tuple[Tensor, Rows]], result: Tensor) -> Rows | None:
-    """After broadcasting. Two axes of samples would pair each sample with every other."""
-    axes = {rows.axis + result.ndim - tensor.ndim for tensor, rows in marked}
-    return _merged([rows for _, rows in marked], axes.pop()) if len(axes) == 1 else None
+    """After broadcasting."""
+    first, rows = marked[0]
+    return _merged([each for _, each in marked], rows.axis + result.ndim - first.ndim) if _line_up(marked) else None
 
 
 def _reshaped(tensor: Tensor, rows: Rows, result: Tensor, size: int) -> Rows | None:
@@ -273,7 +278,7 @@ def _joined(name: str, dim: int, marked: list[tuple[Tensor, Rows]], result: Tens
 
 def _along(name: str, dims: list[int], marked: list[tuple[Tensor, Rows]], result: Tensor, size: int) -> Rows | None:
     first, rows = marked[0]
-    if any(other.axis - tensor.ndim != rows.axis - first.ndim for tensor, other in marked):
+    if not _line_up(marked):
         return None
     if rows.axis not in dims:
         return rows._replace(axis=rows.axis - (result.ndim < first.ndim) * sum(dim < rows.axis for dim in dims))
